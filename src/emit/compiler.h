@@ -1,0 +1,39 @@
+// The way from a Problem to kernels, for the stages that need not know its steps.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "emit/executable.h"
+#include "epifuse/program.h"
+#include "ir/problem.h"
+#include "plan/gpu.h"
+
+namespace epifuse {
+
+struct Cells;
+
+class Compiler {
+ public:
+  /// Lowers the problem. Throws a ProgramError if it cannot run as one GEMM pass, whatever the back end.
+  explicit Compiler(std::shared_ptr<const Problem> problem);
+
+  [[nodiscard]] const Problem& problem() const { return *problem_; }
+
+  /// Whether `input`, if it shares `output`'s memory, is read only where, and before, the same thread writes.
+  [[nodiscard]] bool can_run_in_place(int input, int output) const;
+
+  /// The labels of every configuration that can run, the fastest first by the cost model. Never empty.
+  [[nodiscard]] std::vector<std::string> configurations(const GpuFacts& gpu, const Options& options) const;
+
+  /// `label` is one of `configurations`, or empty for the first.
+  [[nodiscard]] Executable build(const GpuFacts& gpu, const Options& options, const std::string& label = {}) const;
+  [[nodiscard]] std::string explain(const GpuFacts& gpu, const Options& options, const std::string& label = {}) const;
+
+ private:
+  std::shared_ptr<const Problem> problem_;
+  std::shared_ptr<const Cells> cells_;
+};
+
+}  // namespace epifuse

@@ -1,0 +1,75 @@
+// A program at known shapes, in SSA form. Broadcasts and promotions are explicit, so no later stage knows their rules.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "epifuse/tensor.h"
+#include "ir/numbers.h"
+#include "ir/ops.h"
+#include "lang/source.h"
+
+namespace epifuse {
+
+using NodeId = int;
+
+/// A mean is a Sum and a division.
+enum class Reduction : std::uint8_t { Sum, Max, Min, LogSumExp };
+
+enum class NodeKind : std::uint8_t {
+  Accum,      ///< the product, always [batch..., M, N]; a Reshape drops the dim of a 1-D operand
+  Input,      ///< the tensor `Arguments::inputs[index]`, widened to `dtype`
+  Constant,   ///< `value` everywhere, at any shape; it depends on the text alone
+  Number,     ///< `Graph::numbers` entry `index` everywhere, at any shape, converted to `dtype`
+  Arange,     ///< 0, 1, 2 and on, as int64 of rank 1
+  Pointwise,  ///< `op` on operands of this node's shape and of one type, but for Where's condition
+  Cast,       ///< the operand converted to `target`, and widened again to `dtype`
+  Reduce,     ///< `reduction` over `dims`, which are ascending and stay with size 1; `dtype` is the operand's
+  Reshape,    ///< the same elements in row-major order
+  Expand,     ///< the same rank; dims of size 1 grow
+  Permute,    ///< dim i is the operand's dim `dims[i]`
+  Slice,      ///< along `dims[0]`, element i is the operand's `start + i * step`, with `step` positive
+  Cat,        ///< the operands, of one type, joined along `dims[0]`
+};
+
+/// A field that the kind's comment does not name keeps its default.
+struct Node {
+  NodeKind kind = NodeKind::Constant;
+  /// Always a compute type: bool, an integer type or float32.
+  DType dtype = DType::Float32;
+  Shape shape;
+  std::vector<NodeId> operands;
+
+  Op op = Op::Add;
+  Reduction reduction = Reduction::Sum;
+  DType target = DType::Float32;
+  int index = 0;
+  /// Holds the alternative that suits `dtype`.
+  Number value;
+  std::vector<int> dims;
+  std::int64_t start = 0;
+  std::int64_t step = 1;
+
+  /// The user's name for the value, or empty. It is arbitrary text, never fit to print as code.
+  std::string name;
+  Location location;
+};
+
+struct GraphOutput {
+  NodeId node = 0;
+  /// The type of a fresh output. Storing converts as a Cast does.
+  DType dtype = DType::Float32;
+  std::string name;
+};
+
+struct Graph {
+  std::shared_ptr<const Source> source;
+  /// Operands come before their users.
+  std::vector<Node> nodes;
+  std::vector<GraphOutput> outputs;
+  NumberProgram numbers;
+};
+
+}  // namespace epifuse

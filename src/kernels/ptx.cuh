@@ -1,0 +1,237 @@
+// The PTX that moves data, synchronises and multiplies. With ptx_math.cuh it holds all the inline PTX there is, so that
+// a host twin of the two can run every other line of a kernel on a CPU.
+//
+// A `u32` that names shared memory is an address in the block's shared window.
+#ifndef EPIFUSE_PTX_CUH
+#define EPIFUSE_PTX_CUH
+
+#include "types.cuh"
+
+namespace epifuse::device {
+
+struct alignas(128) TensorMap {
+  u64 opaque[16];
+};
+
+// Shared memory
+
+extern __shared__ __align__(1024) char dynamic_shared[];
+
+/// The start of dynamic shared memory, a multiple of 1024.
+EPIFUSE_DEVICE u32 shared_base() { return __cvta_generic_to_shared(dynamic_shared); }
+
+template <class T>
+EPIFUSE_DEVICE T load_shared(u32 address) {
+  return *static_cast<const T*>(__cvta_shared_to_generic(address));
+}
+
+template <class T>
+EPIFUSE_DEVICE void store_shared(u32 address, T value) {
+  *static_cast<T*>(__cvta_shared_to_generic(address)) = value;
+}
+
+/// Four 8 x 8 matrices of 16-bit elements. Lane l gives the address of row l % 8 of matrix l / 8.
+template <bool kTransposed>
+EPIFUSE_DEVICE void load_matrices(u32 (&r)[4], u32 address) {
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.x4.m8n8.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+                 : "r"(address));
+  } else {
+    asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+                 : "r"(address));
+  }
+}
+
+/// The inverse of load_matrices, from sm_90 on.
+template <bool kTransposed>
+EPIFUSE_DEVICE void store_matrices(u32 address, const u32 (&r)[4]) {
+  if constexpr (kTransposed) {
+    asm volatile("stmatrix.sync.aligned.x4.m8n8.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(r[0]),
+                 "r"(r[1]), "r"(r[2]), "r"(r[3]));
+  } else {
+    asm volatile("stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(r[0]),
+                 "r"(r[1]), "r"(r[2]), "r"(r[3]));
+  }
+}
+
+// Warps, blocks and grids
+
+/// `value` as lane `lane` holds it. T has 4 or 8 bytes, and the whole warp takes part.
+template <class T>
+EPIFUSE_DEVICE T shuffle(T value, int lane) {
+  return __shfl_sync(~0U, value, lane);
+}
+
+template <class T>
+EPIFUSE_DEVICE T shuffle_xor(T value, int lane_mask) {
+  return __shfl_xor_sync(~0U, value, lane_mask);
+}
+
+EPIFUSE_DEVICE void sync_warp() { __syncwarp(); }
+EPIFUSE_DEVICE void sync_block() { __syncthreads(); }
+
+/// Named barriers 1 to 15: `threads` counts those that sync and those that only arrive.
+EPIFUSE_DEVICE void sync_named(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+EPIFUSE_DEVICE void arrive_named(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+EPIFUSE_DEVICE void sync_cluster() {
+  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+/// No thread may touch global memory before this. It also lets the next kernel begin its own preamble.
+EPIFUSE_DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+/// A whole warpgroup gives up registers, or waits to get more.
+template <int kCount>
+EPIFUSE_DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+template <int kCount>
+EPIFUSE_DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+// Global memory that blocks share within a kernel
+
+EPIFUSE_DEVICE void fence_device() { __threadfence(); }
+EPIFUSE_DEVICE u64 compare_and_swap(u64* address, u64 expected, u64 desired) {
+  return atomicCAS(address, expected, desired);
+}
+
+/// Reads from L2, where another block's writes are.
+template <class T>
+EPIFUSE_DEVICE Packed<T, 4> load_coherent(const Packed<T, 4>* address) {
+  static_assert(sizeof(T) == 4);
+  const uint4 bits = __ldcg(reinterpret_cast<const uint4*>(address));
+  Packed<T, 4> value;
+  memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+// Transaction barriers, from sm_90 on
+
+EPIFUSE_DEVICE void barrier_init(u32 barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+EPIFUSE_DEVICE void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+/// Arrives, and holds the phase open until `bytes` more have landed.
+EPIFUSE_DEVICE void barrier_expect(u32 barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+EPIFUSE_DEVICE void barrier_arrive(u32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+/// Arrives on the barrier at this address in block `rank` of the cluster.
+EPIFUSE_DEVICE void barrier_arrive_on(u32 barrier, int rank) {
+  asm volatile("{.reg .b32 r; mapa.shared::cluster.u32 r, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [r];}" ::"r"(
+                   barrier),
+               "r"(rank)
+               : "memory");
+}
+
+/// Waits until the phase of this parity is over. With EPIFUSE_WATCHDOG defined, a hang becomes a launch error.
+EPIFUSE_DEVICE void barrier_wait(u32 barrier, u32 parity) {
+  u32 done = 0;
+  [[maybe_unused]] u32 spins = 0;
+  do {
+    asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}"
+                 : "=r"(done)
+                 : "r"(barrier), "r"(parity)
+                 : "memory");
+#ifdef EPIFUSE_WATCHDOG
+    if (++spins > (1U << 20)) asm volatile("trap;");
+#endif
+  } while (!done);
+}
+
+// The tensor memory accelerator, from sm_90 on. Every map has rank 3.
+
+struct BoxOrigin {
+  int x, y, z;
+};
+
+EPIFUSE_DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
+EPIFUSE_DEVICE void tma_load(u32 destination, const TensorMap& map, BoxOrigin at, u32 barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];" ::
+          "r"(destination),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier)
+      : "memory");
+}
+
+/// Delivers the box, and its count of bytes, to the same addresses in each block of the cluster that `blocks` has a bit for.
+EPIFUSE_DEVICE void tma_load_multicast(u32 destination, const TensorMap& map, BoxOrigin at, u32 barrier, u16 blocks) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+      "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(destination),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier), "h"(blocks)
+      : "memory");
+}
+
+/// Brings the box into L2.
+EPIFUSE_DEVICE void tma_prefetch(const TensorMap& map, BoxOrigin at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(at.x), "r"(at.y),
+               "r"(at.z)
+               : "memory");
+}
+
+EPIFUSE_DEVICE void tma_store(const TensorMap& map, BoxOrigin at, u32 source) {
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map), "r"(at.x),
+               "r"(at.y), "r"(at.z), "r"(source)
+               : "memory");
+}
+
+/// Closes this thread's group of stores.
+EPIFUSE_DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+/// Waits until all but this thread's `kPending` latest groups have read their shared memory.
+template <int kPending>
+EPIFUSE_DEVICE void tma_store_wait() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
+/// Orders this thread's ordinary accesses to shared memory before later ones by TMA.
+EPIFUSE_DEVICE void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Warpgroup matrix products, on sm_90a
+
+EPIFUSE_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+EPIFUSE_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int kPending>
+EPIFUSE_DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+/// Keeps the compiler from moving the uses of an accumulator across a wait.
+EPIFUSE_DEVICE void pin_register(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+EPIFUSE_DEVICE void pin_register(i32& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+#ifdef EPIFUSE_WGMMA
+/// `sums` (64 rows, 2 * kCount columns) = A x B over 32 bytes of K, plus `sums` if `accumulate`. `a` and `b` are matrix
+/// descriptors. An operand that is not K-major is M- or N-major.
+///
+/// The instruction's text spells its shape, its types and every register, so the printer defines it as a macro.
+template <class A, class B, bool kAIsKMajor, bool kBIsKMajor, class Sum, int kCount>
+EPIFUSE_DEVICE void wgmma(Sum (&sums)[kCount], u64 a, u64 b, bool accumulate) {
+  EPIFUSE_WGMMA(sums, a, b, static_cast<int>(accumulate));
+}
+#endif
+
+}  // namespace epifuse::device
+
+#endif

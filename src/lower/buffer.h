@@ -1,0 +1,19 @@
+// Names for the memory of a call.
+#pragma once
+
+#include <compare>
+#include <cstdint>
+
+namespace epifuse {
+
+struct Buffer {
+  enum class Kind : std::uint8_t { A, B, Input, Output, Workspace };
+
+  Kind kind = Kind::A;
+  /// Which input or output. In Cells it also tells apart the temporaries that a Plan packs into the one workspace.
+  int index = 0;
+
+  auto operator<=>(const Buffer&) const = default;
+};
+
+}  // namespace epifuse
