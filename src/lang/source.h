@@ -19,7 +19,10 @@ class Source {
 
   [[nodiscard]] const std::string& text() const { return text_; }
 
-  /// Throws a ProgramError that quotes the line, with a caret, and then says what to write instead.
+  /// A message that gives the reason, quotes the line, with a caret, and then says what to write instead.
+  [[nodiscard]] std::string report(Location where, std::string_view reason, std::string_view remedy = {}) const;
+
+  /// Throws a ProgramError with that report.
   [[noreturn]] void fail(Location where, std::string_view reason, std::string_view remedy = {}) const;
 
  private:

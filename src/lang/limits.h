@@ -1,0 +1,15 @@
+// The limits of the language. Each is refused by name, as soon as it is passed.
+#pragma once
+
+#include <cstddef>
+
+namespace epifuse {
+
+constexpr std::size_t kMaxTextBytes = std::size_t{256} * 1024;
+constexpr std::size_t kMaxNesting = 200;
+constexpr std::size_t kMaxOperations = 4096;
+constexpr std::size_t kMaxInputs = 32;
+constexpr std::size_t kMaxOutputs = 16;
+constexpr std::size_t kMaxRank = 8;
+
+}  // namespace epifuse
