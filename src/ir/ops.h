@@ -5,6 +5,8 @@
 #include <span>
 #include <string_view>
 
+#include "epifuse/tensor.h"
+
 namespace epifuse {
 
 /// The primitives. Other functions of the language expand to these when a program is traced.
@@ -30,6 +32,8 @@ enum class TypeRule : std::uint8_t {
   Select,    ///< a bool, and two operands as for Promote
 };
 
+using IntegerFunction = std::int64_t (*)(const std::int64_t* operands);
+
 struct OpInfo {
   Op op;
   /// PyTorch's name for it, where it has one: "floor_divide".
@@ -38,7 +42,7 @@ struct OpInfo {
   TypeRule rule;
   /// The meaning on floating and on integer operands; null where the rule leaves none. Callers round or wrap the result.
   double (*on_floats)(const double* operands);
-  std::int64_t (*on_integers)(const std::int64_t* operands);
+  IntegerFunction on_integers;
   /// A C++ expression over `{0}`, `{1}` and `{2}`, which are names or literals, in terms of kernels/math.cuh.
   std::string_view cuda;
   /// About how many issue slots one float32 evaluation takes, for the planner.
@@ -47,5 +51,8 @@ struct OpInfo {
 
 const OpInfo& info(Op op);
 std::span<const OpInfo> all_ops();
+
+/// The meaning of `op` on operands of `dtype`, which is bool or an integer type. Callers convert the result to its type.
+IntegerFunction on_integers(Op op, DType dtype);
 
 }  // namespace epifuse

@@ -1,0 +1,87 @@
+#include "ir/problem.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <string_view>
+
+#include "epifuse/error.h"
+#include "ir/types.h"
+
+namespace epifuse {
+namespace {
+
+constexpr std::int64_t kSizeLimit = std::int64_t{1} << 31;
+/// So that the bytes of any tensor of the product's shape can be counted in 64 bits.
+constexpr double kElementLimit = 0x1p60;
+
+[[noreturn]] void refuse(const Tensor& a, const Tensor& b, std::string_view reason) {
+  throw OperandError(fmt::format("cannot multiply a, which is {}, by b, which is {}: {}", describe(a.dtype, a.shape),
+                                 describe(b.dtype, b.shape), reason));
+}
+
+bool is_fp8(DType dtype) { return dtype == DType::Float8E4M3 || dtype == DType::Float8E5M2; }
+
+bool can_multiply(DType a, DType b) {
+  if (is_fp8(a)) return is_fp8(b);
+  return a == b && (a == DType::Float16 || a == DType::BFloat16 || a == DType::Float32 || a == DType::Int8);
+}
+
+void insert_unit_dim(Tensor& tensor, std::ptrdiff_t dim) {
+  tensor.shape.insert(tensor.shape.begin() + dim, 1);
+  tensor.strides.insert(tensor.strides.begin() + dim, 0);
+}
+
+/// Makes a matrix of a vector. Its one row or column gets the stride that it would have in a packed matrix.
+void make_matrix(Tensor& vector, std::ptrdiff_t unit_dim) {
+  const std::int64_t stride = vector.shape[0] * vector.strides[0];
+  insert_unit_dim(vector, unit_dim);
+  vector.strides[unit_dim] = stride;
+}
+
+void broadcast_to(Tensor& tensor, std::size_t dim, std::int64_t size) {
+  if (tensor.shape[dim] != size) tensor.strides[dim] = 0;
+  tensor.shape[dim] = size;
+}
+
+}  // namespace
+
+Product make_product(const Tensor& a, const Tensor& b) {
+  if (!can_multiply(a.dtype, b.dtype)) {
+    refuse(a, b, "both must be float16, bfloat16, float32 or int8, or each one of float8_e4m3fn and float8_e5m2");
+  }
+  if (a.shape.empty() || b.shape.empty()) refuse(a, b, "each needs at least one dim");
+
+  Product product{a, b};
+  if (a.shape.size() == 1) make_matrix(product.a, 0);
+  if (b.shape.size() == 1) make_matrix(product.b, 1);
+  const std::size_t rank = std::max(product.a.shape.size(), product.b.shape.size());
+  while (product.a.shape.size() < rank) insert_unit_dim(product.a, 0);
+  while (product.b.shape.size() < rank) insert_unit_dim(product.b, 0);
+
+  if (const std::int64_t rows = product.b.shape[rank - 2]; rows != product.k()) {
+    refuse(a, b, fmt::format("the inner sizes, {} and {}, differ", product.k(), rows));
+  }
+  if (std::max({product.m(), product.n(), product.k()}) >= kSizeLimit) {
+    refuse(a, b, fmt::format("M, N and K must each be below 2^31 ({})", kSizeLimit));
+  }
+  for (std::size_t dim = 0; dim + 2 < rank; ++dim) {
+    const std::int64_t left = product.a.shape[dim];
+    const std::int64_t right = product.b.shape[dim];
+    if (left != right && left != 1 && right != 1) {
+      refuse(a, b, fmt::format("the batch sizes {} and {} do not broadcast", left, right));
+    }
+    product.shape.push_back(left == 1 ? right : left);
+    broadcast_to(product.a, dim, product.shape.back());
+    broadcast_to(product.b, dim, product.shape.back());
+  }
+  if (a.shape.size() > 1) product.shape.push_back(product.m());
+  if (b.shape.size() > 1) product.shape.push_back(product.n());
+
+  double elements = 1;
+  for (const std::int64_t size : product.shape) elements *= static_cast<double>(std::max<std::int64_t>(size, 1));
+  if (elements >= kElementLimit) refuse(a, b, "the product must have fewer than 2^60 elements");
+  return product;
+}
+
+}  // namespace epifuse
