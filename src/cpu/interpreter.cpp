@@ -1,0 +1,136 @@
+#include "cpu/interpreter.h"
+
+#include <fmt/format.h>
+
+#include <new>
+#include <numeric>
+#include <utility>
+#include <vector>
+
+#include "cpu/array.h"
+#include "cpu/compute.h"
+#include "cpu/product.h"
+#include "cpu/views.h"
+#include "epifuse/error.h"
+#include "ir/types.h"
+
+namespace epifuse::cpu {
+namespace {
+
+Array filled(const Node& node, const Number& value) {
+  const Array one = allocate(node.dtype, Shape(node.shape.size(), 1));
+  store_number(one.data, one.dtype, value);
+  Array result = expand(one, node.shape);
+  result.strides.assign(node.shape.size(), 0);
+  return result;
+}
+
+Array arange(const Node& node) {
+  Array result = allocate(DType::Int64, node.shape);
+  auto* const first = static_cast<std::int64_t*>(result.data);
+  std::iota(first, first + node.shape[0], std::int64_t{0});
+  return result;
+}
+
+Array read(const Tensor& input) {
+  return input.dtype == DType::Float64 ? copy_as(input, DType::Float32) : Array{input};
+}
+
+Array cat(const Node& node, const std::vector<Array>& parts) {
+  Array result = allocate(node.dtype, node.shape);
+  const int dim = node.dims[0];
+  std::int64_t start = 0;
+  for (const Array& part : parts) {
+    copy(part, slice(result, dim, start, 1, part.shape[dim]));
+    start += part.shape[dim];
+  }
+  return result;
+}
+
+/// How often each node is read on the way to an output. A dead node has 0.
+std::vector<int> count_uses(const Graph& graph) {
+  std::vector<int> uses(graph.nodes.size());
+  for (const GraphOutput& output : graph.outputs) ++uses[output.node];
+  for (std::size_t id = graph.nodes.size(); id-- > 0;) {
+    if (uses[id] == 0) continue;
+    for (const NodeId operand : graph.nodes[id].operands) ++uses[operand];
+  }
+  return uses;
+}
+
+struct Interpreter {
+  const Graph& graph;
+  const Product& product;
+  std::span<const Input> inputs;
+  std::span<const Number> numbers;
+
+  [[nodiscard]] Array compute(const Node& node, std::vector<Array> operands) const {
+    switch (node.kind) {
+      case NodeKind::Accum:
+        return multiply(product);
+      case NodeKind::Input:
+        return read(std::get<Tensor>(inputs[node.index]));
+      case NodeKind::Constant:
+        return filled(node, node.value);
+      case NodeKind::Number:
+        return filled(node, numbers[node.index]);
+      case NodeKind::Arange:
+        return arange(node);
+      case NodeKind::Pointwise:
+        return pointwise(node, std::move(operands));
+      case NodeKind::Cast:
+        return cast(node, std::move(operands[0]));
+      case NodeKind::Reduce:
+        return reduce(node, operands[0]);
+      case NodeKind::Reshape:
+        return reshape(std::move(operands[0]), node.shape);
+      case NodeKind::Expand:
+        return expand(std::move(operands[0]), node.shape);
+      case NodeKind::Permute:
+        return permute(operands[0], node.dims);
+      case NodeKind::Slice:
+        return slice(std::move(operands[0]), node.dims[0], node.start, node.step, node.shape[node.dims[0]]);
+      case NodeKind::Cat:
+        break;
+    }
+    return cat(node, operands);
+  }
+
+  /// The value of each output, in memory that is not the caller's.
+  [[nodiscard]] std::vector<Array> results() const {
+    std::vector<int> uses = count_uses(graph);
+    std::vector<Array> values(graph.nodes.size());
+    const auto take = [&](NodeId id) { return --uses[id] == 0 ? std::move(values[id]) : values[id]; };
+
+    for (std::size_t id = 0; id < graph.nodes.size(); ++id) {
+      if (uses[id] == 0) continue;
+      std::vector<Array> operands;
+      for (const NodeId operand : graph.nodes[id].operands) operands.push_back(take(operand));
+      values[id] = compute(graph.nodes[id], std::move(operands));
+    }
+
+    std::vector<Array> results;
+    for (const GraphOutput& output : graph.outputs) {
+      const Array value = take(output.node);
+      results.push_back(value.owner ? value : copy_as(value, compute_type(value.dtype)));
+    }
+    return results;
+  }
+};
+
+}  // namespace
+
+void interpret(const Graph& graph, const Product& product, std::span<const Input> inputs,
+               std::span<const Number> numbers, std::span<const Tensor> outputs) {
+  try {
+    const std::vector<Array> results = Interpreter{graph, product, inputs, numbers}.results();
+    for (std::size_t index = 0; index < results.size(); ++index) copy(results[index], outputs[index]);
+  } catch (const std::bad_alloc&) {
+    throw DeviceError(
+        fmt::format("out of host memory: the CPU back end holds whole intermediate values, such as the product, {}. "
+                    "Call it on fewer rows at a time, or on a GPU.",
+                    describe(product.a.dtype == DType::Int8 ? DType::Int32 : DType::Float32, product.shape)));
+  }
+}
+
+}  // namespace epifuse::cpu

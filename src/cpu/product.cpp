@@ -1,0 +1,101 @@
+#include "cpu/product.h"
+
+#include <Eigen/Core>
+#include <algorithm>
+
+#include "cpu/parallel.h"
+#include "ir/types.h"
+
+namespace epifuse::cpu {
+namespace {
+
+template <class T>
+using Matrix = Eigen::Matrix<T, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
+
+/// The side of the blocks that are widened to float32 and multiplied. So many products of int8 add up exactly in it.
+constexpr std::int64_t kBlock = 256;
+/// Multiply-adds that are worth a thread's start.
+constexpr std::int64_t kProductGrain = std::int64_t{1} << 21;
+
+/// Up to kBlock rows and columns of one matrix of a batch.
+class Block {
+ public:
+  Block(const Tensor& tensor, std::int64_t batch, std::int64_t row, std::int64_t column) : tensor_(tensor) {
+    const std::size_t rank = tensor.shape.size();
+    rows_ = std::min(kBlock, tensor.shape[rank - 2] - row);
+    columns_ = std::min(kBlock, tensor.shape[rank - 1] - column);
+    row_stride_ = tensor.strides[rank - 2];
+    offset_ = row * row_stride_ + column * tensor.strides.back();
+    for (std::size_t dim = rank - 2; dim-- > 0;) {
+      offset_ += batch % tensor.shape[dim] * tensor.strides[dim];
+      batch /= tensor.shape[dim];
+    }
+  }
+
+  [[nodiscard]] Matrix<double> zeros() const { return Matrix<double>::Zero(rows_, columns_); }
+
+  void load(Matrix<float>& values) const {
+    values.resize(rows_, columns_);
+    for (std::int64_t row = 0; row < rows_; ++row) {
+      convert({start_of(row), tensor_.dtype, tensor_.strides.back()}, {&values(row, 0), DType::Float32}, columns_);
+    }
+  }
+
+  template <class T>
+  void store(const Matrix<T>& values, DType dtype) const {
+    for (std::int64_t row = 0; row < rows_; ++row) {
+      convert({&values(row, 0), dtype}, {start_of(row), tensor_.dtype, tensor_.strides.back()}, columns_);
+    }
+  }
+
+ private:
+  [[nodiscard]] void* start_of(std::int64_t row) const { return element_at(tensor_, offset_ + row * row_stride_); }
+
+  const Tensor& tensor_;
+  std::int64_t offset_;
+  std::int64_t row_stride_;
+  std::int64_t rows_;
+  std::int64_t columns_;
+};
+
+void multiply_block(const Product& product, const Array& result, std::int64_t batch, std::int64_t row,
+                    std::int64_t column) {
+  const Block block(result, batch, row, column);
+  Matrix<double> total = block.zeros();
+  Matrix<float> a;
+  Matrix<float> b;
+  Matrix<float> part;
+  for (std::int64_t k = 0; k < product.k(); k += kBlock) {
+    Block(product.a, batch, row, k).load(a);
+    Block(product.b, batch, k, column).load(b);
+    part.noalias() = a * b;
+    total += part.cast<double>();
+  }
+  if (is_floating(result.dtype)) {
+    block.store(total, DType::Float64);
+  } else {
+    block.store<std::int64_t>(total.cast<std::int64_t>(), DType::Int64);  // So that it wraps, as tensor cores do.
+  }
+}
+
+}  // namespace
+
+Array multiply(const Product& product) {
+  Shape shape = product.a.shape;
+  shape.back() = product.n();
+  Array result = allocate(product.a.dtype == DType::Int8 ? DType::Int32 : DType::Float32, shape);
+
+  const std::int64_t batches = element_count({shape.begin(), shape.end() - 2});
+  const std::int64_t down = ceil_div(product.m(), kBlock);
+  const std::int64_t across = ceil_div(product.n(), kBlock);
+  const std::int64_t block_work = std::min(product.m(), kBlock) * std::min(product.n(), kBlock) * product.k();
+  parallel_for(
+      batches * down * across, ceil_div(kProductGrain, block_work + 1), [&](std::int64_t begin, std::int64_t end) {
+        for (std::int64_t at = begin; at < end; ++at) {
+          multiply_block(product, result, at / across / down, at / across % down * kBlock, at % across * kBlock);
+        }
+      });
+  return result;
+}
+
+}  // namespace epifuse::cpu
