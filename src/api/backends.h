@@ -1,0 +1,37 @@
+// The back ends, behind one interface. This is the only place that knows which there are.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "epifuse/program.h"
+#include "ir/problem.h"
+
+namespace epifuse {
+
+/// One program at one set of layouts: all that a back end is made from. It outlives the back end.
+struct Job {
+  std::shared_ptr<const Problem> problem;
+  Options options;
+  std::string_view text;
+};
+
+/// Runs the calls that have a Job's layouts, from any number of threads at once.
+class Runner {
+ public:
+  virtual ~Runner() = default;
+
+  /// The arguments are complete and checked, `outputs` has every output, and `numbers` is the graph's, evaluated.
+  virtual void run(const Arguments& arguments, std::span<const Tensor> outputs, std::span<const Number> numbers,
+                   Allocator& allocator, void* stream) const = 0;
+};
+
+/// Throws an OperandError if the options name a back end that cannot reach the operands' device.
+std::unique_ptr<Runner> make_runner(const Job& job);
+
+std::string explain(const Job& job, std::string_view arch);
+std::string emit(const Job& job, Target target, std::string_view arch);
+
+}  // namespace epifuse

@@ -1,0 +1,69 @@
+#include "api/prepared_call.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cstdint>
+
+#include "api/operands.h"
+#include "ir/numbers.h"
+#include "ir/types.h"
+
+namespace epifuse {
+namespace {
+
+void* allocate_output(Allocator& allocator, std::size_t index, const OutputType& type) {
+  void* const data = allocator.output(index, type);
+  if ((data == nullptr || reinterpret_cast<std::uintptr_t>(data) % kAlignment != 0) && element_count(type.shape) > 0) {
+    throw DeviceError(fmt::format("the allocator gave output '{}', {}, {}", type.name, describe(type.dtype, type.shape),
+                                  data == nullptr ? "no memory" : "an address that is not aligned to 16 bytes"));
+  }
+  return data;
+}
+
+}  // namespace
+
+PreparedCall::PreparedCall(const Function& function, const Options& options, const Arguments& arguments)
+    : function_(function),
+      job_{std::make_shared<const Problem>(make_problem(function, options, arguments)), options,
+           function.source->text()} {
+  const Problem& problem = *job_.problem;
+  for (std::size_t index = 0; index < problem.outputs.size(); ++index) {
+    outputs_.push_back({problem.graph.outputs[index].name, problem.outputs[index].dtype, problem.outputs[index].shape});
+  }
+}
+
+bool PreparedCall::serves(std::span<const Input> inputs) const {
+  return std::ranges::all_of(job_.problem->graph.numbers.pinned,
+                             [&](const auto& pin) { return std::get<Number>(inputs[pin.first]) == pin.second; });
+}
+
+void PreparedCall::check_aliases(const Arguments& arguments) const {
+  check_overlaps(function_, arguments, [](int /*input*/, int /*output*/) { return true; });
+}
+
+std::vector<Tensor> PreparedCall::run(const Arguments& arguments, Allocator& allocator, void* stream) const {
+  check_pointers(function_, arguments);
+  check_aliases(arguments);
+  const std::vector<Number> numbers = evaluate(job_.problem->graph.numbers, arguments.inputs);
+  const Runner& back_end = runner();
+
+  std::vector<Tensor> outputs = job_.problem->outputs;
+  for (std::size_t index = 0; index < outputs.size(); ++index) {
+    const Tensor* given = !arguments.out.empty() && arguments.out[index] ? &*arguments.out[index] : nullptr;
+    outputs[index].data = given != nullptr ? given->data : allocate_output(allocator, index, outputs_[index]);
+  }
+  back_end.run(arguments, outputs, numbers, allocator, stream);
+  return outputs;
+}
+
+const Runner& PreparedCall::runner() const {
+  if (!has_runner_) {
+    const std::scoped_lock lock(runner_mutex_);
+    if (!runner_) runner_ = make_runner(job_);
+    has_runner_ = true;
+  }
+  return *runner_;
+}
+
+}  // namespace epifuse

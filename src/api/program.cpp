@@ -1,0 +1,87 @@
+#include "epifuse/program.h"
+
+#include <fmt/format.h>
+
+#include "api/backends.h"
+#include "api/call_table.h"
+#include "api/operands.h"
+#include "api/prepared_call.h"
+#include "ir/trace.h"
+#include "lang/parser.h"
+
+namespace epifuse {
+namespace {
+
+/// How many sets of layouts a program remembers. One that it forgets is planned again, but not compiled again.
+constexpr std::size_t kRememberedCalls = 1024;
+
+void check_options(const Options& options) {
+  if (options.max_sms < 0) {
+    throw Error(fmt::format("max_sms is {}: give a positive count, or 0 for every multiprocessor", options.max_sms));
+  }
+  if (options.out_dtype > DType::Float64) throw Error("out_dtype is not one of the element types");
+  if (options.backend > Backend::Cpu) throw Error("backend is not one of the back ends");
+}
+
+}  // namespace
+
+class Program::Impl {
+ public:
+  Impl(std::string_view text, const Options& options) : function_(parse(text)), options_(options) {
+    check_options(options);
+    check(function_);
+    for (const Parameter& parameter : function_.parameters) parameters_.push_back(parameter.name);
+  }
+
+  [[nodiscard]] const std::string& name() const { return function_.name; }
+  [[nodiscard]] const std::vector<std::string>& parameters() const { return parameters_; }
+
+  std::vector<Tensor> run(const Arguments& given, Allocator& allocator, void* stream) {
+    const std::optional<Arguments> completed = complete(function_, given);
+    const Arguments& arguments = completed ? *completed : given;
+    return prepare(arguments)->run(arguments, allocator, stream);
+  }
+
+  /// For questions about a call, which refuse what running it would.
+  CallTable::Call inspect(const Arguments& given) {
+    const Arguments arguments = complete(function_, given).value_or(given);
+    CallTable::Call call = prepare(arguments);
+    call->check_aliases(arguments);
+    return call;
+  }
+
+ private:
+  CallTable::Call prepare(const Arguments& arguments) {
+    if (CallTable::Call call = calls_.find(arguments)) return call;
+    return calls_.insert(arguments, std::make_shared<const PreparedCall>(function_, options_, arguments));
+  }
+
+  Function function_;
+  Options options_;
+  std::vector<std::string> parameters_;
+  CallTable calls_{kRememberedCalls};
+};
+
+Program::Program(std::string_view text, const Options& options) : impl_(std::make_shared<Impl>(text, options)) {}
+
+const std::string& Program::name() const { return impl_->name(); }
+
+const std::vector<std::string>& Program::parameters() const { return impl_->parameters(); }
+
+std::vector<Tensor> Program::run(const Arguments& arguments, Allocator& allocator, void* stream) const {
+  return impl_->run(arguments, allocator, stream);
+}
+
+std::vector<OutputType> Program::outputs(const Arguments& arguments) const {
+  return impl_->inspect(arguments)->outputs();
+}
+
+std::string Program::explain(const Arguments& arguments, std::string_view arch) const {
+  return epifuse::explain(impl_->inspect(arguments)->job(), arch);
+}
+
+std::string Program::emit(const Arguments& arguments, Target target, std::string_view arch) const {
+  return epifuse::emit(impl_->inspect(arguments)->job(), target, arch);
+}
+
+}  // namespace epifuse
