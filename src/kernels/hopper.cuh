@@ -1,0 +1,273 @@
+// The Hopper GEMM: persistent and warp-specialised.
+//
+// One thread feeds a ring of stages by TMA. The teams (warpgroups) either share each tile, or take tiles in turn, so
+// that one's epilogue runs beside the other's main loop. The two blocks of a cluster each load half of what they share.
+#ifndef EPIFUSE_HOPPER_CUH
+#define EPIFUSE_HOPPER_CUH
+
+#include "split_k.cuh"
+#include "staging.cuh"
+
+namespace epifuse::device {
+
+/// One party's position in the ring. A stage holds a step of A, and then of B.
+template <class Kernel>
+struct Ring {
+  u32 stage = 0;
+  u32 phase = 0;
+
+  EPIFUSE_DEVICE static u32 full(u32 stage) { return shared_base() + Kernel::kRingBarriersAt + 16 * stage; }
+  EPIFUSE_DEVICE static u32 empty(u32 stage) { return full(stage) + 8; }
+  EPIFUSE_DEVICE u32 a() const { return shared_base() + stage * Kernel::kStageBytes; }
+  EPIFUSE_DEVICE u32 b() const { return a() + Kernel::kABytes; }
+
+  EPIFUSE_DEVICE void advance() {
+    if (++stage == Kernel::kStages) {
+      stage = 0;
+      phase ^= 1;
+    }
+  }
+  EPIFUSE_DEVICE void skip(u32 steps) {
+    phase ^= (stage + steps) / Kernel::kStages % 2;
+    stage = (stage + steps) % Kernel::kStages;
+  }
+
+  /// Each warp that read the stage tells every block that writes to it.
+  EPIFUSE_DEVICE static void release(u32 stage, int lane) {
+    if constexpr (Kernel::kCluster == 1) {
+      if (lane == 0) barrier_arrive(empty(stage));
+    } else {
+      if (lane < Kernel::kCluster) barrier_arrive_on(empty(stage), lane);
+    }
+  }
+};
+
+/// Loads an operand's part of each step of one tile. `Operand` gives kBoxes, kBoxLines and `box(p, tile, index)`.
+template <class Operand, bool kKMajor, bool kShared>
+struct OperandLoader {
+  static constexpr int kBoxBytes = Operand::kBoxLines * kStepBytes;
+  static constexpr int kBytes = Operand::kBoxes * kBoxBytes;
+  static constexpr int kStride = kShared ? 2 : 1;
+  static constexpr int kOwnBoxes = (Operand::kBoxes + kStride - 1) / kStride;
+
+  MappedLines boxes[kOwnBoxes];
+  int first;
+
+  template <class Params>
+  EPIFUSE_DEVICE OperandLoader(const Params& p, const Tile& tile, int rank) : first(kShared ? rank : 0) {
+#pragma unroll
+    for (int i = 0; i < kOwnBoxes; ++i) boxes[i] = Operand::box(p, tile, first + i * kStride);
+  }
+
+  EPIFUSE_DEVICE void load(u32 destination, int k, u32 barrier) const {
+#pragma unroll
+    for (int i = 0; i < kOwnBoxes; ++i) {
+      const int index = first + i * kStride;
+      if (Operand::kBoxes % kStride != 0 && index == Operand::kBoxes) break;
+      const auto [map, line, outer] = boxes[i];
+      const BoxOrigin at = kKMajor ? BoxOrigin{k, line, outer} : BoxOrigin{line, k, outer};
+      if constexpr (kShared) {
+        tma_load_multicast(destination + index * kBoxBytes, *map, at, barrier, 0b11);
+      } else {
+        tma_load(destination + index * kBoxBytes, *map, at, barrier);
+      }
+    }
+  }
+};
+
+template <class Kernel>
+EPIFUSE_DEVICE void produce(const typename Kernel::Params& p) {
+  constexpr bool kPaired = Kernel::kCluster > 1;
+  const int rank = blockIdx.x % Kernel::kCluster;
+  Ring<Kernel> ring;
+  for (u32 item = blockIdx.x / Kernel::kCluster; item < p.items; item += gridDim.x / Kernel::kCluster) {
+    const Tile tile = locate_tile<Kernel>(p, item, rank);
+    const OperandLoader<typename Kernel::Rows, Kernel::kAIsKMajor, kPaired && !Kernel::kSharesB> a(p, tile, rank);
+    Kernel::with_segment(p, tile, [&]<class Segment>(Segment) {
+      const OperandLoader<Segment, Kernel::kBIsKMajor, kPaired && Kernel::kSharesB> b(p, tile, rank);
+      if (item < gridDim.x / Kernel::kCluster) wait_for_previous_kernel();
+#pragma unroll 1
+      for (u32 step = tile.first_step; step < tile.first_step + tile.steps; ++step, ring.advance()) {
+        const int k = step * (kStepBytes / sizeof(typename Kernel::A));
+        barrier_wait(ring.empty(ring.stage), ring.phase ^ 1);
+        barrier_expect(ring.full(ring.stage), a.kBytes + b.kBytes);
+        a.load(ring.a(), k, ring.full(ring.stage));
+        b.load(ring.b(), k, ring.full(ring.stage));
+      }
+    });
+  }
+  // The other block still arrives on this one's barriers: outlive its last arrival.
+  for (int i = 0; kPaired && i < Kernel::kStages; ++i, ring.advance()) {
+    barrier_wait(ring.empty(ring.stage), ring.phase ^ 1);
+  }
+}
+
+/// A matrix in the 128-byte swizzle: 1024 bytes to the next 8 lines or 8 of K, and if it is not K-major, 8192 bytes to
+/// the next 64 lines.
+EPIFUSE_DEVICE u64 matrix_descriptor(u32 address) {
+  return (address & 0x3FFFF) >> 4 | u64{8192 >> 4} << 16 | u64{1024 >> 4} << 32 | u64{1} << 62;
+}
+
+/// Issues quarter `quarter` of a step, for slab `slab` of those at descriptor `a`.
+template <class Kernel, class Sum, int kCount>
+EPIFUSE_DEVICE void multiply_quarter(Sum (&sums)[kCount], u64 a, u64 b, int slab, int quarter, bool accumulate) {
+  a += (slab * kSlabRows * kStepBytes + quarter * (Kernel::kAIsKMajor ? 32 : 2048)) >> 4;
+  b += (quarter * (Kernel::kBIsKMajor ? 32 : 2048)) >> 4;
+  wgmma<typename Kernel::A, typename Kernel::B, Kernel::kAIsKMajor, Kernel::kBIsKMajor>(sums, a, b, accumulate);
+}
+
+template <class Sum, int kCount>
+EPIFUSE_DEVICE void pin_registers(Sum (&sums)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) pin_register(sums[i]);
+}
+
+/// One team's main loop. `near_end` is called once, early enough for what it loads to arrive before the epilogue and
+/// late enough for that to stay in L2.
+template <class Kernel>
+struct MainLoop {
+  static constexpr u32 kLeadSteps = 10;
+
+  Ring<Kernel> ring;
+  Place<Kernel> place;
+
+  /// In ping-pong, named barrier 1 + t is team t's turn on the tensor cores.
+  EPIFUSE_DEVICE void take_turn() const {
+    if constexpr (Kernel::kPingPong) sync_named(1 + place.team(), 2 * kTeamThreads);
+  }
+  EPIFUSE_DEVICE void pass_turn() const {
+    if constexpr (Kernel::kPingPong) arrive_named(2 - place.team(), 2 * kTeamThreads);
+  }
+
+  EPIFUSE_DEVICE u64 a() const {
+    return matrix_descriptor(ring.a() + place.team_in_tile() * Kernel::kSlabs * kSlabRows * kStepBytes);
+  }
+
+  template <class NearEnd>
+  EPIFUSE_DEVICE void run(Sums<Kernel>& sums, u32 steps, NearEnd near_end) {
+    const u32 cue = steps - smaller(steps, kLeadSteps);
+    u32 previous = 0;
+    take_turn();
+#pragma unroll 1
+    for (u32 step = 0; step < steps; ++step) {
+      const u64 a = this->a();
+      const u64 b = matrix_descriptor(ring.b());
+      barrier_wait(ring.full(ring.stage), ring.phase);
+      wgmma_fence();
+#pragma unroll
+      for (int quarter = 0; quarter < 4; ++quarter) {
+#pragma unroll
+        for (int slab = 0; slab < Kernel::kSlabs; ++slab) {
+          multiply_quarter<Kernel>(sums[slab], a, b, slab, quarter, quarter > 0 || step > 0);
+        }
+      }
+      wgmma_commit();
+      wgmma_wait<1>();
+      if (step > 0) ring.release(previous, place.lane);
+      if (step == cue) near_end();
+      previous = ring.stage;
+      ring.advance();
+    }
+    pass_turn();
+    wgmma_wait<0>();
+#pragma unroll
+    for (int slab = 0; slab < Kernel::kSlabs; ++slab) pin_registers(sums[slab]);
+    ring.release(previous, place.lane);
+  }
+
+  /// The tensor cores keep too few bits of an fp8 sum, so each step's is added in float32. While one team adds, the
+  /// other multiplies.
+  template <class NearEnd>
+  EPIFUSE_DEVICE void run_promoted(Sums<Kernel>& sums, u32 steps, NearEnd near_end) {
+    constexpr int kCount = Kernel::kTileColumns / 2;
+    const u32 cue = steps - smaller(steps, kLeadSteps);
+#pragma unroll
+    for (int i = 0; i < Kernel::kSlabs * kCount; ++i) sums[i / kCount][i % kCount] = 0;
+#pragma unroll 1
+    for (u32 step = 0; step < steps; ++step, ring.advance()) {
+      const u64 a = this->a();
+      const u64 b = matrix_descriptor(ring.b());
+      barrier_wait(ring.full(ring.stage), ring.phase);
+#pragma unroll
+      for (int slab = 0; slab < Kernel::kSlabs; ++slab) {
+        float fresh[kCount];
+        pin_registers(fresh);
+        wgmma_fence();
+#pragma unroll
+        for (int quarter = 0; quarter < 4; ++quarter) multiply_quarter<Kernel>(fresh, a, b, slab, quarter, quarter > 0);
+        wgmma_commit();
+        wgmma_wait<0>();
+        pin_registers(fresh);
+        if (slab == Kernel::kSlabs - 1) ring.release(ring.stage, place.lane);
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) sums[slab][i] += fresh[i];
+        pin_registers(sums[slab]);
+      }
+      if (step == cue) near_end();
+    }
+  }
+};
+
+template <class Kernel>
+EPIFUSE_DEVICE void consume(const typename Kernel::Params& p, Place<Kernel> place) {
+  MainLoop<Kernel> loop{.place = place};
+  Slots<Kernel> slots{.place = place};
+  if (place.team() == 1) loop.pass_turn();
+  u32 turn = place.team();
+  for (u32 item = blockIdx.x / Kernel::kCluster; item < p.items; item += gridDim.x / Kernel::kCluster, turn ^= 1) {
+    const Tile tile = locate_tile<Kernel>(p, item, blockIdx.x % Kernel::kCluster);
+    if (Kernel::kPingPong && turn != 0) {
+      loop.ring.skip(tile.steps);
+      continue;
+    }
+    const auto multiply = [&](Sums<Kernel>& sums, auto start_loads) {
+      // A part of a split tile does not know yet whether it will run the epilogue.
+      const auto near_end = [&] {
+        if (tile.exists && tile.split < 0) start_loads();
+      };
+      if constexpr (Kernel::kPromotes) {
+        loop.run_promoted(sums, tile.steps, near_end);
+      } else {
+        loop.run(sums, tile.steps, near_end);
+      }
+      if (!finishes_tile(p, tile, place, sums)) return false;
+      if (tile.split >= 0) start_loads();
+      return true;
+    };
+    Kernel::with_segment(p, tile, [&]<class Segment>(Segment) { Segment::run(p, tile, place, slots, multiply); });
+  }
+  slots.drain();
+}
+
+template <class Kernel>
+EPIFUSE_DEVICE void run_gemm(const typename Kernel::Params& p) {
+  constexpr int kConsumerWarps = 4 * Kernel::kTeams;
+  // The shuffle tells the compiler that a warp never diverges on this.
+  const Place<Kernel> place{.lane = static_cast<int>(threadIdx.x % 32),
+                            .warp = shuffle(static_cast<int>(threadIdx.x / 32), 0)};
+  if (place.warp == 0 && place.lane < Kernel::kStages) {
+    barrier_init(Ring<Kernel>::full(place.lane), 1);
+    barrier_init(Ring<Kernel>::empty(place.lane), (Kernel::kPingPong ? 4 : kConsumerWarps) * Kernel::kCluster);
+  }
+  if (place.warp < kConsumerWarps) Slots<Kernel>{.place = place}.init();
+  if (place.warp == kConsumerWarps && place.lane == 0) Kernel::prefetch_maps(p);
+  fence_barrier_init();
+  if constexpr (Kernel::kCluster > 1) {
+    sync_cluster();
+  } else {
+    sync_block();
+  }
+
+  if (place.warp >= kConsumerWarps) {
+    if constexpr (Kernel::kTeams > 1) shrink_registers<Kernel::kProducerRegisters>();
+    if (place.warp == kConsumerWarps && place.lane == 0) produce<Kernel>(p);
+  } else {
+    if constexpr (Kernel::kTeams > 1) grow_registers<Kernel::kConsumerRegisters>();
+    wait_for_previous_kernel();
+    consume(p, place);
+  }
+}
+
+}  // namespace epifuse::device
+
+#endif

@@ -1,0 +1,246 @@
+// How full-size inputs and outputs pass through shared memory.
+//
+// An epilogue walks its tile in chunks of 16 rows. Each warp has a ring of slots of its own, one chunk to a slot, so
+// nothing here synchronises more than a warp. A slot holds a box for each tensor; an output may overwrite an input's.
+#ifndef EPIFUSE_STAGING_CUH
+#define EPIFUSE_STAGING_CUH
+
+#include "convert.cuh"
+#include "fragment.cuh"
+
+namespace epifuse::device {
+
+/// Where a chunk's inputs go: to a slot, or if there is none free yet, just to L2.
+struct Delivery {
+  bool to_slot;
+  u32 slot;
+  u32 barrier;
+};
+
+/// 16 rows and `kColumns` columns of cells, at `kOffset` in a slot. A cell has `kLanes` neighbouring elements.
+/// Its lines are the rows, or if `kTransposed` the columns, in TMA's swizzle, and cut into panels at 128 bytes.
+template <class Kernel, class T, int kColumns, int kLanes, bool kTransposed, int kOffset>
+struct Box {
+  static constexpr int kLines = kTransposed ? kColumns : 16;
+  static constexpr int kLineElements = kTransposed ? 16 : kColumns * kLanes;
+  static constexpr int kLineBytes = kLineElements * sizeof(T);
+  static constexpr int kPanelWidth = kLineBytes < 128 ? kLineBytes : 128;
+  static constexpr int kPanels = kLineBytes / kPanelWidth;
+  static constexpr bool kIsMatrix = sizeof(T) == 2 && kLanes == 1;
+
+  EPIFUSE_DEVICE static u32 address(u32 slot, u32 line, u32 element) {
+    const u32 byte = element * sizeof(T);
+    const u32 swizzle = line * kPanelWidth / 128 % (kPanelWidth / 16) * 16;
+    return slot + kOffset + (byte / kPanelWidth * kLines + line) * kPanelWidth + (byte % kPanelWidth ^ swizzle);
+  }
+  EPIFUSE_DEVICE static u32 cell_address(u32 slot, int row, int column) {
+    return kTransposed ? address(slot, column, row) : address(slot, row, column * kLanes);
+  }
+  /// What this lane hands to load_matrices and store_matrices for the fragment at `column`.
+  EPIFUSE_DEVICE static u32 matrix_address(u32 slot, int lane, int column) {
+    return kTransposed ? cell_address(slot, lane & 8, column + lane / 16 * 8 + lane % 8)
+                       : cell_address(slot, lane % 16, column + lane / 16 * 8);
+  }
+  EPIFUSE_DEVICE static u32 own_address(u32 slot, int lane, int column, int i) {
+    return cell_address(slot, fragment_row(lane, own_row(i)), column + fragment_column(lane, own_column(i)));
+  }
+
+  /// The elements of two neighbouring cells.
+  using Pair = Packed<T, 2 * kLanes>;
+
+  template <class Value>
+  EPIFUSE_DEVICE static void read(u32 slot, int lane, int column, Fragment<Value> (&values)[kLanes]) {
+    [[maybe_unused]] u32 matrices[4];
+    if constexpr (kIsMatrix) load_matrices<kTransposed>(matrices, matrix_address(slot, lane, column));
+#pragma unroll
+    for (int i = 0; i < kFragmentCells; i += 2) {
+      Pair pair;
+      if constexpr (kIsMatrix) {
+        pair = bit_cast<Pair>(matrices[i / 2]);
+      } else if constexpr (kTransposed) {
+        pair = {{load_shared<T>(own_address(slot, lane, column, i)),
+                 load_shared<T>(own_address(slot, lane, column, i + 1))}};
+      } else {
+        pair = load_shared<Pair>(own_address(slot, lane, column, i));
+      }
+#pragma unroll
+      for (int e = 0; e < 2 * kLanes; e += 2) {
+        const auto wide = widen_pair(Packed<T, 2>{{pair.at[e], pair.at[e + 1]}});
+        values[e % kLanes].at[i + e / kLanes] = wide.at[0];
+        values[(e + 1) % kLanes].at[i + (e + 1) / kLanes] = wide.at[1];
+      }
+    }
+  }
+
+  template <class Value>
+  EPIFUSE_DEVICE static void write(u32 slot, int lane, int column, const Fragment<Value> (&values)[kLanes]) {
+    constexpr bool kAsMatrices = kIsMatrix && Kernel::kHasTma;
+    [[maybe_unused]] u32 matrices[4];
+#pragma unroll
+    for (int i = 0; i < kFragmentCells; i += 2) {
+      Packed<Packed<T, 2>, kLanes> pair;
+#pragma unroll
+      for (int e = 0; e < 2 * kLanes; e += 2) {
+        pair.at[e / 2] =
+            convert_pair<T>(values[e % kLanes].at[i + e / kLanes], values[(e + 1) % kLanes].at[i + (e + 1) / kLanes]);
+      }
+      if constexpr (kAsMatrices) {
+        matrices[i / 2] = bit_cast<u32>(pair.at[0]);
+      } else if constexpr (kTransposed) {
+        store_shared(own_address(slot, lane, column, i), pair.at[0].at[0]);
+        store_shared(own_address(slot, lane, column, i + 1), pair.at[0].at[1]);
+      } else {
+        store_shared(own_address(slot, lane, column, i), pair);
+      }
+    }
+    if constexpr (kAsMatrices) store_matrices<kTransposed>(matrix_address(slot, lane, column), matrices);
+  }
+
+  EPIFUSE_DEVICE static void fetch(Delivery delivery, const TensorMap& map, BoxOrigin at) {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel, at.x += kPanelWidth / sizeof(T)) {
+      if (delivery.to_slot) {
+        tma_load(delivery.slot + kOffset + panel * kLines * kPanelWidth, map, at, delivery.barrier);
+      } else {
+        tma_prefetch(map, at);
+      }
+    }
+  }
+
+  EPIFUSE_DEVICE static void send(u32 slot, const TensorMap& map, BoxOrigin at) {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel, at.x += kPanelWidth / sizeof(T)) {
+      tma_store(map, at, slot + kOffset + panel * kLines * kPanelWidth);
+    }
+  }
+
+  /// Stores the box by coalesced writes of `kRun` elements. `locate(row, column)` is a cell's address, or null.
+  template <int kRun, class Locate>
+  EPIFUSE_DEVICE static void copy_out(u32 slot, int lane, Locate locate) {
+    constexpr int kRuns = kLineElements / kRun;
+    constexpr int kLineLanes = kRuns < 32 ? kRuns : 32;
+#pragma unroll 4
+    for (int first = 0; first < kLines; first += 32 / kLineLanes) {
+      const int line = first + lane / kLineLanes;
+#pragma unroll
+      for (int run = 0; run < kRuns; run += kLineLanes) {
+        const int element = (run + lane % kLineLanes) * kRun;
+        if (kLines * kLineLanes < 32 && line >= kLines) break;
+        const auto elements = load_shared<Packed<T, kRun>>(address(slot, line, element));
+        if (T* const cell = kTransposed ? locate(element, line) : locate(line, element / kLanes)) {
+          *reinterpret_cast<Packed<T, kRun>*>(cell + element % kLanes) = elements;
+        }
+      }
+    }
+  }
+};
+
+/// The inputs of one tile's `kChunks` chunks: `fetch(chunk, delivery)` asks for one chunk's `kBytes`.
+template <int kChunks, int kBytes, class Fetch>
+struct Feed {
+  Fetch fetch;
+};
+
+template <int kChunks, int kBytes, class Fetch>
+EPIFUSE_DEVICE Feed<kChunks, kBytes, Fetch> make_feed(Fetch fetch) {
+  return {fetch};
+}
+
+/// A warp's ring. Lane 0 makes all its TMA calls, and closes one group of stores for each chunk.
+template <class Kernel>
+struct Slots {
+  static constexpr int kCount = Kernel::kSlots;
+
+  Place<Kernel> place;
+  u32 current = 0;
+  u32 phases = 0;
+
+  EPIFUSE_DEVICE u32 address(u32 slot) const {
+    return shared_base() + Kernel::kSlotsAt + (place.warp * kCount + slot) * Kernel::kSlotBytes;
+  }
+  EPIFUSE_DEVICE u32 barrier(u32 slot) const {
+    return shared_base() + Kernel::kSlotBarriersAt + (place.warp * kCount + slot) * 8;
+  }
+  EPIFUSE_DEVICE u32 ahead(u32 count) const {
+    return current + count < kCount ? current + count : current + count - kCount;
+  }
+
+  EPIFUSE_DEVICE void init() const {
+    if (place.lane < kCount) barrier_init(barrier(place.lane), 1);
+  }
+
+  template <int kChunks, int kBytes, class Fetch>
+  EPIFUSE_DEVICE void fill(const Feed<kChunks, kBytes, Fetch>& feed, int chunk, u32 slot) const {
+    barrier_expect(barrier(slot), kBytes);
+    feed.fetch(chunk, Delivery{true, address(slot), barrier(slot)});
+  }
+
+  /// Fills every slot, and brings the rest of the tile into L2.
+  template <int kChunks, int kBytes, class Fetch>
+  EPIFUSE_DEVICE void start(const Feed<kChunks, kBytes, Fetch>& feed) const {
+    if (place.lane == 0) {
+      tma_store_wait<0>();
+#pragma unroll 1
+      for (int chunk = 0; chunk < kChunks; ++chunk) {
+        if (chunk < kCount) {
+          fill(feed, chunk, ahead(chunk));
+        } else {
+          feed.fetch(chunk, Delivery{});
+        }
+      }
+    }
+    sync_warp();
+  }
+
+  /// Hands the slot before the current one to the chunk that follows `finished` in it. It waits for `finished` to be
+  /// stored, so it is best called a little after that chunk.
+  template <int kChunks, int kBytes, class Fetch>
+  EPIFUSE_DEVICE void refill(const Feed<kChunks, kBytes, Fetch>& feed, int finished) const {
+    if (finished < 0 || finished + kCount >= kChunks) return;
+    if (place.lane == 0) {
+      tma_store_wait<0>();
+      fill(feed, finished + kCount, ahead(kCount - 1));
+    }
+    sync_warp();
+  }
+
+  /// The current slot, once its inputs are there.
+  EPIFUSE_DEVICE u32 await_filled() {
+    barrier_wait(barrier(current), phases >> current & 1);
+    phases ^= 1 << current;
+    return address(current);
+  }
+
+  /// The current slot, for a chunk with no inputs, once its last contents are stored.
+  EPIFUSE_DEVICE u32 await_free() const {
+    if constexpr (Kernel::kHasTma) {
+      if (place.lane == 0) tma_store_wait<kCount - 1>();
+    }
+    sync_warp();
+    return address(current);
+  }
+
+  /// Ends a chunk: lane 0 calls `send` once TMA can see what the warp wrote.
+  template <class Send>
+  EPIFUSE_DEVICE void finish(Send send) {
+    if constexpr (Kernel::kHasTma) fence_async_shared();
+    sync_warp();
+    if constexpr (Kernel::kHasTma) {
+      if (place.lane == 0) {
+        send();
+        tma_store_commit();
+      }
+      sync_warp();
+    }
+    current = ahead(1);
+  }
+
+  /// Shared memory must outlive the stores that read it.
+  EPIFUSE_DEVICE void drain() const {
+    if (place.lane == 0) tma_store_wait<0>();
+  }
+};
+
+}  // namespace epifuse::device
+
+#endif
