@@ -1,0 +1,82 @@
+"""PyTorch."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from epifuse import _core
+from epifuse._adapters.base import HOST, Adapter, unsupported_dtype
+from epifuse._errors import OperandError
+
+DTYPES: list[torch.dtype] = [getattr(torch, name) for name in _core.DTYPES]
+PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+# Inductor's way to the stream, which builds no Stream object. Builds without CUDA lack it.
+_raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)
+
+
+@functools.cache
+def _device(index: int) -> torch.device:
+    return torch.device("cpu") if index == HOST else torch.device("cuda", index)
+
+
+def _holds_no_data(tensor: torch.Tensor) -> bool:
+    """Fake, distributed and quantised tensors, and their kin, keep their values elsewhere or nowhere."""
+    return tensor.is_meta or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+class TorchAdapter(Adapter):
+    def read(self, value: torch.Tensor, name: str) -> torch.Tensor:
+        if value.requires_grad and torch.is_grad_enabled():
+            raise OperandError(
+                f"{name} requires grad, and a fused function has no backward pass: call it under torch.no_grad(), "
+                'detach the tensor, or train through torch.compile(model, backend="epifuse")'
+            )
+        if type(value) not in PLAIN and _holds_no_data(value):
+            raise OperandError(f"{name} is a {type(value).__name__}, which has no data of its own: pass a plain tensor")
+        return value.resolve_neg() if value.is_neg() else value
+
+    def write(self, value: torch.Tensor, name: str) -> torch.Tensor:
+        if value.is_neg():
+            raise OperandError(f"{name} is a lazily negated view, and cannot be written")
+        if value.is_inference() and not torch.is_inference_mode_enabled():
+            raise OperandError(f"{name} is an inference tensor, and cannot be written outside torch.inference_mode()")
+        return self.read(value, name)
+
+    def layout(self, value: torch.Tensor, name: str) -> _core.Tensor:
+        return self.describe(value, name)
+
+    def describe(self, value: torch.Tensor, name: str) -> _core.Tensor:
+        if value.layout != torch.strided or value.is_nested:
+            raise OperandError(f"{name} is sparse, nested or opaque ({value.layout}): pass a dense, strided tensor")
+        if value.dtype not in DTYPES:
+            raise unsupported_dtype(name, value.dtype)
+        if value.device.type not in ("cpu", "cuda", "meta"):
+            raise OperandError(f"{name} is on {value.device}; epifuse runs on CUDA and the CPU only")
+        try:
+            address = 0 if _holds_no_data(value) else value.data_ptr()
+        except RuntimeError as error:  # the tensors inside torch.func's transforms
+            raise OperandError(f"{name} has no data of its own: {error}") from None
+        device = HOST if value.is_cpu else value.device.index or 0
+        return _core.Tensor(address, DTYPES.index(value.dtype), value.shape, value.stride(), device)
+
+    def stream(self, device: int) -> int:
+        stream: int = _raw_stream(device)
+        return stream
+
+    def share(self, value: torch.Tensor, stream: int) -> None:
+        with torch.cuda.device(value.device):
+            super().share(value.detach(), stream)
+
+    def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: int, device: int) -> Any:
+        return torch.empty_strided(shape, strides, dtype=DTYPES[dtype], device=_device(device))
+
+    def mark_written(self, value: torch.Tensor) -> None:
+        # So that autograd notices if it has saved the old value.
+        torch.autograd.graph.increment_version(value)
+
+
+ADAPTER = TorchAdapter()

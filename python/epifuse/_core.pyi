@@ -1,0 +1,54 @@
+import enum
+from collections.abc import Sequence
+from typing import Any
+
+VERSION: str
+DTYPES: tuple[str, ...]
+"""PyTorch's names of the element types. An `int` named `dtype` is a position in it."""
+
+class Backend(enum.Enum):
+    auto = 0
+    hopper = 1
+    portable = 2
+    cutlass = 3
+    cpu = 4
+
+class Target(enum.Enum):
+    cuda = 0
+    ptx = 1
+    cubin = 2
+    cutlass = 3
+
+class Tensor:
+    """Memory described by hand. Strides count elements; `device` is a GPU's index, or -1 for the host."""
+
+    owner: object
+    def __init__(self, address: int, dtype: int, shape: Sequence[int], strides: Sequence[int], device: int) -> None: ...
+
+class Program:
+    def __init__(
+        self,
+        text: bytes,
+        origin: bytes,
+        out_dtype: int | None,
+        fast_accum: bool,
+        tf32: bool,
+        tune: bool,
+        max_sms: int,
+        backend: Backend,
+    ) -> None: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def parameters(self) -> list[str]: ...
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], /) -> Any: ...
+    def outputs(self, args: tuple[Any, ...], kwargs: dict[str, Any], /) -> list[tuple[str, str, tuple[int, ...]]]:
+        """The name, type and shape of each output. Like `explain` and `emit`, it reads layouts alone."""
+
+    def explain(self, args: tuple[Any, ...], kwargs: dict[str, Any], arch: str, /) -> str: ...
+    def emit(self, args: tuple[Any, ...], kwargs: dict[str, Any], target: Target, arch: str, /) -> bytes: ...
+
+def host_array(shape: Sequence[int], dtype: int, /) -> Any: ...
+def reset_adapters() -> None: ...
+def add_nvrtc_folder(folder: bytes, /) -> None: ...
+def main(argv: Sequence[bytes], /) -> int: ...

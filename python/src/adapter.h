@@ -1,0 +1,64 @@
+// The C++ face of the adapters in epifuse._adapters, which hold all that differs between frameworks.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <cstdint>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "dlpack.h"
+#include "epifuse/tensor.h"
+
+namespace epifuse::python {
+
+namespace nb = nanobind;
+
+/// Keeps alive the objects whose memory a call uses.
+using Owners = std::vector<nb::object>;
+
+/// What a call does with a tensor.
+enum class Access : std::uint8_t { Layout, Read, Write };
+
+/// All members need the GIL.
+class Adapter {
+ public:
+  /// The adapter for `value`'s type.
+  static const Adapter& of(nb::handle value);
+  /// Forgets which adapter serves which type.
+  static void reset();
+
+  Adapter(nb::handle type, nb::handle adapter);
+
+  [[nodiscard]] bool same_framework(const Adapter& other) const { return adapter_.is(other.adapter_); }
+
+  /// A tensor, or a number where the framework has scalars of its own. Errors name the operand `name`.
+  Input input(nb::handle value, nb::handle name, Access access, Owners& owners) const;
+  /// Makes `stream` wait for the work that this framework has queued on `value`.
+  void share(nb::handle value, void* stream) const;
+  [[nodiscard]] void* stream(const Device& device) const;
+
+  /// A new contiguous tensor, and its address.
+  [[nodiscard]] std::pair<nb::object, void*> empty(DType dtype, const Shape& shape, const Device& device) const;
+  /// What the caller gets for `tensor`, which came from `empty`; `a` is the call's first operand.
+  [[nodiscard]] nb::object result(nb::handle tensor, nb::handle a) const;
+  void mark_written(nb::handle value) const;
+
+ private:
+  /// The tensor behind what one of the adapter's methods returned.
+  [[nodiscard]] Tensor unwrap(nb::handle view, nb::handle name, Access access) const;
+
+  nb::object type_;
+  nb::object adapter_;
+  nb::object layout_, read_, write_, stream_, empty_, result_;
+  const dlpack::ExchangeApi* exchange_ = nullptr;
+};
+
+/// Nothing if `value` is not a Python bool, int or float.
+std::optional<Number> as_number(nb::handle value, nb::handle name);
+
+/// Uninitialised host memory as an object with DLPack.
+nb::object host_array(DType dtype, const Shape& shape);
+
+}  // namespace epifuse::python

@@ -1,0 +1,208 @@
+#include "fused.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <utility>
+
+namespace epifuse::python {
+namespace {
+
+/// Runs `work` without the GIL, and adds the file's name to a ProgramError.
+template <class Work>
+auto released(const std::string& origin, const Work& work) {
+  const nb::gil_scoped_release release;
+  try {
+    return work();
+  } catch (const ProgramError& error) {
+    if (origin.empty()) throw;
+    throw ProgramError(fmt::format("{}: {}", origin, error.what()), error.line(), error.column());
+  }
+}
+
+nb::object interned(const char* text) { return nb::steal(PyUnicode_InternFromString(text)); }
+
+bool is_sequence(nb::handle value) { return nb::isinstance<nb::tuple>(value) || nb::isinstance<nb::list>(value); }
+
+/// Takes memory from A's framework. The Program calls it without the GIL.
+class FrameworkAllocator final : public Allocator {
+ public:
+  FrameworkAllocator(const Adapter& adapter, const Device& device) : adapter_(adapter), device_(device) {}
+
+  void* output(std::size_t index, const OutputType& type) override {
+    const nb::gil_scoped_acquire acquire;
+    auto [tensor, data] = adapter_.empty(type.dtype, type.shape, device_);
+    outputs_.resize(std::max(outputs_.size(), index + 1));
+    outputs_[index] = std::move(tensor);
+    return data;
+  }
+
+  // Frameworks reuse memory in stream order, so the workspace may be dropped as soon as the work is queued.
+  void* workspace(std::size_t bytes) override {
+    const nb::gil_scoped_acquire acquire;
+    auto [tensor, data] = adapter_.empty(DType::UInt8, {static_cast<std::int64_t>(bytes)}, device_);
+    workspaces_.push_back(std::move(tensor));
+    return data;
+  }
+
+  [[nodiscard]] nb::handle tensor(std::size_t index) const { return outputs_.at(index); }
+
+ private:
+  const Adapter& adapter_;
+  Device device_;
+  Owners outputs_;
+  Owners workspaces_;
+};
+
+}  // namespace
+
+/// Python's arguments, bound to the parameters and read.
+class Fused::Call {
+ public:
+  Call(const Fused& fused, const nb::tuple& args, const nb::dict& kwargs, Access access)
+      : fused_(fused), access_(access), values_(fused.names_.size()) {
+    static const nb::handle a_name = interned("a").release();
+    static const nb::handle b_name = interned("b").release();
+    bind_positions(args);
+    for (const auto& [key, value] : kwargs) bind_keyword(key, value);
+
+    adapter_ = &Adapter::of(args[0]);
+    arguments_.a = tensor(args[0], a_name, access);
+    if (access != Access::Layout) stream_ = adapter_->stream(arguments_.a.device);
+    arguments_.b = tensor(args[1], b_name, access);
+    arguments_.inputs.reserve(values_.size());
+    for (std::size_t i = 0; i < values_.size(); ++i) {
+      arguments_.inputs.push_back(values_[i] ? input(values_[i], fused.names_[i], access) : Input{});
+    }
+    for (const nb::object& target : targets_) read_target(target);
+  }
+
+  [[nodiscard]] const Arguments& arguments() const { return arguments_; }
+  [[nodiscard]] const Adapter& adapter() const { return *adapter_; }
+  [[nodiscard]] void* stream() const { return stream_; }
+
+  /// The `out=` tensor of an output, or null.
+  [[nodiscard]] nb::handle target(std::size_t index) const {
+    return index < targets_.size() && !targets_[index].is_none() ? targets_[index].ptr() : nullptr;
+  }
+
+ private:
+  [[noreturn]] void refuse(std::string_view problem) const {
+    std::vector<std::string> names = {"a", "b", "/"};
+    const Program& program = fused_.program_;
+    names.insert(names.end(), program.parameters().begin(), program.parameters().end());
+    throw OperandError(fmt::format("{}({}) {}", program.name(), fmt::join(names, ", "), problem));
+  }
+
+  void bind_positions(const nb::tuple& args) {
+    if (args.size() < 2) refuse("takes the operands of a @ b first, by position");
+    if (args.size() > 2 + values_.size()) refuse(fmt::format("was given {} arguments by position", args.size()));
+    for (std::size_t i = 2; i < args.size(); ++i) values_[i - 2] = args[i];
+  }
+
+  void bind_keyword(nb::handle key, nb::handle value) {
+    const auto& names = fused_.names_;
+    auto name = std::ranges::find_if(names, [&](nb::handle known) { return known.is(key); });
+    if (name == names.end()) name = std::ranges::find_if(names, [&](nb::handle known) { return known.equal(key); });
+    // An input may be named `out` too. It is never a tuple, which tells the two apart.
+    if ((name == names.end() || is_sequence(value)) && PyUnicode_CompareWithASCIIString(key.ptr(), "out") == 0) {
+      bind_targets(value);
+      return;
+    }
+    if (name == names.end()) refuse(fmt::format("has no input named {}", nb::repr(key).c_str()));
+    nb::handle& slot = values_[name - names.begin()];
+    if (slot) refuse(fmt::format("was given {} twice", nb::repr(key).c_str()));
+    slot = value;
+  }
+
+  void bind_targets(nb::handle out) {
+    if (is_sequence(out)) {
+      for (const nb::handle target : out) targets_.push_back(nb::borrow(target));
+    } else if (!out.is_none()) {
+      targets_.push_back(nb::borrow(out));
+    }
+  }
+
+  Input input(nb::handle value, nb::handle name, Access access) {
+    if (const auto number = as_number(value, name)) return *number;
+    const Adapter& adapter = Adapter::of(value);
+    Input read = adapter.input(value, name, access, owners_);
+    const Tensor* tensor = std::get_if<Tensor>(&read);
+    const bool foreign = tensor && tensor->device.kind == Device::Kind::Cuda && !adapter.same_framework(*adapter_);
+    if (foreign && access != Access::Layout && tensor->device == arguments_.a.device) {
+      if (access == Access::Write) {
+        throw OperandError(
+            fmt::format("{} must come from a's framework, on whose stream it is written", nb::str(name).c_str()));
+      }
+      adapter.share(value, stream_);
+    }
+    return read;
+  }
+
+  Tensor tensor(nb::handle value, nb::handle name, Access access) {
+    Input read = input(value, name, access);
+    if (auto* tensor = std::get_if<Tensor>(&read)) return std::move(*tensor);
+    throw OperandError(fmt::format("{} is a number, and must be a tensor", nb::str(name).c_str()));
+  }
+
+  void read_target(nb::handle target) {
+    auto& out = arguments_.out;
+    if (target.is_none()) {
+      out.emplace_back();
+      return;
+    }
+    const nb::str name(fmt::format("out[{}]", out.size()).c_str());
+    out.emplace_back(tensor(target, name, access_ == Access::Layout ? Access::Layout : Access::Write));
+  }
+
+  const Fused& fused_;
+  Access access_;
+  /// One for each parameter; null where none was given.
+  std::vector<nb::handle> values_;
+  Owners targets_;
+  Owners owners_;
+  const Adapter* adapter_ = nullptr;
+  void* stream_ = nullptr;
+  Arguments arguments_;
+};
+
+Fused::Fused(std::string_view text, const Options& options, std::string origin)
+    : origin_(std::move(origin)), program_(released(origin_, [&] { return Program(text, options); })) {
+  for (const std::string& name : program_.parameters()) names_.push_back(interned(name.c_str()));
+}
+
+nb::object Fused::run(const nb::tuple& args, const nb::dict& kwargs) const {
+  const Call call(*this, args, kwargs, Access::Read);
+  FrameworkAllocator allocator(call.adapter(), call.arguments().a.device);
+  const std::size_t count =
+      released(origin_, [&] { return program_.run(call.arguments(), allocator, call.stream()).size(); });
+
+  const auto result = [&](std::size_t index) {
+    const nb::handle target = call.target(index);
+    if (!target) return call.adapter().result(allocator.tensor(index), args[0]);
+    Adapter::of(target).mark_written(target);
+    return nb::borrow(target);
+  };
+  if (count == 1) return result(0);
+  nb::list results;
+  for (std::size_t i = 0; i < count; ++i) results.append(result(i));
+  return nb::tuple(results);
+}
+
+std::vector<OutputType> Fused::outputs(const nb::tuple& args, const nb::dict& kwargs) const {
+  const Call call(*this, args, kwargs, Access::Layout);
+  return released(origin_, [&] { return program_.outputs(call.arguments()); });
+}
+
+std::string Fused::explain(const nb::tuple& args, const nb::dict& kwargs, std::string_view arch) const {
+  const Call call(*this, args, kwargs, Access::Layout);
+  return released(origin_, [&] { return program_.explain(call.arguments(), arch); });
+}
+
+std::string Fused::emit(const nb::tuple& args, const nb::dict& kwargs, Target target, std::string_view arch) const {
+  const Call call(*this, args, kwargs, Access::Layout);
+  return released(origin_, [&] { return program_.emit(call.arguments(), target, arch); });
+}
+
+}  // namespace epifuse::python

@@ -1,0 +1,39 @@
+// A Program called with Python's arguments.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "adapter.h"
+#include "epifuse/program.h"
+
+namespace epifuse::python {
+
+/// Each call takes `a`, `b` and inputs by position, and inputs and `out` by keyword. The GIL is released while the
+/// Program works.
+class Fused {
+ public:
+  /// `origin`, if not empty, is the file that `text` came from, for ProgramErrors to name.
+  Fused(std::string_view text, const Options& options, std::string origin);
+
+  [[nodiscard]] const Program& program() const { return program_; }
+
+  /// One tensor, or a tuple of several.
+  [[nodiscard]] nb::object run(const nb::tuple& args, const nb::dict& kwargs) const;
+
+  [[nodiscard]] std::vector<OutputType> outputs(const nb::tuple& args, const nb::dict& kwargs) const;
+  [[nodiscard]] std::string explain(const nb::tuple& args, const nb::dict& kwargs, std::string_view arch) const;
+  [[nodiscard]] std::string emit(const nb::tuple& args, const nb::dict& kwargs, Target target,
+                                 std::string_view arch) const;
+
+ private:
+  class Call;
+
+  std::string origin_;
+  Program program_;
+  /// The Program's parameters, as interned strings.
+  std::vector<nb::object> names_;
+};
+
+}  // namespace epifuse::python
