@@ -118,6 +118,44 @@ EPIFUSE_DEVICE Packed<T, 4> load_coherent(const Packed<T, 4>* address) {
   return value;
 }
 
+// Asynchronous copies and warp matrix products, from sm_80 on
+
+/// Fills 16 bytes of shared memory: `bytes` of them from `source`, and the rest with zeros. Both are aligned to 16.
+EPIFUSE_DEVICE void copy_async(u32 destination, const void* source, int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source), "r"(bytes)
+               : "memory");
+}
+
+/// Closes this thread's group of copies.
+EPIFUSE_DEVICE void copy_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/// Waits until all but this thread's `kPending` latest groups have landed.
+template <int kPending>
+EPIFUSE_DEVICE void copy_async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+/// Adds A x B, over 32 bytes of K, to four `sums` (16 rows, 8 columns). T is f16, bf16, tf32 or i8.
+template <class T, class Sum>
+EPIFUSE_DEVICE void mma(Sum* sums, const u32 (&a)[4], u32 b0, u32 b1) {
+#define EPIFUSE_MMA(shape, types, kind)                                                                        \
+  asm volatile("mma.sync.aligned." shape ".row.col." types                                                     \
+               " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                              \
+               : kind(sums[0]), kind(sums[1]), kind(sums[2]), kind(sums[3])                                    \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (kSame<T, f16>) {
+    EPIFUSE_MMA("m16n8k16", "f32.f16.f16.f32", "+f");
+  } else if constexpr (kSame<T, bf16>) {
+    EPIFUSE_MMA("m16n8k16", "f32.bf16.bf16.f32", "+f");
+  } else if constexpr (kSame<T, tf32>) {
+    EPIFUSE_MMA("m16n8k8", "f32.tf32.tf32.f32", "+f");
+  } else {
+    static_assert(kSame<T, i8>);
+    EPIFUSE_MMA("m16n8k32", "s32.s8.s8.s32", "+r");
+  }
+#undef EPIFUSE_MMA
+}
+
 // Transaction barriers, from sm_90 on
 
 EPIFUSE_DEVICE void barrier_init(u32 barrier, int arrivals) {

@@ -1,0 +1,76 @@
+// The fake NVRTC: the functions that runtime/nvrtc.h names.
+#include <atomic>
+#include <cstring>
+
+#include "fault.h"
+#include "module.h"
+
+namespace {
+
+struct Program {
+  std::string source;
+  twin::Compiled compiled;
+};
+
+constexpr int kInvalidProgram = 4;
+constexpr int kCompilationError = 6;
+
+std::atomic<int> compilations;  // NOLINT(*-avoid-non-const-global-variables)
+
+int copy_out(char* to, const std::string& from, std::size_t extra) {
+  std::memcpy(to, from.c_str(), from.size() + extra);
+  return 0;
+}
+
+}  // namespace
+
+// NOLINTBEGIN(readability-identifier-naming)
+extern "C" {
+
+/// How many programs have been compiled.
+int twin_compilations() { return compilations; }
+
+int nvrtcVersion(int* major, int* minor) {
+  *major = 13;
+  *minor = 0;
+  return 0;
+}
+
+int nvrtcCreateProgram(Program** program, const char* source, const char* /*name*/, int /*header_count*/,
+                       const char* const* /*headers*/, const char* const* /*header_names*/) {
+  *program = new Program{source, {}};
+  return 0;
+}
+
+int nvrtcDestroyProgram(Program** program) {
+  delete *program;
+  *program = nullptr;
+  return 0;
+}
+
+int nvrtcCompileProgram(Program* program, int option_count, const char* const* options) {
+  ++compilations;
+  try {
+    program->compiled = twin::compile(program->source, {options, options + option_count});
+  } catch (const twin::Fault& fault) {
+    program->compiled.log = fault.what();
+  }
+  return program->compiled.image.empty() ? kCompilationError : 0;
+}
+
+int nvrtcGetProgramLogSize(Program* program, std::size_t* size) {
+  *size = program->compiled.log.size() + 1;
+  return 0;
+}
+
+int nvrtcGetCUBINSize(Program* program, std::size_t* size) {
+  *size = program->compiled.image.size();
+  return 0;
+}
+
+int nvrtcGetProgramLog(Program* program, char* log) { return copy_out(log, program->compiled.log, 1); }
+int nvrtcGetCUBIN(Program* program, char* cubin) { return copy_out(cubin, program->compiled.image, 0); }
+int nvrtcGetPTXSize(Program* /*program*/, std::size_t* /*size*/) { return kInvalidProgram; }
+int nvrtcGetPTX(Program* /*program*/, char* /*ptx*/) { return kInvalidProgram; }
+}
+// NOLINTEND(readability-identifier-naming)

@@ -1,0 +1,101 @@
+"""Builds the host twin, and makes epifuse take it for a GPU and host tensors for that GPU's."""
+
+import ctypes
+import fcntl
+import functools
+import hashlib
+import os
+import subprocess
+from pathlib import Path
+
+FOLDER = Path(__file__).resolve().parent
+BUILD = FOLDER.parents[1] / "build" / "twin"
+PATH = BUILD / "libepifuse_twin.so"
+
+# Compute capability, and the most shared memory that a block may have.
+SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
+
+
+@functools.cache
+def library():
+    BUILD.mkdir(parents=True, exist_ok=True)
+    with (BUILD / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (BUILD / "CMakeCache.txt").exists():
+            subprocess.run(["cmake", "-S", FOLDER, "-B", BUILD], check=True, stdout=subprocess.DEVNULL)
+        subprocess.run(["cmake", "--build", BUILD], check=True, stdout=subprocess.DEVNULL)
+    twin = ctypes.CDLL(str(PATH))
+    twin.twin_add_memory.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_bool]
+    twin.twin_remove_memory.argtypes = [ctypes.c_void_p]
+    return twin
+
+
+class Memory:
+    """The tensors that kernels may touch: from each one's first element to its last, and not a byte more."""
+
+    def __init__(self):
+        self.tensors = []
+
+    def add(self, tensor, *, writable):
+        if tensor.numel():
+            span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+            library().twin_add_memory(tensor.data_ptr(), span * tensor.element_size(), writable)
+            self.tensors.append(tensor)
+        return tensor
+
+    def clear(self):
+        while self.tensors:
+            library().twin_remove_memory(self.tensors.pop().data_ptr())
+
+
+def install(*, sms=4, capability=90, cache=None):
+    """For the rest of this process, which must not have used a GPU, every PyTorch tensor is on the twin."""
+    library()
+    # The product's cache cannot know that a kernel also depends on the twin's headers.
+    headers = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(FOLDER.glob("*.h")))).hexdigest()
+    os.environ.update(
+        EPIFUSE_DRIVER=str(PATH),
+        EPIFUSE_NVRTC=str(PATH),
+        EPIFUSE_CACHE_DIR=str(cache or BUILD / "cache" / headers[:16]),
+        EPIFUSE_TWIN_SMS=str(sms),
+        EPIFUSE_TWIN_CAPABILITY=str(capability),
+        EPIFUSE_TWIN_SHARED_BYTES=str(SHARED_BYTES[capability]),
+    )
+
+    import torch
+
+    from epifuse import _adapters, _core
+    from epifuse._adapters.base import HOST
+    from epifuse._adapters.torch import DTYPES, TorchAdapter
+
+    memory = Memory()
+
+    class TwinAdapter(TorchAdapter):
+        def describe(self, value, name):
+            super().describe(value, name)
+            tensor = _core.Tensor(value.data_ptr(), DTYPES.index(value.dtype), value.shape, value.stride(), 0)
+            tensor.owner = value
+            return tensor
+
+        def read(self, value, name):
+            if name == "a":  # a call begins
+                memory.clear()
+            value = super().read(value, name)
+            tensor = self.describe(value, name)
+            memory.add(value, writable=False)
+            return tensor
+
+        def write(self, value, name):
+            tensor = super().write(value, name)
+            memory.add(value, writable=True)
+            return tensor
+
+        def stream(self, device):
+            return 0
+
+        def empty(self, shape, strides, dtype, device):
+            tensor = super().empty(shape, strides, dtype, HOST)
+            tensor.untyped_storage().fill_(0xFF)
+            return memory.add(tensor, writable=True)
+
+    _adapters.register(torch.Tensor, TwinAdapter())
