@@ -5,7 +5,10 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <string>
 #include <string_view>
+
+#include "epifuse/error.h"
 
 namespace epifuse::cu {
 
@@ -23,8 +26,9 @@ using Event = void*;
 using Graph = void*;
 using GraphExec = void*;
 
-/// CUDA 12.0 brought tensor maps and libraries.
-constexpr int kOldestVersion = 12000;
+/// CUDA 12.0 brought tensor maps and libraries, and 12.1 parameters of more than 4 KiB.
+constexpr int kOldestVersion = 12010;
+constexpr int kMostParameterBytes = 32764;
 
 // clang-format off
 /// X(our name, cuda.h's name, value)
@@ -155,6 +159,17 @@ struct Driver {
 /// Opens libcuda.so.1, or the library that `EPIFUSE_DRIVER` names, and initialises it. Throws a DeviceError if it is
 /// missing, too old, has no GPU, or was started before a fork. A failure is not remembered.
 const Driver& driver();
+
+/// The version of the driver, or 0 if there is none. It does not initialise it, so a fork afterwards is safe.
+int installed_version();
+
+/// "13.0" for 13000.
+std::string version_name(int version);
+
+class OutOfMemory : public DeviceError {
+ public:
+  using DeviceError::DeviceError;
+};
 
 [[noreturn]] void fail(Result result, std::string_view action);
 

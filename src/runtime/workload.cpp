@@ -1,0 +1,36 @@
+#include "runtime/workload.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "runtime/environment.h"
+#include "runtime/tuning_record.h"
+
+namespace epifuse {
+namespace {
+
+bool contains(const std::vector<std::string>& labels, const std::string& label) {
+  return std::find(labels.begin(), labels.end(), label) != labels.end();
+}
+
+std::string forced_label(const std::vector<std::string>& offered, const std::string& wanted) {
+  if (contains(offered, wanted)) return wanted;
+  if (const auto rank = parse_count(wanted); rank && *rank < offered.size()) return offered[*rank];
+  throw Error(fmt::format("EPIFUSE_CONFIG is '{}', but must be a rank from 0 to {} or one of these labels:\n  {}",
+                          wanted, offered.size() - 1, fmt::join(offered, "\n  ")));
+}
+
+}  // namespace
+
+std::optional<std::string> settled_label(const Workload& workload) {
+  if (const std::string wanted = environment("EPIFUSE_CONFIG"); !wanted.empty()) {
+    return forced_label(workload.configurations(), wanted);
+  }
+  if (!workload.options.tune) return "";
+  std::optional<std::string> recorded = read_tuning_record(workload);
+  if (recorded && !contains(workload.configurations(), *recorded)) return "";
+  return recorded;
+}
+
+}  // namespace epifuse
