@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "runtime/device.h"
 #include "runtime/environment.h"
 #include "runtime/tuning_record.h"
 
@@ -22,6 +23,12 @@ std::string forced_label(const std::vector<std::string>& offered, const std::str
 }
 
 }  // namespace
+
+GpuFacts facts_for(std::string_view arch, int index) {
+  if (!arch.empty()) return typical_gpu(arch);
+  const std::optional<GpuFacts> present = gpu_if_present(index);
+  return present ? *present : typical_gpu("sm_90a");
+}
 
 std::optional<std::string> settled_label(const Workload& workload) {
   if (const std::string wanted = environment("EPIFUSE_CONFIG"); !wanted.empty()) {
