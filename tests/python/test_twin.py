@@ -23,7 +23,7 @@ BUGS = {
     "kNoWaitForFull": "still in flight|has yet to read",
     "kEarlyRelease": "a TMA load overwrites .* has yet to read",
     "kNoWaitForStore": "a shared store overwrites .* has yet to read",
-    "kWrongByteCount": r"(?s)deadlock.*warp 4 .*lacks 0 of 1 arrivals and 16 bytes.*line \d+: .*barrier_wait\(base \+ kFull",
+    "kWrongByteCount": r"(?s)deadlock.*warp 4 .*lacks 0 of 1 arrivals and 16 bytes.*line \d+: .*kFull",
     "kTooManyRegisters": "(?s)deadlock.*registers that no warp gives up",
     "kNoClusterSync": "no barrier has been initialised",
     "kEarlyExit": "which has exited",

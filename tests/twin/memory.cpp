@@ -148,6 +148,7 @@ void end_async_read(Block& block, u32 address, int bytes) {
 void begin_async_write(Block& block, u32 address, int bytes, const char* what) {
   check_shared_range(block, address, bytes, 16, what);
   check_undisturbed(block, address, bytes, true, what);
+  std::memset(&block.shared[address], 0xFF, bytes);
   for (Granule& granule : granules(block, address, bytes)) {
     granule.being_written = true;
     granule.writer = nullptr;

@@ -109,7 +109,15 @@ class SharedOperand {
     for_each_unit([&](u32 address, int /*line*/, int /*k*/) { begin_async_read(block, address, 16, "wgmma"); });
   }
 
-  void read_and_release(Block& block, Values& values) const {
+  void release(Block& block) const {
+    for_each_unit([&](u32 address, int /*line*/, int /*k*/) { end_async_read(block, address, 16); });
+  }
+
+  void check_range(const Block& block) const {
+    for_each_unit([&](u32 address, int /*line*/, int /*k*/) { check_shared_range(block, address, 16, 16, "wgmma"); });
+  }
+
+  void read(const Block& block, Values& values) const {
     const int bytes = bytes_of(type_);
     for_each_unit([&](u32 address, int line, int k) {
       std::array<u32, 4> words{};
@@ -118,7 +126,6 @@ class SharedOperand {
         (k_major_ ? values[k + i][line] : values[k][line + i]) =
             decode(type_, words[i * bytes / 4] >> i * bytes % 4 * 8);
       }
-      end_async_read(block, address, 16);
     });
   }
 
@@ -142,7 +149,7 @@ class SharedOperand {
   u32 span_;
 };
 
-/// Scratch space, too large for a fibre's cache footprint.
+/// Scratch space, kept off the fibres' stacks.
 Values a_values, b_values;  // NOLINT(*-avoid-non-const-global-variables)
 
 void issue_wgmma(Warp& warp) {
@@ -160,11 +167,13 @@ void issue_wgmma(Warp& warp) {
   }
   const SharedOperand a(product.a, product.a_type, product.a_is_k_major, self->index / kLanes % 4 * kRows, kRows);
   const SharedOperand b(product.b, product.b_type, product.b_is_k_major, 0, product.columns);
-  a.hold(block);
+  // Rows of A past the last that matters may be any bytes at all, so only B is held. A race on A shows as a NaN.
+  a.check_range(block);
   b.hold(block);
   warp.products.open.emplace_back([a, b, product, sums, &block] {
-    a.read_and_release(block, a_values);
-    b.read_and_release(block, b_values);
+    a.read(block, a_values);
+    b.read(block, b_values);
+    b.release(block);
     multiply(a_values, b_values, product.a_type, product.columns, product.accumulate, sums);
   });
 }

@@ -23,7 +23,9 @@ def library():
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (BUILD / "CMakeCache.txt").exists():
             subprocess.run(["cmake", "-S", FOLDER, "-B", BUILD], check=True, stdout=subprocess.DEVNULL)
-        subprocess.run(["cmake", "--build", BUILD], check=True, stdout=subprocess.DEVNULL)
+        build = subprocess.run(["cmake", "--build", BUILD], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    if build.returncode:
+        raise RuntimeError(f"the twin does not build:\n{build.stdout}")
     twin = ctypes.CDLL(str(PATH))
     twin.twin_add_memory.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_bool]
     twin.twin_remove_memory.argtypes = [ctypes.c_void_p]
