@@ -24,7 +24,5 @@ if(fuzzers)
   target_link_libraries(fuzz_objects PRIVATE epifuse_cli)
 endif()
 
-file(GLOB twin CONFIGURE_DEPENDS twin/CMakeLists.txt)
-if(twin)
-  add_subdirectory(twin)
-endif()
+# The twin's tests build it for themselves. It is listed here for clang-tidy too.
+add_subdirectory(twin EXCLUDE_FROM_ALL)

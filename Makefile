@@ -1,0 +1,84 @@
+# `make demo` and `make test` install what they need: Debian's packages where they are missing, and the rest in .venv.
+# Without a GPU, `make test UV_TORCH_BACKEND=cpu` takes PyTorch's much smaller CPU build from PyTorch's own index.
+
+PYTHON ?= python3
+VENV ?= .venv
+JOBS ?= $(shell nproc)
+
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
+RELEASE := build/release
+SANITIZE := build/sanitize
+PREFIX := $(abspath build/install)
+CONFIGURE = $(BIN)/cmake -S . -G Ninja --log-level=WARNING \
+	$(if $(shell command -v ccache),-DCMAKE_CXX_COMPILER_LAUNCHER=ccache)
+BUILD := $(BIN)/cmake --build
+CXX_FILES = $(shell find cmake examples include python src tests -name '*.cpp' -o -name '*.h' -o -name '*.cuh')
+
+.PHONY: build demo test lint tidy format test-cpp test-package test-python wheel clean
+.NOTPARALLEL:  # each step uses every core
+
+# Afterwards $(VENV) has `import epifuse`, with the Python sources live, and the `epifuse` command.
+build: $(VENV)/.build
+	$(CONFIGURE) -B $(RELEASE) -DCMAKE_BUILD_TYPE=Release -DEPIFUSE_TESTS=ON -DPython_EXECUTABLE=$(BIN)/python
+	$(BUILD) $(RELEASE) -j $(JOBS) --target epifuse_python epifuse_main
+	echo $(abspath $(RELEASE))/python > "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/epifuse.pth"
+	ln -sf $(abspath $(RELEASE))/bin/epifuse $(BIN)/epifuse
+
+demo: build $(VENV)/.demo
+	$(BIN)/python examples/mlp.py
+
+test: lint tidy test-cpp test-package test-python
+
+lint: $(VENV)/.test
+	@echo clang-format; $(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+
+tidy: build $(VENV)/.test
+	@echo clang-tidy; printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | \
+		xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy --quiet -p $(RELEASE)
+
+format: $(VENV)/.test
+	@$(BIN)/clang-format -i $(CXX_FILES)
+	$(BIN)/ruff check --fix --select I .
+	$(BIN)/ruff format .
+
+test-cpp: $(VENV)/.test
+	$(CONFIGURE) -B $(SANITIZE) -DCMAKE_CXX_FLAGS=-O0 -DEPIFUSE_TESTS=ON -DEPIFUSE_SANITIZE=ON
+	$(BUILD) $(SANITIZE) -j $(JOBS)
+	$(BIN)/ctest --test-dir $(SANITIZE) -j $(JOBS) --output-on-failure --no-tests=error
+
+# Builds and runs the C++ example against an installed copy.
+test-package: build
+	$(BIN)/cmake --install $(RELEASE) --prefix $(PREFIX)
+	$(BIN)/cmake -S examples/cpp -B build/example -G Ninja -DCMAKE_PREFIX_PATH=$(PREFIX)
+	$(BUILD) build/example
+	$(BIN)/ctest --test-dir build/example --output-on-failure --no-tests=error
+
+test-python: build $(VENV)/.test
+	$(BIN)/pytest -n $(JOBS) --maxprocesses 4
+
+wheel: $(VENV)/.build
+	$(BIN)/uv build --wheel --python $(BIN)/python
+
+clean:
+	rm -rf build dist
+
+$(VENV)/.created: tools/install-packages
+	tools/install-packages $(PYTHON)
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet uv==0.13.15
+	touch $@
+
+# One for each dependency group of pyproject.toml.
+$(VENV)/.build $(VENV)/.demo: $(VENV)/.%: pyproject.toml $(VENV)/.created
+	$(INSTALL) --group $*
+	touch $@
+
+$(VENV)/.test: pyproject.toml $(VENV)/.created
+	$(INSTALL) --group test
+	$(INSTALL) --group headers --no-deps
+	touch $@
