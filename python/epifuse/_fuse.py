@@ -34,7 +34,7 @@ class Fused:
         self._text = text
         self._options = _checked(options)
         self._origin = origin
-        native = self._options | {"backend": _core.Backend[self._options["backend"]]}
+        native: dict[str, Any] = self._options | {"backend": _core.Backend[self._options["backend"]]}
         self._program = _core.Program(text.encode(errors="surrogatepass"), os.fsencode(origin), **native)
         self.__name__ = self._program.name
 

@@ -15,9 +15,6 @@
 namespace epifuse::cli {
 [[gnu::weak]] int main(int argc, const char* const* argv);
 }
-namespace epifuse {
-[[gnu::weak]] void add_nvrtc_folder(const std::filesystem::path& folder);
-}
 
 namespace epifuse::python {
 namespace {
@@ -132,7 +129,7 @@ void define_module(nb::module_& module) {
   define_program(module);
   module.def("host_array", [](const Shape& shape, int dtype) { return host_array(to_dtype(dtype), shape); });
   module.def("reset_adapters", Adapter::reset);
-  module.def("add_nvrtc_folder", [](const nb::bytes& folder) { if (&add_nvrtc_folder) add_nvrtc_folder(folder.c_str()); });
+  module.def("add_nvrtc_folder", [](const nb::bytes& folder) { add_nvrtc_folder(folder.c_str()); });
   module.def("main", run_command);
 }
 

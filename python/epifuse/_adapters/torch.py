@@ -9,13 +9,17 @@ import torch
 
 from epifuse import _core
 from epifuse._adapters.base import HOST, Adapter, unsupported_dtype
-from epifuse._errors import OperandError
+from epifuse._errors import DeviceError, OperandError
 
 DTYPES: list[torch.dtype] = [getattr(torch, name) for name in _core.DTYPES]
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 # Inductor's way to the stream, which builds no Stream object. Builds without CUDA lack it.
 _raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)
+
+
+class OutOfMemoryError(DeviceError, torch.OutOfMemoryError):
+    """Code that retries with a smaller batch catches PyTorch's error; code that uses epifuse catches ours."""
 
 
 @functools.cache
@@ -72,7 +76,13 @@ class TorchAdapter(Adapter):
             super().share(value.detach(), stream)
 
     def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: int, device: int) -> Any:
-        return torch.empty_strided(shape, strides, dtype=DTYPES[dtype], device=_device(device))
+        try:
+            return torch.empty_strided(shape, strides, dtype=DTYPES[dtype], device=_device(device))
+        except torch.OutOfMemoryError as error:
+            raise OutOfMemoryError(
+                f"no room for {_core.DTYPES[dtype]}{list(shape)}: free some memory or use smaller operands, and call "
+                f"again. {error}"
+            ) from None
 
     def mark_written(self, value: torch.Tensor) -> None:
         # So that autograd notices if it has saved the old value.

@@ -1,0 +1,31 @@
+"""Runs the Python blocks of README.md and docs/: each page's in order, as one script."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+PAGES = [page for page in sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/*.md")]) if BLOCK.search(page.read_text())]
+
+
+def script_of(markdown):
+    """The blocks, each on the lines that it has in the page."""
+    script = ""
+    for block in BLOCK.finditer(markdown):
+        script += "\n" * (markdown.count("\n", 0, block.start(1)) - script.count("\n")) + block[1]
+    return script
+
+
+def test_blocks_keep_their_lines():
+    assert script_of("Text\n```python\na\n```\n```sh\nb\n```\n```python\nc\n```\n") == "\n\na\n\n\n\n\n\nc\n"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_page_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    script = tmp_path / f"{page.name}.py"  # a real file, because fuse reads a function's source
+    script.write_text(script_of(page.read_text()))
+    runpy.run_path(str(script), run_name="__main__")
