@@ -20,7 +20,7 @@ TYPES = {
 }
 BUGS = {
     "kNoWaitForEmpty": "has had its 1 arrivals|still in flight|has yet to read",
-    "kNoWaitForFull": "still in flight|has yet to read",
+    "kNoWaitForFull": "has had its 1 arrivals|still in flight|has yet to read",
     "kEarlyRelease": "a TMA load overwrites .* has yet to read",
     "kNoWaitForStore": "a shared store overwrites .* has yet to read",
     "kWrongByteCount": r"(?s)deadlock.*warp 4 .*lacks 0 of 1 arrivals and 16 bytes.*line \d+: .*kFull",

@@ -1,0 +1,136 @@
+// How the portable GEMM fills its ring of stages: every thread copies its share with cp.async.
+//
+// A stage is made of rows of 128 bytes, whose eight chunks are swizzled by the row's number so that eight rows' worth
+// of one chunk lie in different banks. A row is a line of a K-major operand. Otherwise it is one k of 64 lines, and
+// each 64 lines have a panel of their own.
+#ifndef EPIFUSE_PORTABLE_COPY_CUH
+#define EPIFUSE_PORTABLE_COPY_CUH
+
+#include "tiles.cuh"
+
+namespace epifuse::device {
+
+constexpr int kChunkBytes = 16;
+constexpr int kRowChunks = kStepBytes / kChunkBytes;
+constexpr int kPanelLines = 64;
+
+EPIFUSE_DEVICE u32 chunk_offset(u32 row, u32 chunk) { return row * kStepBytes + (chunk ^ row % 8) * kChunkBytes; }
+
+/// Copies one operand's part of each step of a tile. Whatever lies past its edges becomes zeros.
+template <class Kernel, class Operand, bool kKMajor>
+struct OperandCopier {
+  static constexpr int kElementBytes = sizeof(typename Kernel::A);
+  static constexpr int kChunkElements = kChunkBytes / kElementBytes;
+  static constexpr int kPanels = kKMajor ? 1 : Operand::kBoxLines / kPanelLines;
+  static constexpr int kPanelRows = Operand::kBoxLines / kPanels;
+  /// In a pass, each thread copies one chunk.
+  static constexpr int kPassRows = Kernel::kTeams * kTeamThreads / kRowChunks;
+  static constexpr int kPanelPasses = (kPanelRows + kPassRows - 1) / kPassRows;
+  static constexpr int kPasses = Operand::kBoxes * kPanels * kPanelPasses;
+  static_assert(kKMajor || (kElementBytes == 2 && Operand::kBoxLines % kPanelLines == 0));
+
+  /// `first` is this thread's first chunk of the next step.
+  PlainLines boxes[Operand::kBoxes];
+  int row = threadIdx.x / kRowChunks;
+  int chunk = threadIdx.x % kRowChunks;
+
+  EPIFUSE_DEVICE OperandCopier(const typename Kernel::Params& p, const Tile& tile) {
+#pragma unroll
+    for (int i = 0; i < Operand::kBoxes; ++i) {
+      boxes[i] = Operand::box(p, tile, i);
+      boxes[i].first += row * boxes[i].stride + chunk * kChunkBytes;
+      boxes[i].count = smaller(boxes[i].count, Operand::kBoxLines);
+    }
+    advance(tile.first_step);
+  }
+
+  EPIFUSE_DEVICE void advance(i64 steps) {
+#pragma unroll
+    for (PlainLines& box : boxes) box.first += steps * (kKMajor ? kStepBytes : kPanelRows * box.stride);
+  }
+
+  /// Issues every `shares`th pass, from pass `share` on. `k_left` counts from the start of this step.
+  EPIFUSE_DEVICE void copy(u32 destination, int k_left, int share, int shares) const {
+#pragma unroll
+    for (int pass = share; pass < kPasses; pass += shares) {
+      const int panel = pass / kPanelPasses;
+      const PlainLines& box = boxes[panel / kPanels];
+      const int rows_down = pass % kPanelPasses * kPassRows;
+      const int lines_across = panel % kPanels * kPanelLines;
+      const int rows_left = kKMajor ? static_cast<int>(box.count) : k_left;
+      const int elements_left =
+          (kKMajor ? k_left : static_cast<int>(box.count) - lines_across) - chunk * kChunkElements;
+      const int bytes = smaller(elements_left < 0 ? 0 : elements_left, kChunkElements) * kElementBytes;
+      if (kPanelRows % kPassRows != 0 && row + rows_down >= kPanelRows) continue;
+      copy_async(destination + chunk_offset(row, chunk) + (panel * kPanelRows + rows_down) * kStepBytes,
+                 box.first + rows_down * box.stride + lines_across * kElementBytes,
+                 row + rows_down < rows_left ? bytes : 0);
+    }
+  }
+};
+
+/// One tile's way through the ring. Steps past the last are filled with zeros, which keeps branches out of the loop.
+template <class Kernel, class Segment>
+struct CopyRing {
+  static constexpr int kDepth = kStepBytes / sizeof(typename Kernel::A);
+  /// A step's copies are spread over the step, unless the ring is so short that they are needed at its end.
+  static constexpr int kShares = Kernel::kStages > 2 ? 4 : 1;
+
+  OperandCopier<Kernel, typename Kernel::Rows, Kernel::kAIsKMajor> a;
+  OperandCopier<Kernel, Segment, Kernel::kBIsKMajor> b;
+  int k_left;
+  /// Offsets of stages.
+  u32 filling = 0;
+  u32 reading = 0;
+
+  EPIFUSE_DEVICE static u32 after(u32 stage) {
+    return stage == (Kernel::kStages - 1) * Kernel::kStageBytes ? 0 : stage + Kernel::kStageBytes;
+  }
+
+  /// Returns once the first step is there, with share 0 of the last stage issued.
+  EPIFUSE_DEVICE CopyRing(const typename Kernel::Params& p, const Tile& tile)
+      : a(p, tile), b(p, tile), k_left(smaller(p.k - tile.first_step * kDepth, tile.steps * kDepth)) {
+#pragma unroll 1
+    for (int stage = 1; stage < Kernel::kStages; ++stage) {
+#pragma unroll
+      for (int share = 0; share < kShares; ++share) fill(share);
+    }
+    fill(0);
+    copy_async_wait<Kernel::kStages - (kShares == 1 ? 1 : 2)>();
+    sync_block();
+  }
+
+  /// Issues share 0, 1, 2 or 3 of the stage being filled.
+  EPIFUSE_DEVICE void fill(int share) {
+    if (share >= kShares) return;
+    a.copy(shared_base() + filling, k_left, share, kShares);
+    b.copy(shared_base() + filling + Kernel::kABytes, k_left, share, kShares);
+    if (share < kShares - 1) return;
+    copy_async_commit();
+    a.advance(1);
+    b.advance(1);
+    k_left -= kDepth;
+    filling = after(filling);
+  }
+
+  /// Moves on to the next step, and so frees a stage to fill. The last one's four shares must have been issued.
+  EPIFUSE_DEVICE void await_next() {
+    copy_async_wait<Kernel::kStages - 2>();
+    sync_block();
+    reading = after(reading);
+  }
+
+  EPIFUSE_DEVICE u32 a_stage() const { return shared_base() + reading; }
+  EPIFUSE_DEVICE u32 b_stage() const { return a_stage() + Kernel::kABytes; }
+
+  /// Frees the ring's memory for other uses.
+  EPIFUSE_DEVICE static void drain() {
+    copy_async_commit();
+    copy_async_wait<0>();
+    sync_block();
+  }
+};
+
+}  // namespace epifuse::device
+
+#endif
