@@ -184,6 +184,8 @@ std::string version() { return fmt::format("{}.{}", api().major, api().minor); }
 
 std::vector<std::string> options_for(std::string_view arch) {
   std::vector<std::string> options = {fmt::format("-arch={}", arch), "-std=c++20", "--ptxas-options=-v"};
+  // Else NVRTC takes a generic lambda for a host function, even inside a device function.
+  options.emplace_back("-default-device");
   if (environment("EPIFUSE_WATCHDOG") == "1") options.emplace_back("-DEPIFUSE_WATCHDOG=1");
   return options;
 }
