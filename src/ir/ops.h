@@ -40,19 +40,21 @@ struct OpInfo {
   std::string_view name;
   int arity;
   TypeRule rule;
-  /// The meaning on floating and on integer operands; null where the rule leaves none. Callers round or wrap the result.
+  /// The meaning on floating and on integer operands; null where the rule leaves none. Callers round or wrap the
+  /// result.
   double (*on_floats)(const double* operands);
   IntegerFunction on_integers;
   /// A C++ expression over `{0}`, `{1}` and `{2}`, which are names or literals, in terms of kernels/math.cuh.
   std::string_view cuda;
-  /// About how many issue slots one float32 evaluation takes, for the planner.
+  /// About how many issue slots one float32 evaluation takes, for the planner; at least 8 for each special function.
   int cost;
 };
 
 const OpInfo& info(Op op);
 std::span<const OpInfo> all_ops();
 
-/// The meaning of `op` on operands of `dtype`, which is bool or an integer type. Callers convert the result to its type.
+/// The meaning of `op` on operands of `dtype`, which is bool or an integer type. Callers convert the result to its
+/// type.
 IntegerFunction on_integers(Op op, DType dtype);
 
 }  // namespace epifuse
