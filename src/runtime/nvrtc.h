@@ -51,8 +51,8 @@ std::string identity();
 /// "13.0".
 std::string version();
 
-/// What `compile` needs for `arch`: "-arch=sm_90a", "-std=c++20", "--ptxas-options=-v", and "-DEPIFUSE_WATCHDOG=1"
-/// when the environment has `EPIFUSE_WATCHDOG=1`.
+/// What `compile` needs for `arch`: "-arch=sm_90a", "-std=c++20", "--ptxas-options=-v", "-default-device", and
+/// "-DEPIFUSE_WATCHDOG=1" when the environment has `EPIFUSE_WATCHDOG=1`.
 std::vector<std::string> options_for(std::string_view arch);
 
 /// Throws a DeviceError that holds the log if `source` does not compile. From 12.9 on it adds "--no-cache", since

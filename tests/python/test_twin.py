@@ -29,6 +29,8 @@ BUGS = {
     "kEarlyExit": "which has exited",
     "kExitWhileStoring": "exits with TMA stores pending",
     "kNoProxyFence": "no fence_async_shared",
+    "kNoWarpSync": "races with a write|has yet to read",
+    "kPeekAtNeighbour": "races with a (read|write) by warp",
     "kNoWgmmaFence": "no wgmma_fence",
     "kNoWaitForKernel": "before wait_for_previous_kernel",
     "kOddOrigin": "no multiple of 16 bytes",

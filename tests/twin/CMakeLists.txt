@@ -5,8 +5,8 @@ project(epifuse_twin LANGUAGES CXX)
 # Kernels are compiled with the hooks of GCC's sanitizers.
 find_program(TWIN_COMPILER g++ REQUIRED)
 
-add_library(epifuse_twin SHARED driver.cpp fibre.cpp machine.cpp memory.cpp mma.cpp module.cpp nvrtc.cpp sync.cpp
-                                tma.cpp)
+add_library(epifuse_twin SHARED driver.cpp fibre.cpp machine.cpp memory.cpp mma.cpp module.cpp nvrtc.cpp race.cpp
+                                sync.cpp tma.cpp)
 # The main build includes this file only so that clang-tidy sees the sources.
 if(NOT PROJECT_IS_TOP_LEVEL)
   set_target_properties(epifuse_twin PROPERTIES EXCLUDE_FROM_ALL ON)

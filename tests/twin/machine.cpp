@@ -69,7 +69,9 @@ void release_if_gathered(Warp& warp) {
   if (warp.gathered == 0 || warp.gathered != warp.alive) return;
   warp.gathered = 0;
   warp.runnable = warp.alive;
+  ++warp.epoch();
   warp.execute(warp);
+  ++warp.epoch();
 }
 
 void exit_thread() {
@@ -110,6 +112,8 @@ void start_block(Block& block, const Launch& launch) {
     thread.fibre.start(block.rank * launch.threads + index, thread_main);
     if (thread.lane() == 0) {
       warp.lanes = &thread;
+      warp.number = block.rank * block.live_warps + index / kLanes;
+      warp.clock.resize(block.warps.size() * launch.cluster);
       warp.priority = chance();
       warp.registers = initial_registers(*launch.kernel->info);
     }

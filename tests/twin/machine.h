@@ -6,6 +6,7 @@
 #include <deque>
 #include <functional>
 #include <map>
+#include <memory>
 #include <random>
 #include <string>
 #include <vector>
@@ -14,6 +15,7 @@
 #include "fault.h"
 #include "fibre.h"
 #include "module.h"
+#include "race.h"
 
 namespace twin {
 
@@ -60,6 +62,9 @@ struct Thread {
 
 struct Warp {
   Thread* lanes = nullptr;
+  /// Within the cluster.
+  int number = 0;
+  Clock clock;
   /// A bit for each lane.
   u32 alive = 0;
   u32 runnable = 0;
@@ -71,6 +76,8 @@ struct Warp {
   int registers = 0;
   bool wgmma_fenced = false;
   Groups products;
+
+  u32& epoch() { return clock[number]; }
 
   template <class T>
   T& operands(int lane) {
@@ -84,6 +91,9 @@ struct TransactionBarrier {
   int bytes = 0;
   u32 phase = 0;
   Waiters waiters;
+  /// Of all arrivals, and of those in finished phases.
+  Clock arrived;
+  Clock finished;
 };
 
 /// A named barrier, the block's or the cluster's. It counts whole warps.
@@ -91,6 +101,7 @@ struct WarpBarrier {
   int expected = 0;
   int arrived = 0;
   Waiters waiters;
+  Clock clock;
 };
 
 /// What is known of 16 bytes of shared memory.
@@ -102,6 +113,8 @@ struct Granule {
   /// The last ordinary store, which TMA and wgmma see only after a proxy fence.
   const Thread* writer = nullptr;
   std::uint64_t written_at = 0;
+  /// Null until a thread touches it.
+  std::unique_ptr<History> history;
 };
 
 struct Block {

@@ -33,6 +33,7 @@ void check_undisturbed(Block& block, u32 address, int bytes, bool write, const c
     if (write && granule.readers != 0) {
       fail("%s overwrites base + %d of block %d, which a wgmma or a TMA store has yet to read", what, at, block.index);
     }
+    if (granule.history) check_order(*granule.history, address % 16, std::min(bytes, 16), write, what);
     if (!granule.holds_barrier) continue;
     const auto next = block.barriers.upper_bound(address - 8);
     if (next != block.barriers.end() && next->first < address + bytes) {
@@ -41,10 +42,19 @@ void check_undisturbed(Block& block, u32 address, int bytes, bool write, const c
   }
 }
 
-char* access_shared(u32 address, int bytes, int alignment, bool write, const char* what) {
+void record_access(Block& block, u32 address, int bytes, bool write) {
+  for (Granule& granule : granules(block, address, bytes)) {
+    if (!granule.history) granule.history = std::make_unique<History>();
+    record(*granule.history, address % 16, std::min(bytes, 16), write);
+  }
+}
+
+/// One aligned access.
+char* access_shared(u32 address, int bytes, bool write, const char* what) {
   Block& block = *self->block;
-  check_shared_range(block, address, bytes, alignment, what);
+  check_shared_range(block, address, bytes, bytes, what);
   check_undisturbed(block, address, bytes, write, what);
+  record_access(block, address, bytes, write);
   if (write) {
     for (Granule& granule : granules(block, address, bytes)) {
       granule.writer = self;
@@ -65,7 +75,7 @@ void move_matrices(Warp& warp) {
   require_whole(warp);
   for (int giver = 0; giver < kLanes; ++giver) {
     const auto& given = warp.operands<Matrices>(giver);
-    char* row = access_shared(given.address, 16, 16, kStore, kStore ? "stmatrix" : "ldmatrix");
+    char* row = access_shared(given.address, 16, kStore, kStore ? "stmatrix" : "ldmatrix");
     if (kStore) self->block->granules[given.address / 16].writer = &warp.lanes[giver];
     for (std::ptrdiff_t column = 0; column < 8; ++column) {
       const int across = given.transposed ? giver % 8 : static_cast<int>(column);
@@ -152,6 +162,7 @@ void begin_async_write(Block& block, u32 address, int bytes, const char* what) {
   for (Granule& granule : granules(block, address, bytes)) {
     granule.being_written = true;
     granule.writer = nullptr;
+    granule.history.reset();
   }
 }
 
@@ -164,11 +175,17 @@ void fence_async_shared() { self->last_proxy_fence = ++cluster->clock; }
 u32 shared_base() { return kSharedBase; }
 
 void load_shared(void* value, u32 address, int bytes, int alignment) {
-  std::memcpy(value, access_shared(address, bytes, alignment, false, "a shared load"), bytes);
+  for (int done = 0; done < bytes; done += alignment) {
+    const char* from = access_shared(address + done, alignment, false, "a shared load");
+    std::memcpy(static_cast<char*>(value) + done, from, alignment);
+  }
 }
 
 void store_shared(u32 address, const void* value, int bytes, int alignment) {
-  std::memcpy(access_shared(address, bytes, alignment, true, "a shared store"), value, bytes);
+  for (int done = 0; done < bytes; done += alignment) {
+    char* to = access_shared(address + done, alignment, true, "a shared store");
+    std::memcpy(to, static_cast<const char*>(value) + done, alignment);
+  }
 }
 
 void load_matrices(u32* registers, u32 address, bool transposed) {
@@ -195,6 +212,7 @@ void copy_async(u32 destination, const void* source, int bytes) {
     std::memset(&block.shared[destination], 0, 16);
     if (bytes != 0) std::memcpy(&block.shared[destination], source, bytes);
     end_async_write(block, destination, 16);
+    record_access(block, destination, 16, true);
   });
 }
 

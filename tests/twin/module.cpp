@@ -26,7 +26,8 @@ struct ImageHeader {
 /// Unoptimised code is the quickest to build and run once. Every access through a pointer calls a hook in memory.cpp,
 /// and variables start as garbage.
 constexpr const char* kFlags =
-    " -x c++ -std=c++20 -O0 -g1 -gdwarf-4 -pipe -w -fPIC -shared -nostdlib -fvisibility=hidden -fno-exceptions -fno-rtti"
+    " -x c++ -std=c++20 -O0 -g1 -gdwarf-4 -pipe -w -fPIC -shared -nostdlib -fvisibility=hidden -fno-exceptions "
+    "-fno-rtti"
     " -fno-asynchronous-unwind-tables -fno-stack-protector -fno-strict-aliasing -fwrapv -ffp-contract=off "
     "-fmax-errors=5"
     " -ftrivial-auto-var-init=pattern -fsanitize=kernel-address,bounds-strict,integer-divide-by-zero"

@@ -76,7 +76,8 @@ EPIFUSE_DEVICE void consume(const Params& p, u32 base) {
       store_shared(staging + (y * kTile + x) * 4, Packed<Sum, 2>{sums[i] + bias.at[0], sums[i + 1] + bias.at[1]});
     }
     if (kBug != kNoProxyFence) fence_async_shared();
-    sync_warp();
+    if (kBug != kNoWarpSync) sync_warp();
+    if (kBug == kPeekAtNeighbour) load_shared<Sum>(staging ^ 16 * kTile * 4);
     if (lane == 0) {
       tma_store(p.out, {column, static_cast<int>(blockIdx.x) * kTile + warp * 16, 0}, staging);
       tma_store_commit();

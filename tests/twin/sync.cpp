@@ -18,11 +18,14 @@ void arrive(WarpBarrier& barrier, Warp& warp, bool wait, const char* name, u32 n
     warp.runnable = 0;
   }
   ++barrier.arrived;
+  release(barrier.clock);
 }
 
-void release_at(WarpBarrier& barrier, int warps) {
+void open_at(WarpBarrier& barrier, int warps) {
   if (barrier.arrived != warps) return;
   barrier.arrived = 0;
+  for (const Thread* thread : barrier.waiters) acquire(*thread, barrier.clock);
+  barrier.clock.clear();
   wake(barrier.waiters);
 }
 
@@ -55,6 +58,7 @@ void flip_if_complete(TransactionBarrier& barrier) {
   if (barrier.pending != 0 || barrier.bytes != 0) return;
   barrier.pending = barrier.arrivals;
   ++barrier.phase;
+  barrier.finished = barrier.arrived;
   wake(barrier.waiters);
 }
 
@@ -84,7 +88,7 @@ void sync_block() {
   gather("sync_block", nullptr, [](Warp& warp) {
     Block& block = *self->block;
     arrive(block.named[0], warp, true, "other warps at sync_block", 0);
-    release_at(block.named[0], block.live_warps);
+    open_at(block.named[0], block.live_warps);
   });
 }
 
@@ -101,20 +105,20 @@ void sync_named(int barrier, int threads, bool wait) {
     }
     named.expected = warps;
     arrive(named, warp, waits != 0, "named barrier", number);
-    release_at(named, warps);
+    open_at(named, warps);
   });
 }
 
 void sync_cluster() {
   gather("sync_cluster", nullptr, [](Warp& warp) {
     arrive(cluster->barrier, warp, true, "other warps at sync_cluster", 0);
-    release_at(cluster->barrier, live_warps_of_cluster());
+    open_at(cluster->barrier, live_warps_of_cluster());
   });
 }
 
 void leave_barriers(Block& block) {
-  release_at(block.named[0], block.live_warps);
-  release_at(cluster->barrier, live_warps_of_cluster());
+  open_at(block.named[0], block.live_warps);
+  open_at(cluster->barrier, live_warps_of_cluster());
 }
 
 void wait_for_previous_kernel() { self->follows_previous_kernel = true; }
@@ -166,6 +170,7 @@ void barrier_arrive(u32 barrier, int rank, int expected_bytes) {
   state.bytes += expected_bytes;
   if (expected_bytes < 0 || state.bytes >= 1 << 20) fail("a barrier cannot expect %d bytes", state.bytes);
   --state.pending;
+  release(state.arrived);
   flip_if_complete(state);
   yield();
 }
@@ -184,6 +189,7 @@ void barrier_wait(u32 barrier, u32 parity) {
     state.waiters.push_back(self);
     sleep("the barrier", barrier);
   }
+  acquire(*self, state.finished);
 }
 
 }  // namespace twin
