@@ -32,7 +32,14 @@ struct NumberProgram {
   std::vector<std::pair<int, Number>> pinned;
 };
 
-/// The value of every step. Defaults are already filled into `inputs`.
+/// `op` with Python's meaning: Div is `/`, Trunc is `int()`, and Floor, Ceil and Round give integers too. Throws an
+/// ArithmeticError where Python would raise, and for an integer beyond int64.
+Number apply_to_numbers(Op op, std::span<const Number> operands);
+
+/// A key among numbers of one type. Unlike `==`, it tells the two zeros apart and matches a NaN with itself.
+std::uint64_t bits_of(const Number& number);
+
+/// The value of every step. Defaults are already filled into `inputs`. Throws an OperandError where Python would raise.
 std::vector<Number> evaluate(const NumberProgram& program, std::span<const Input> inputs);
 
 }  // namespace epifuse

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -76,20 +78,16 @@ struct Parameter {
   Location location;
 };
 
-/// `import torch.nn.functional as F` binds "F" to "torch.nn.functional".
-struct Import {
-  std::string name;
-  std::string path;
-};
-
 struct Function {
   std::shared_ptr<const Source> source;
   std::string name;
   /// Every parameter but `accum`, in order.
   std::vector<Parameter> parameters;
-  Location accum_location;
+  /// Of the function's name.
+  Location location;
 
-  std::vector<Import> imports;
+  /// `import torch.nn.functional as F` maps "F" to "torch.nn.functional".
+  std::map<std::string, std::string, std::less<>> imports;
   /// Operands come before their users, and each has one user.
   std::vector<Expr> expressions;
   /// The assignments outside the `def`.

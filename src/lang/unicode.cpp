@@ -45,4 +45,15 @@ bool is_name_character(char32_t code) {
   return std::ranges::none_of(kSigns, within);
 }
 
+std::string in_quotes(std::string_view text) {
+  constexpr std::size_t kLongest = 80;
+  std::string result = "'";
+  while (!text.empty() && result.size() < kLongest) {
+    const Character character = decode_utf8(text);
+    result += character.valid && character.code >= ' ' ? text.substr(0, character.bytes) : "?";
+    text.remove_prefix(character.bytes);
+  }
+  return result + (text.empty() ? "'" : "...'");
+}
+
 }  // namespace epifuse

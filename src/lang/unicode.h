@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <string>
 #include <string_view>
 
 namespace epifuse {
@@ -17,5 +18,8 @@ Character decode_utf8(std::string_view text);
 
 /// Whether a name may hold it. Outside ASCII, all is allowed but the spaces, signs and punctuation that a paste brings.
 bool is_name_character(char32_t code);
+
+/// A name or a string of the user's, fit for a message: in quotes, printable, valid and cut short if long.
+std::string in_quotes(std::string_view text);
 
 }  // namespace epifuse

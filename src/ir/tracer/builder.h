@@ -1,0 +1,93 @@
+// Adds nodes to a Graph by PyTorch's rules of broadcasting and promotion.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "ir/graph.h"
+#include "ir/tracer/aliases.h"
+#include "ir/tracer/scalars.h"
+#include "ir/tracer/value.h"
+#include "lang/syntax.h"
+
+namespace epifuse::tracer {
+
+/// PyTorch's `promote_types`.
+DType promote(DType a, DType b);
+/// "[4, 8]".
+std::string describe(const Shape& shape);
+
+class Builder {
+ public:
+  explicit Builder(Graph& graph) : graph_(graph), scalars_(graph.numbers) {}
+
+  /// New nodes and errors point here.
+  void move_to(Location where) { location_ = where; }
+  /// Throws a ProgramError.
+  [[noreturn]] void fail(std::string_view reason, std::string_view remedy = {}) const;
+  /// Throws an OperandError that lists the operands behind `tensors`.
+  [[noreturn]] void mismatch(std::string_view reason, const std::vector<Traced>& tensors) const;
+
+  Scalars& scalars() { return scalars_; }
+  Tuple tuple(std::vector<Value> items, Tuple::Kind kind = Tuple::Kind::Plain);
+  /// Accounts for work that a short text can multiply, such as the pieces of a split, before it is done.
+  void spend(std::size_t work);
+
+  /// An Accum or Input node, for memory of type `stored`.
+  Traced operand(Node node, DType stored);
+  Traced arange(std::int64_t count);
+  Traced fill(const Scalar& value, DType dtype, const Shape& shape);
+  /// A number becomes a tensor of no dims.
+  Traced tensor(const Term& term);
+
+  Traced apply(Op op, const std::vector<Term>& operands);
+  /// Python's operator, which gives a number if its operands are numbers.
+  Term operate(Operator op, std::vector<Term> operands);
+  /// A conversion that the program did not write, to a compute type.
+  Traced convert(const Traced& x, DType dtype);
+  /// A conversion that it did write.
+  Traced cast(const Traced& x, DType target);
+  Traced reduce(Reduction reduction, const Traced& x, const std::vector<int>& dims);
+  Traced cat(const std::vector<Traced>& parts, int dim);
+
+  // The callers of these have checked the arguments against the shape.
+  Traced reshape(const Traced& x, const Shape& shape);
+  Traced permute(const Traced& x, const std::vector<int>& dims);
+  Traced slice(const Traced& x, int dim, std::int64_t start, std::int64_t step, std::int64_t count);
+  /// Adds leading dims as needed.
+  Traced expand(const Traced& x, const Shape& shape);
+
+  /// The same value, in memory of its own.
+  Traced copy(Traced x);
+  /// Notes that PyTorch would write into `x` here.
+  void overwrite(const Traced& x) { aliases_.overwrite(x.memory, location_); }
+  /// The node, for a use of its elements, which must not have been overwritten.
+  [[nodiscard]] NodeId read(const Traced& x) const;
+  /// The first name that a node gets stays.
+  void name(const Traced& x, std::string_view name);
+
+  /// Refuses a shape beyond the limits.
+  void check(const Shape& shape) const;
+
+ private:
+  Traced add(Node node);
+  Traced add_view(const Traced& x, Node node);
+  Traced power(const Term& base, const Term& exponent);
+  Traced pointwise(Op op, const std::vector<Term>& operands);
+  [[nodiscard]] DType operand_type(Op op, const std::vector<Term>& operands) const;
+  [[nodiscard]] Shape broadcast(const std::vector<Traced>& tensors) const;
+
+  Graph& graph_;
+  Scalars scalars_;
+  Aliases aliases_;
+  Location location_;
+  std::size_t spent_ = 0;
+  /// Each Accum and Input node, with its description for errors.
+  std::vector<std::pair<NodeId, std::string>> operands_;
+};
+
+}  // namespace epifuse::tracer
