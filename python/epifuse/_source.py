@@ -7,15 +7,18 @@ import contextlib
 import inspect
 import math
 import numbers
-from types import FunctionType
+import sys
+from types import FunctionType, ModuleType
 
 from epifuse._errors import Error
+
+LIBRARIES = ("math", "epifuse.ops", "torch.nn.functional", "torch")  # whose names the language knows
 
 
 def source_of(program: object) -> tuple[str, str]:
     """The text and its file's name. Lines and columns are the file's, so that errors point into it.
 
-    The numbers that the function takes from its surroundings, as they are now, become constants above the `def`.
+    What the function takes from its surroundings, as it is now, becomes imports and constants above the `def`.
     """
     function = inspect.unwrap(program) if callable(program) else program
     if not isinstance(function, FunctionType) or function.__name__ == "<lambda>":
@@ -32,14 +35,15 @@ def source_of(program: object) -> tuple[str, str]:
     definition = next(node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef))
     decorator_lines = definition.lineno - 2
 
-    constants = "; ".join(f"{name} = {text}" for name, text in _constants(function, definition).items())
-    lines_above = max(first_line - 1 + decorator_lines, 1 if constants else 0)
-    preamble = (indent + constants if constants else "") + "\n" * lines_above
+    outer = _outer_names(function, definition)
+    statements = "; ".join(filter(None, (_statement(name, value) for name, value in outer.items())))
+    lines_above = max(first_line - 1 + decorator_lines, 1 if statements else 0)
+    preamble = (indent + statements if statements else "") + "\n" * lines_above
     return preamble + "".join(lines[decorator_lines:]), function.__code__.co_filename
 
 
-def _constants(function: FunctionType, definition: ast.FunctionDef | ast.AsyncFunctionDef) -> dict[str, str]:
-    """The text of each outer name that the function reads and that holds a number."""
+def _outer_names(function: FunctionType, definition: ast.FunctionDef | ast.AsyncFunctionDef) -> dict[str, object]:
+    """The value of each name that the function, or one of its defaults, reads from outside."""
     code, arguments = function.__code__, definition.args
     scope = dict(function.__globals__)
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
@@ -55,17 +59,31 @@ def _constants(function: FunctionType, definition: ast.FunctionDef | ast.AsyncFu
         read |= _names(default)
         if isinstance(default, ast.Name) and default.id not in code.co_names + code.co_freevars:
             scope[default.id] = value  # perhaps a local of an enclosing function, which no closure holds
-    literals = {name: _literal(scope.get(name)) for name in sorted(read)}
-    return {name: text for name, text in literals.items() if text}
+    return {name: scope[name] for name in sorted(read) if name in scope}
 
 
 def _names(*nodes: ast.AST) -> set[str]:
     return {part.id for node in nodes for part in ast.walk(node) if isinstance(part, ast.Name)}
 
 
+def _statement(name: str, value: object) -> str | None:
+    """What gives `name` its value in a program, if the language has such a value."""
+    if isinstance(value, ModuleType):
+        return f"import {value.__name__} as {name}"
+    if literal := _literal(value):
+        return f"{name} = {literal}"
+    for library in filter(sys.modules.get, LIBRARIES):
+        if names := [key for key, member in vars(sys.modules[library]).items() if member is value]:
+            return f"from {library} import {name if name in names else names[0]} as {name}"
+    return None
+
+
 def _literal(value: object) -> str | None:
-    if isinstance(value, bool):
-        return repr(value)
+    if value is None or type(value) in (bool, str):
+        return ascii(value)
+    if isinstance(value, tuple | list):
+        items = [_literal(item) for item in value]
+        return f"({''.join(f'{item},' for item in items)})" if all(items) else None
     if isinstance(value, numbers.Integral):
         return repr(int(value))
     if isinstance(value, numbers.Real):

@@ -139,12 +139,9 @@ Adapter::Adapter(nb::handle type, nb::handle adapter)
       exchange_(exchange_api(type)) {}
 
 Tensor Adapter::unwrap(nb::handle view, nb::handle name, Access access) const {
-  const dlpack::ExchangeApi* exchange = exchange_;
-  if (!view.type().is(type_)) {
-    if (nb::isinstance<Tensor>(view)) return nb::cast<const Tensor&>(view);
-    if (PyCapsule_CheckExact(view.ptr())) return from_capsule(view, name, access);
-    exchange = of(view).exchange_;
-  }
+  if (nb::isinstance<Tensor>(view)) return nb::cast<const Tensor&>(view);
+  if (PyCapsule_CheckExact(view.ptr())) return from_capsule(view, name, access);
+  const dlpack::ExchangeApi* exchange = of(view).exchange_;
   dlpack::Tensor tensor;
   if (exchange && exchange->tensor_from_object(view.ptr(), &tensor) == 0) {
     try {

@@ -49,6 +49,7 @@ class Adapter {
   /// The tensor behind what one of the adapter's methods returned.
   [[nodiscard]] Tensor unwrap(nb::handle view, nb::handle name, Access access) const;
 
+  /// Held so that no other type takes its address, by which the adapter is found.
   nb::object type_;
   nb::object adapter_;
   nb::object layout_, read_, write_, stream_, empty_, result_;

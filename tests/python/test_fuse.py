@@ -105,6 +105,23 @@ def test_modules_may_have_any_name():
     assert torch.equal(epilogue(A, B), 3 * PRODUCT.relu())
 
 
+def test_functions_types_and_sizes_may_come_from_outside():
+    activation, dtype, form, sizes = torch.nn.functional.gelu, torch.half, "tanh", [2, 3]
+
+    @epifuse.fuse
+    def epilogue(accum):
+        return activation(accum / 64, approximate=form).split(sizes, -1)[1].to(dtype)
+
+    torch.testing.assert_close(epilogue(A, B), activation(PRODUCT / 64, approximate=form)[:, 2:].half())
+
+
+def test_every_name_in_ops_is_in_the_language():
+    names = [name for name in vars(ops) if not name.startswith("_")]
+    assert len(names) > 70
+    for name in names:
+        assert epifuse.fuse(f"def f(accum):\n    alias = {name}\n    return accum")(A, B).equal(PRODUCT)
+
+
 def test_error_points_into_the_users_file():
     def wrong(accum):
         return gelu(accum + SHIFT) + BIAS  # a tensor is no constant
