@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import os
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
 
@@ -44,6 +45,9 @@ class Fused:
         `a` and `b` come first, by position; the inputs follow, by position or by name. `out=` is a tuple with, for each
         output, a tensor to write or None.
         """
+        compiler = sys.modules.get("torch.compiler")
+        if compiler and compiler.is_dynamo_compiling():
+            return compiler.disable(self._program.run)(args, kwargs)  # else it would compile the adapter's methods
         return self._program.run(args, kwargs)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> str:

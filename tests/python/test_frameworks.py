@@ -113,6 +113,20 @@ def test_torch_vmap_is_refused():
         torch.vmap(lambda row: add(a, b, row))(x)
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_torch_compile_steps_around_a_fused_function():
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append([node.name for node in graph.graph.nodes if node.op.startswith("call")])
+        return graph
+
+    compiled = torch.compile(lambda a, b, x: add(-a, -b, x).clone(), backend=backend)
+    for _ in range(2):
+        assert compiled(*tensors()).tolist() == WANT.tolist()
+    assert graphs == [["neg", "neg_1"], ["clone"]]
+
+
 def test_torch_default_device_does_not_move_results():
     operands = tensors()
     with torch.device("meta"):
