@@ -16,6 +16,8 @@ foreach(test IN LISTS tests)
   add_test(NAME ${name} COMMAND ${name})
   set_tests_properties(${name} PROPERTIES ENVIRONMENT "EPIFUSE_CACHE_DIR=${PROJECT_BINARY_DIR}/cache")
 endforeach()
+# It compares the manual with the table of functions.
+target_compile_definitions(trace_test PRIVATE "EPIFUSE_SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\"")
 
 # Fuzz targets need Clang to link. Listing them in every build lets clang-tidy see them.
 file(GLOB fuzzers CONFIGURE_DEPENDS fuzz/*.cpp)

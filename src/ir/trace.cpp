@@ -75,6 +75,9 @@ class Interpreter {
     Value value = evaluate(statement.value);
     if (statement.kind == StatementKind::Update) {
       const Value old = look_up(expression(statement.targets.front()));
+      if (old.as<Tuple>() != nullptr && old.as<Tuple>()->kind == Tuple::Kind::List) {
+        function_.source->fail(statement.location, "a list cannot be changed in place", "Write x = x + y.");
+      }
       const Expr operation{.kind = ExprKind::Operation, .location = statement.location, .op = statement.op};
       value = evaluate(operation, std::array{old, value});
       if (old.as<Traced>() != nullptr) builder_.overwrite(*old.as<Traced>());

@@ -179,8 +179,13 @@ std::optional<Number> call_on_one(std::string_view path, const Number& number) {
   return std::nullopt;
 }
 
+[[noreturn]] void not_a_number(std::string_view text) { throw ArithmeticError(in_quotes(text) + " is not a number"); }
+
 // In lower case, without the underscores that stand between digits; any other is left to spoil the number.
 std::string plain_digits(std::string_view text) {
+  // Python's limit for integers. It keeps many calls of `float` on one long string quick.
+  constexpr std::size_t kMostDigits = 4300;
+  if (text.size() > kMostDigits) not_a_number(text);
   const bool hexadecimal = text.find_first_of("xX") != std::string_view::npos;
   const auto is_digit = [&](std::size_t at) {
     const int c = at < text.size() ? static_cast<unsigned char>(text[at]) : 0;
@@ -194,8 +199,6 @@ std::string plain_digits(std::string_view text) {
   }
   return digits;
 }
-
-[[noreturn]] void not_a_number(std::string_view text) { throw ArithmeticError(in_quotes(text) + " is not a number"); }
 
 }  // namespace
 

@@ -1,6 +1,8 @@
 #include "lang/defaults.h"
 
+#include <algorithm>
 #include <span>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -9,15 +11,14 @@
 namespace epifuse {
 namespace {
 
-// A number, a dotted name, or something else.
-using Known = std::variant<std::monostate, Number, std::string>;
+using Known = DefaultEvaluator::Known;
 
-Known from_path(std::string path) {
+Known from_path(std::string_view path) {
   // No name that matters here is longer, and a long chain of attributes must not take quadratic time.
   constexpr std::size_t kLongestPath = 32;
   if (path.size() > kLongestPath) return {};
   if (const std::optional<Number> number = find_constant(path)) return *number;
-  return path;
+  return std::string(path);
 }
 
 std::optional<std::vector<Number>> numbers_of(std::span<const Known> values) {
@@ -49,24 +50,37 @@ Known combine(const Function& function, const Expr& expr, std::span<const Known>
 }  // namespace
 
 void DefaultEvaluator::define(const Statement& constant) {
-  const std::optional<Number> value = constant.kind == StatementKind::Assign ? evaluate(constant.value) : std::nullopt;
-  std::vector<std::pair<ExprId, std::optional<Number>>> targets;
-  for (const ExprId target : constant.targets) targets.emplace_back(target, value);
-  while (!targets.empty()) {
-    const auto [id, number] = targets.back();
-    targets.pop_back();
-    const Expr& target = function_.expressions[id];
-    if (target.kind == ExprKind::Name) constants_[target.text] = number;
-    for (const ExprId part : target.operands) targets.emplace_back(part, std::nullopt);
+  const Expr& value = function_.expressions[constant.value.root];
+  const Known whole = constant.kind == StatementKind::Assign ? follow(constant.value) : Known();
+  // In `A, B = 1, 2` each item is an expression of its own, which starts where the one before it ends.
+  std::vector<Known> items;
+  if (value.kind == ExprKind::Tuple) {
+    ExprId first = constant.value.first;
+    for (const ExprId item : value.operands) items.push_back(follow({std::exchange(first, item + 1), item}));
+  }
+  const auto is_starred = [this](ExprId id) { return function_.expressions[id].kind == ExprKind::Starred; };
+  if (std::ranges::any_of(value.operands, is_starred)) items.clear();
+  for (const ExprId target : constant.targets) {
+    assign(target, whole);
+    const std::vector<ExprId>& parts = function_.expressions[target].operands;
+    for (std::size_t i = 0; parts.size() == items.size() && i < parts.size(); ++i) assign(parts[i], items[i]);
   }
 }
 
+void DefaultEvaluator::assign(ExprId target, const Known& value) {
+  const Expr& expr = function_.expressions[target];
+  if (expr.kind == ExprKind::Name) constants_[expr.text] = value;
+  for (const ExprId part : expr.operands) assign(part, {});
+}
+
 std::optional<Number> DefaultEvaluator::evaluate(ExprRange range) const {
-  const auto look_up = [this](const std::string& name) -> Known {
-    if (const auto found = constants_.find(name); found != constants_.end()) {
-      const std::optional<Number>& number = found->second;
-      return number ? Known(*number) : Known();
-    }
+  const Known value = follow(range);
+  return std::holds_alternative<Number>(value) ? std::optional(std::get<Number>(value)) : std::nullopt;
+}
+
+Known DefaultEvaluator::follow(ExprRange range) const {
+  const auto look_up = [this](const std::string& name) {
+    if (const auto found = constants_.find(name); found != constants_.end()) return found->second;
     const auto imported = function_.imports.find(name);
     return from_path(imported == function_.imports.end() ? name : imported->second);
   };
@@ -82,8 +96,7 @@ std::optional<Number> DefaultEvaluator::evaluate(ExprRange range) const {
       function_.source->fail(expr.location, error.what());
     }
   }
-  const Number* number = std::get_if<Number>(&stack.back());
-  return number != nullptr ? std::optional(*number) : std::nullopt;
+  return stack.back();
 }
 
 }  // namespace epifuse

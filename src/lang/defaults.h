@@ -4,6 +4,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <variant>
 
 #include "lang/syntax.h"
 
@@ -11,6 +12,9 @@ namespace epifuse {
 
 class DefaultEvaluator {
  public:
+  /// A number, a dotted name, or something else.
+  using Known = std::variant<std::monostate, Number, std::string>;
+
   explicit DefaultEvaluator(const Function& function) : function_(function) {}
 
   /// Notes an assignment above the `def`, which a default may then name.
@@ -19,8 +23,11 @@ class DefaultEvaluator {
   [[nodiscard]] std::optional<Number> evaluate(ExprRange range) const;
 
  private:
+  [[nodiscard]] Known follow(ExprRange range) const;
+  void assign(ExprId target, const Known& value);
+
   const Function& function_;
-  std::map<std::string, std::optional<Number>> constants_;
+  std::map<std::string, Known> constants_;
 };
 
 }  // namespace epifuse

@@ -45,14 +45,19 @@ class Parser {
 
  private:
   void outer_line() {
+    const Token& first = tokens_.peek();
+    if (first.kind == TokenKind::Keyword && !tokens_.at("import") && !tokens_.at("from"))
+      refuse_outside(first.location);
     const std::size_t before = function_.constants.size();
     line(function_.constants);
     for (const Statement& statement : std::span(function_.constants).subspan(before)) {
-      if (statement.kind == StatementKind::Return || statement.targets.empty()) {
-        source_.fail(statement.location, "only imports and constants may stand outside the function", kExample);
-      }
+      if (statement.kind == StatementKind::Return || statement.targets.empty()) refuse_outside(statement.location);
       if (function_.name.empty()) defaults_.define(statement);
     }
+  }
+
+  [[noreturn]] void refuse_outside(Location where) const {
+    source_.fail(where, "only imports and constants may stand outside the function", kExample);
   }
 
   void definition() {
@@ -224,7 +229,13 @@ class Parser {
     // A module that we do not know may have taken the language's names in from one that we do.
     const bool known = module == "math" || module == "torch" || module == "torch.nn" || module == "epifuse";
     tokens_.expect("import");
-    if (tokens_.accept("*")) return;
+    if (tokens_.accept("*")) {
+      // Every other name of the language is there with no import.
+      for (const std::string name : {"pi", "tau", "e", "inf", "nan"}) {
+        if (known) function_.imports[name] = fmt::format("{}.{}", module, name);
+      }
+      return;
+    }
     const bool bracketed = tokens_.accept("(");
     do {
       const std::string name(tokens_.expect_name().text);

@@ -229,7 +229,7 @@ void refuse_unknown(const Source& source, const Expr& expr, std::vector<std::str
 std::string function_table() {
   std::string text;
   for (const Family& family : kFamilies) {
-    text += fmt::format("### {}\n\n| Function | Parameters |\n|---|---|\n", family.title);
+    text += fmt::format("\n### {}\n\n| Function | Parameters |\n|---|---|\n", family.title);
     for (const FunctionRow& row : family.rows()) {
       text += "|";
       for (const std::string_view name : names_of(row)) text += fmt::format(" `{}`", name);
@@ -237,7 +237,6 @@ std::string function_table() {
       for (const char letter : row.parameters) text += letter == '|' ? std::string("\\|") : std::string(1, letter);
       text += "` |\n";
     }
-    text += "\n";
   }
   return text;
 }

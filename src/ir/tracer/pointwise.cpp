@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <numbers>
 #include <span>
 #include <utility>
 
@@ -25,30 +26,24 @@ DType common_type(std::span<const Term> terms) {
   return *std::ranges::max_element(by_priority, {}, category);
 }
 
-// A reduction's result turns into elements again where it is spread over them.
+// A reduction's result turns into elements again where it meets what it was reduced from, or an input just as large.
 Origin origin_of(const std::vector<Traced>& tensors, const Shape& shape) {
   Origin result;
-  std::int64_t largest_reduced = 0;
-  bool reduced = false;
-  for (const Traced& tensor : tensors) {
-    result.kind = std::max(result.kind, tensor.origin.kind);
-    if (tensor.origin.kind != Origin::Kind::Reduced) continue;
-    reduced = true;
-    largest_reduced = std::max(largest_reduced, element_count(tensor.shape));
-    result.reduced_from = std::max(result.reduced_from, tensor.origin.reduced_from);
+  const Traced* reduced = nullptr;
+  bool has_full_input = false;
+  for (const Traced& x : tensors) {
+    result = {std::max(result.kind, x.origin.kind), std::max(result.reduced_from, x.origin.reduced_from)};
+    has_full_input = has_full_input || (x.origin.kind == Origin::Kind::Side && x.shape == shape);
+    const bool is_larger = reduced == nullptr || element_count(x.shape) > element_count(reduced->shape);
+    if (x.origin.kind == Origin::Kind::Reduced && is_larger) reduced = &x;
   }
-  if (!reduced) return result;
-  const std::int64_t count = element_count(shape);
-  const auto fills_shape = [&](const Traced& x) {
-    return x.origin.kind == Origin::Kind::Side && element_count(x.shape) == count;
-  };
-  const bool spread = count > largest_reduced;
-  const bool whole = count >= result.reduced_from;
+  if (reduced == nullptr) return result;
+  const bool spread = element_count(shape) > element_count(reduced->shape);
+  const bool whole = element_count(shape) >= result.reduced_from;
   const bool feeds_back = result.kind == Origin::Kind::Elements
                               ? spread || whole
-                              : spread && whole && std::ranges::any_of(tensors, fills_shape);
-  result.kind = feeds_back ? Origin::Kind::Elements : Origin::Kind::Reduced;
-  return result;
+                              : spread && whole && has_full_input && !reduced->shape.empty();
+  return feeds_back ? Origin{Origin::Kind::Elements} : Origin{Origin::Kind::Reduced, result.reduced_from};
 }
 
 bool works_on_bools(Op op) {
@@ -84,6 +79,7 @@ Traced Builder::power(const Term& base, const Term& exponent) {
   constexpr double kLongestProduct = 8;
   const DType dtype = operand_type(Op::Pow, {base, exponent});
   if (base.constant() == 2.0 && is_floating(dtype)) return pointwise(Op::Exp2, {exponent});
+  if (base.constant() == std::numbers::e) return pointwise(Op::Exp, {exponent});
   const std::optional<double> constant = exponent.constant();
   if (!constant) return pointwise(Op::Pow, {base, exponent});
   const double n = *constant;

@@ -165,8 +165,8 @@ Traced normalize(const Call& call, const Traced& x, const std::vector<int>& dims
 
 Value rms_norm(const Call& call) {
   const Traced x = floating(call, call.tensor(0));
-  return normalize(call, x, normalized_dims(call, x),
-                   call.has(3) ? Term(call.scalar(3)) : Term(double{std::numeric_limits<float>::epsilon()}));
+  const Scalar eps = call.has(3) ? call.scalar(3) : Scalar{double{std::numeric_limits<float>::epsilon()}};
+  return normalize(call, x, normalized_dims(call, x), eps);
 }
 
 Value layer_norm(const Call& call) {
