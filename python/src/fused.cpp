@@ -6,6 +6,10 @@
 #include <algorithm>
 #include <utility>
 
+#include "api/backends.h"
+#include "api/operands.h"
+#include "lang/parser.h"
+
 namespace epifuse::python {
 namespace {
 
@@ -168,7 +172,10 @@ class Fused::Call {
 };
 
 Fused::Fused(std::string_view text, const Options& options, std::string origin)
-    : origin_(std::move(origin)), program_(released(origin_, [&] { return Program(text, options); })) {
+    : text_(text),
+      options_(options),
+      origin_(std::move(origin)),
+      program_(released(origin_, [&] { return Program(text, options); })) {
   for (const std::string& name : program_.parameters()) names_.push_back(interned(name.c_str()));
 }
 
@@ -203,6 +210,15 @@ std::string Fused::explain(const nb::tuple& args, const nb::dict& kwargs, std::s
 std::string Fused::emit(const nb::tuple& args, const nb::dict& kwargs, Target target, std::string_view arch) const {
   const Call call(*this, args, kwargs, Access::Layout);
   return released(origin_, [&] { return program_.emit(call.arguments(), target, arch); });
+}
+
+std::vector<std::string> Fused::configurations(const nb::tuple& args, const nb::dict& kwargs,
+                                               std::string_view arch) const {
+  const Call call(*this, args, kwargs, Access::Layout);
+  return released(origin_, [&] {
+    const auto problem = std::make_shared<const Problem>(make_problem(parse(text_), options_, call.arguments()));
+    return epifuse::configurations({problem, options_}, arch);
+  });
 }
 
 }  // namespace epifuse::python

@@ -26,10 +26,15 @@ class Fused {
   [[nodiscard]] std::string explain(const nb::tuple& args, const nb::dict& kwargs, std::string_view arch) const;
   [[nodiscard]] std::string emit(const nb::tuple& args, const nb::dict& kwargs, Target target,
                                  std::string_view arch) const;
+  /// For tests and profiling: what `EPIFUSE_CONFIG` may name for this call.
+  [[nodiscard]] std::vector<std::string> configurations(const nb::tuple& args, const nb::dict& kwargs,
+                                                        std::string_view arch) const;
 
  private:
   class Call;
 
+  std::string text_;
+  Options options_;
   std::string origin_;
   Program program_;
   /// The Program's parameters, as interned strings.

@@ -10,6 +10,7 @@
 
 #include "fused.h"
 #include "ir/types.h"
+#include "runtime/kernel_cache.h"
 #include "runtime/nvrtc.h"
 
 namespace epifuse::cli {
@@ -111,6 +112,7 @@ void define_program(nb::module_& module) {
       .def("run", &Fused::run)
       .def("outputs", outputs)
       .def("explain", &Fused::explain)
+      .def("configurations", &Fused::configurations)
       .def("emit", emit);
 }
 
@@ -130,6 +132,7 @@ void define_module(nb::module_& module) {
   module.def("host_array", [](const Shape& shape, int dtype) { return host_array(to_dtype(dtype), shape); });
   module.def("reset_adapters", Adapter::reset);
   module.def("add_nvrtc_folder", [](const nb::bytes& folder) { add_nvrtc_folder(folder.c_str()); });
+  module.def("compile_count", compile_count);
   module.def("main", run_command);
 }
 

@@ -2,9 +2,13 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "api/operands.h"
 #include "cpu/interpreter.h"
 #include "ir/types.h"
+#include "runtime/gpu_call.h"
+#include "runtime/kernel_cache.h"
 
 namespace epifuse {
 namespace {
@@ -22,6 +26,19 @@ class CpuRunner final : public Runner {
   const Graph& graph_;
 };
 
+class GpuRunner final : public Runner {
+ public:
+  explicit GpuRunner(const Job& job) : call_(job.compiler, job.options) {}
+
+  void run(const Arguments& arguments, std::span<const Tensor> outputs, std::span<const Number> numbers,
+           Allocator& allocator, void* stream) const override {
+    call_.run(arguments, outputs, numbers, allocator, stream);
+  }
+
+ private:
+  GpuCall call_;
+};
+
 void check_device(Backend backend, const Tensor& a) {
   const bool on_host = a.device.kind == Device::Kind::Cpu;
   if (backend == Backend::Auto || on_host == (backend == Backend::Cpu)) return;
@@ -30,7 +47,28 @@ void check_device(Backend backend, const Tensor& a) {
                   describe(a.dtype, a.shape), name_of(a.device), on_host ? "a GPU" : "the host"));
 }
 
-[[noreturn]] void no_gpu_back_end() { throw DeviceError("this build of epifuse has no GPU back end"); }
+/// An empty `arch` is the operands' GPU, or any that is present.
+Workload workload_for(const Job& job, std::string_view arch) {
+  return {job.compiler, job.options, facts_for(arch, job.problem->product.a.device.index)};
+}
+
+std::string all_sources(const Executable& executable) {
+  if (executable.launches.empty()) return "// The outputs are empty, so no kernel runs.\n";
+  std::string text;
+  for (const KernelLaunch& launch : executable.launches) {
+    if (!text.empty())
+      text += fmt::format("\n// ---- The next kernel, {}, is compiled on its own. ----\n\n", launch.name);
+    text += launch.source;
+  }
+  return text;
+}
+
+const KernelLaunch& main_kernel(const Executable& executable) {
+  if (executable.launches.empty()) throw OperandError("the outputs are empty, so there is no kernel to emit");
+  const auto gemm = std::ranges::find_if(
+      executable.launches, [](const KernelLaunch& launch) { return launch.name.starts_with("epifuse_gemm"); });
+  return gemm != executable.launches.end() ? *gemm : executable.launches.back();
+}
 
 }  // namespace
 
@@ -38,11 +76,25 @@ std::unique_ptr<Runner> make_runner(const Job& job) {
   const Tensor& a = job.problem->product.a;
   check_device(job.options.backend, a);
   if (a.device.kind == Device::Kind::Cpu) return std::make_unique<CpuRunner>(job);
-  no_gpu_back_end();
+  return std::make_unique<GpuRunner>(job);
 }
 
-std::string explain(const Job& /*job*/, std::string_view /*arch*/) { no_gpu_back_end(); }
+std::vector<std::string> configurations(const Job& job, std::string_view arch) {
+  return workload_for(job, arch).configurations();
+}
 
-std::string emit(const Job& /*job*/, Target /*target*/, std::string_view /*arch*/) { no_gpu_back_end(); }
+std::string explain(const Job& job, std::string_view arch) {
+  const Workload workload = workload_for(job, arch);
+  return job.compiler.explain(workload.gpu, job.options, settled_label(workload).value_or(""));
+}
+
+std::string emit(const Job& job, Target target, std::string_view arch) {
+  if (target == Target::Cutlass) throw Error("this build of epifuse has no CUTLASS printer");
+  const Workload workload = workload_for(job, arch);
+  const Executable executable = workload.build(settled_label(workload).value_or(""));
+  if (target == Target::Cuda) return all_sources(executable);
+  const CodeFormat format = target == Target::Ptx ? CodeFormat::Ptx : CodeFormat::Cubin;
+  return compile_kernel(main_kernel(executable), workload.gpu.arch(), format).code;
+}
 
 }  // namespace epifuse

@@ -5,7 +5,9 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
+#include "emit/compiler.h"
 #include "epifuse/program.h"
 #include "ir/problem.h"
 
@@ -15,7 +17,7 @@ namespace epifuse {
 struct Job {
   std::shared_ptr<const Problem> problem;
   Options options;
-  std::string_view text;
+  Compiler compiler{problem};
 };
 
 /// Runs the calls that have a Job's layouts, from any number of threads at once.
@@ -31,6 +33,8 @@ class Runner {
 /// Throws an OperandError if the options name a back end that cannot reach the operands' device.
 std::unique_ptr<Runner> make_runner(const Job& job);
 
+/// The labels that `EPIFUSE_CONFIG` may name, the cost model's first choice first.
+std::vector<std::string> configurations(const Job& job, std::string_view arch);
 std::string explain(const Job& job, std::string_view arch);
 std::string emit(const Job& job, Target target, std::string_view arch);
 

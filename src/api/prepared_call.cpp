@@ -24,9 +24,7 @@ void* allocate_output(Allocator& allocator, std::size_t index, const OutputType&
 }  // namespace
 
 PreparedCall::PreparedCall(const Function& function, const Options& options, const Arguments& arguments)
-    : function_(function),
-      job_{std::make_shared<const Problem>(make_problem(function, options, arguments)), options,
-           function.source->text()} {
+    : function_(function), job_{std::make_shared<const Problem>(make_problem(function, options, arguments)), options} {
   const Problem& problem = *job_.problem;
   for (std::size_t index = 0; index < problem.outputs.size(); ++index) {
     outputs_.push_back({problem.graph.outputs[index].name, problem.outputs[index].dtype, problem.outputs[index].shape});
@@ -39,7 +37,8 @@ bool PreparedCall::serves(std::span<const Input> inputs) const {
 }
 
 void PreparedCall::check_aliases(const Arguments& arguments) const {
-  check_overlaps(function_, arguments, [](int /*input*/, int /*output*/) { return true; });
+  check_overlaps(function_, arguments,
+                 [&](int input, int output) { return job_.compiler.can_run_in_place(input, output); });
 }
 
 std::vector<Tensor> PreparedCall::run(const Arguments& arguments, Allocator& allocator, void* stream) const {
