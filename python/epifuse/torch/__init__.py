@@ -1,0 +1,10 @@
+"""`torch.compile(model, backend="epifuse")`, and `explain` to see what it fuses.
+
+The logger "epifuse.torch" gives the same report at the level INFO, whenever a graph is planned.
+"""
+
+from epifuse.torch._backend import backend
+from epifuse.torch._explain import explain
+from epifuse.torch._report import Decision, Explanation
+
+__all__ = ["Decision", "Explanation", "backend", "explain"]

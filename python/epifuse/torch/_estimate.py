@@ -1,0 +1,193 @@
+"""Whether fusing a region pays: the time of the memory traffic and launches that it saves, against what it adds."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+
+import torch
+
+from epifuse.torch._flow import Value
+from epifuse.torch._forms import Kind
+from epifuse.torch._matmuls import Matmul
+from epifuse.torch._nodes import count, fake, hint, static, stored_bytes
+from epifuse.torch._region import Reach, Region, dense_bytes, is_read_by_loop, is_wanted, reduced_length, whole_of
+
+# An H100's, as sustained; in microseconds. Other GPUs differ mostly by a common factor.
+_BYTES_IN_A_MICROSECOND = 2.7e6
+_FLOPS_IN_A_MICROSECOND = {"8-bit": 1.3e9, "16-bit": 6.8e8, "tf32": 3.3e8, "float32": 5e7}
+_INSTRUCTIONS_IN_A_MICROSECOND = 2e7
+_LAUNCH = 2.0
+_FINISHING_KERNEL = 3.0
+_TILE = 128
+
+
+@dataclass(frozen=True)
+class Gpu:
+    is_hopper: bool
+    multiprocessors: int
+
+
+@functools.cache
+def gpu_of(device: torch.device) -> Gpu | None:
+    """None unless epifuse has kernels for the device."""
+    if device.type != "cuda" or torch.version.hip:
+        return None
+    facts = torch.cuda.get_device_properties(device)
+    return Gpu(facts.major == 9, facts.multi_processor_count) if facts.major >= 8 else None
+
+
+def uses_tf32(matmul: Matmul) -> bool:
+    a = fake(matmul.a)
+    return a.dtype == torch.float32 and a.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def is_competitive(matmul: Matmul) -> bool:
+    """Whether our bare product is about as fast as the library's."""
+    gpu = gpu_of(fake(matmul.a).device)
+    return gpu is not None and _handicap(matmul, gpu) < 0.2
+
+
+def saving(region: Region, gpu: Gpu) -> float:
+    """Microseconds; it may be negative."""
+    reach, matmul = region.reach, region.reach.matmul.matmul
+    assert matmul
+    work = [value for value in region.body if value.form and not value.is_view]
+    reductions = [value for value in work if value.kind is Kind.REDUCTION and reach.members.get(value)]
+    saved = (_traffic_unfused(reach) - _traffic_fused(region)) / _BYTES_IN_A_MICROSECOND
+    saved += sum(map(_second_pass, reductions)) - _FINISHING_KERNEL * bool(reductions)
+    saved -= sum(map(_time_to_store, region.inputs))
+
+    arithmetic = sum(map(_instructions, work)) / _INSTRUCTIONS_IN_A_MICROSECOND
+    saved -= 0.1 * arithmetic + max(0, arithmetic - _product_time(matmul))  # most of it hides behind the next tile
+    if any(is_read_by_loop(value, reach) for value in reach.members):
+        saved += 0.5 * arithmetic  # the loop stays, with less to do
+    elif any(value.is_in_memory for value in work):
+        saved += _LAUNCH * (1 + bool(reductions))
+    return saved + _product_saving(matmul, gpu)
+
+
+def _instructions(value: Value) -> int:
+    assert value.form
+    return value.form.cost * max(count(each.node) for each in [value, *value.operands])
+
+
+def _time_to_store(operand: Value) -> float:
+    """An input that Inductor would have kept in registers needs a write, and perhaps a kernel and a read of its own."""
+    if operand.is_in_memory:
+        return 0
+    write = stored_bytes(operand.node) / _BYTES_IN_A_MICROSECOND
+    while operand.is_view:
+        operand = operand.operands[0]
+    return write if len(list(operand.readers())) > 1 else 2 * write + _LAUNCH
+
+
+def pays_to_reduce(reduction: Value) -> bool:
+    """A reduction that feeds back comes almost free in the loop that it feeds, unless that loop must read twice."""
+    return not _feeds_loop(reduction) or _second_pass(reduction) > _FINISHING_KERNEL
+
+
+def _feeds_loop(reduction: Value) -> bool:
+    seen, waiting = {reduction}, [reduction]
+    while waiting:
+        for user in waiting.pop().users:
+            if user.looped and user.depth <= reduction.depth and user not in seen:
+                if isinstance(user.node.meta.get("val"), torch.Tensor) and count(user.node) >= count(
+                    reduction.operands[0].node
+                ):
+                    return True
+                seen.add(user)
+                waiting.append(user)
+    return False
+
+
+def _second_pass(reduction: Value) -> float:
+    """Short rows stay in registers between the passes, and longer ones partly in L2."""
+    if not _feeds_loop(reduction):
+        return 0
+    length = reduced_length(reduction)
+    share = 0 if length <= 4096 else 0.5 if length <= 32768 else 1
+    return share * 2 * count(reduction.operands[0].node) / _BYTES_IN_A_MICROSECOND
+
+
+def _traffic_unfused(reach: Reach) -> int:
+    """Bytes. Inputs, and results that are wanted in memory, move the same either way and count in neither."""
+    product = reach.matmul
+    if not any(reader.looped for reader in product.readers()):
+        return 0
+    kept = any(
+        is_wanted(value, reach) and not _only_joined(value) for value in reach.members if whole_of(value) is product
+    )
+    return dense_bytes(product) * (1 if kept else 2)
+
+
+def _only_joined(value: Value) -> bool:
+    return all(reader.kind is Kind.CAT for reader in value.readers())
+
+
+def _traffic_fused(region: Region) -> int:
+    reach = region.reach
+    wanted = {whole_of(value) for value in reach.members if is_wanted(value, reach)}
+    total = 0
+    for output in region.outputs:
+        read = any(_is_left(reader, region) for reader in output.readers())
+        total += dense_bytes(output) * (read + (whole_of(output) not in wanted and read))
+    return total
+
+
+def _is_left(value: Value, region: Region) -> bool:
+    """Whether a loop of Inductor's still computes it."""
+    if value in region.outputs or not value.looped or (value.kind is Kind.CAT and value not in region.reach.members):
+        return False
+    if value not in region.reach.members:
+        return value.depth <= max(operand.depth for operand in value.operands if operand in region.reach.members)
+    seen, waiting = {value}, [value]
+    while waiting:
+        for user in waiting.pop().users:
+            if user not in region.reach.members:
+                return True
+            if user not in seen and user not in region.outputs:
+                seen.add(user)
+                waiting.append(user)
+    return False
+
+
+def _product_time(matmul: Matmul) -> float:
+    a = fake(matmul.a)
+    precision = {1: "8-bit", 2: "16-bit", 4: "tf32" if uses_tf32(matmul) else "float32"}[a.element_size()]
+    arithmetic = 2 * count(matmul.node) * matmul.mnk[2] / _FLOPS_IN_A_MICROSECOND[precision]
+    memory = sum(map(stored_bytes, (matmul.a, matmul.b, matmul.node))) / _BYTES_IN_A_MICROSECOND
+    return max(arithmetic, memory) + _LAUNCH
+
+
+def _handicap(matmul: Matmul, gpu: Gpu) -> float:
+    """The share by which our bare product may be slower. The library has more kernels for shapes that fill no GPU."""
+    if not gpu.is_hopper or (fake(matmul.a).dtype == torch.float32 and not uses_tf32(matmul)):
+        return 0.5
+    m, n, _ = matmul.mnk
+    tiles = count(matmul.node) // max(m * n, 1) * math.ceil(m / _TILE) * math.ceil(n / _TILE)
+    return 0.015 if tiles >= 0.7 * gpu.multiprocessors else 0.1
+
+
+def _product_saving(matmul: Matmul, gpu: Gpu) -> float:
+    time = _product_time(matmul)
+    saved = -_handicap(matmul, gpu) * time
+    for operand, inner in ((matmul.a, -1), (matmul.b, -2)):
+        if not _is_read_in_place(fake(operand), inner):
+            saved -= _LAUNCH + 2 * stored_bytes(operand) / _BYTES_IN_A_MICROSECOND
+    # Rows of the result that are not aligned cost the library a slow kernel, or Inductor padded copies.
+    result = fake(matmul.node)
+    if (static(result.shape[-1]) or 0) * result.element_size() % 16 and matmul.mnk[1] > _TILE:
+        saved += 0.2 * time
+    return saved
+
+
+def _is_read_in_place(operand: torch.Tensor, inner: int) -> bool:
+    """Only 16-bit operands may be contiguous along their outer dim."""
+    strides = [hint(stride) * operand.element_size() for stride in operand.stride()]
+    for dim in (-1, -2) if operand.element_size() == 2 else (inner,):
+        others = [stride for index, stride in enumerate(strides) if index != dim % operand.dim()]
+        if strides[dim] == operand.element_size() and all(stride % 16 == 0 for stride in others):
+            return True
+    return False

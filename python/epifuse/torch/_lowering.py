@@ -1,0 +1,101 @@
+"""`epifuse::gemm` in Inductor's IR.
+
+As an ordinary custom op it would allocate its own results, at the dispatcher's cost. Here they are Inductor's buffers:
+it plans and reuses their memory, and a `cat` makes them slices of its own.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._inductor import ir, lowering
+from torch._inductor.utils import convert_shape_to_inductor
+from torch._inductor.virtualized import V
+from torch.fx import Node
+
+from epifuse.torch._nodes import fake, op_name
+from epifuse.torch._op import GEMM
+
+
+class _Result(ir.InputsKernel):
+    """A buffer that a launch writes. It is no operation, but Inductor takes only a few classes as already stored."""
+
+    def __init__(self, layout: ir.Layout, launch: _Launch) -> None:
+        super().__init__(name=None, layout=layout, inputs=[])
+        self.launch = launch
+        self.name = V.graph.register_buffer(self)
+
+    def get_defining_op(self) -> ir.Operation:
+        return self.launch
+
+    def get_operation_name(self) -> str:
+        return self.launch.get_operation_name()
+
+    def should_allocate(self) -> bool:
+        return True
+
+    def decide_layout(self) -> None:
+        if isinstance(self.layout, ir.FlexibleLayout):
+            self.freeze_layout()
+
+
+class _Launch(ir.ExternKernel):
+    def __init__(self, spec: str, tensors: list[Any], sizes: Sequence[Any], layouts: list[ir.Layout]) -> None:
+        nothing = ir.NoneLayout(device=layouts[0].device)
+        super().__init__(None, nothing, self.unwrap_storage(tensors), tuple(sizes), op_overload=GEMM)
+        self.spec = spec
+        self.name = V.graph.register_buffer(self)
+        self.results = [_Result(layout, self) for layout in layouts]
+        V.graph.register_operation(self)
+
+    def get_outputs(self) -> list[ir.Buffer]:
+        return [self, *self.results]
+
+    def should_allocate(self) -> bool:
+        return False
+
+    def codegen(self, wrapper: Any) -> None:
+        module = wrapper  # partitions and subgraphs are functions in their parent's module
+        while getattr(module, "parent_wrapper", None) is not None:
+            module = module.parent_wrapper
+        name = f"epifuse_{hashlib.sha256(self.spec.encode()).hexdigest()[:16]}"
+        module.add_import_once("from epifuse.torch._op import launcher as epifuse_launcher")
+        module.add_import_once(f"{name} = epifuse_launcher({self.spec!r})")
+        # A result that nothing reads after all has no buffer.
+        out = ["None" if x.get_name() in V.graph.removed_buffers else x.get_name() for x in self.results]
+        self.codegen_comment(wrapper)
+        wrapper.writeline(f"{name}({', '.join(self.codegen_args())}, out=({', '.join(out)},))")
+
+
+def _realized(x: Any, like: torch.Tensor) -> Any:
+    """Any strides will do; those of a buffer that has none yet follow eager's, which suit the tensor cores."""
+    x = ir.ExternKernel.realize_input(x)
+    if isinstance(x, ir.StorageBox) and isinstance(x.get_layout(), ir.FlexibleLayout) and like.dim() > 1:
+        order = ir.get_stride_order(like.stride(), V.graph.sizevars.shape_env)
+        x = ir.ExternKernel.require_stride_order(x, order, allow_padding=True)
+    return x
+
+
+def _layout(tensor: torch.Tensor, readers: list[Node]) -> ir.Layout:
+    sizes = convert_shape_to_inductor(tensor.shape)
+    if any(op_name(reader) == "cat" for reader in readers):
+        return ir.FlexibleLayout(tensor.device, tensor.dtype, sizes)
+    return ir.FixedLayout(tensor.device, tensor.dtype, sizes, convert_shape_to_inductor(tensor.stride()))
+
+
+def _lower(spec: str, tensors: list[Any], sizes: list[Any]) -> Any:
+    if V.graph.cpp_wrapper or getattr(V.graph, "fx_wrapper", False):  # these cannot hold a line of Python
+        return lowering.fallback_handler(GEMM, add_to_fallback_set=False)(spec, tensors, sizes)
+    node = V.graph.current_node
+    readers = {result.args[1]: list(result.users) for result in node.users}
+    layouts = [_layout(tensor, readers.get(index, [])) for index, tensor in enumerate(node.meta["val"])]
+    operands = [_realized(x, fake(source)) for x, source in zip(tensors, node.args[1], strict=True)]
+    return [ir.TensorBox.create(result) for result in _Launch(spec, operands, sizes, layouts).results]
+
+
+def register() -> None:
+    lowering.register_lowering(GEMM, type_promotion_kind=None)(_lower)
+    lowering.add_needs_realized_inputs(GEMM)

@@ -1,0 +1,80 @@
+"""Reading FX nodes and their sizes. Nothing here adds a guard, so one graph still serves every size."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+Size: TypeAlias = int | torch.SymInt
+
+
+def fake(node: Node) -> torch.Tensor:
+    """The shape, type and strides of a node that is a tensor."""
+    tensor: torch.Tensor = node.meta["val"]
+    return tensor
+
+
+def is_tensor(node: object) -> bool:
+    return isinstance(node, Node) and isinstance(node.meta.get("val"), torch.Tensor)
+
+
+def op_name(node: object) -> str:
+    """The name of a built-in op without its overload, such as "addmm"; empty for anything else."""
+    if not isinstance(node, Node) or node.op != "call_function":
+        return ""
+    if node.target is operator.getitem:
+        return "getitem"
+    if isinstance(node.target, torch._ops.OpOverload) and node.target.namespace in ("aten", "prims"):
+        return str(node.target.overloadpacket.__name__)
+    return ""
+
+
+def arguments(node: Node) -> dict[str, Any]:
+    """A built-in op's arguments by name and in order, with defaults. Nodes that are numbers give their values."""
+    assert isinstance(node.target, torch._ops.OpOverload)
+    named = {}
+    for index, parameter in enumerate(node.target._schema.arguments):
+        given = node.args[index] if index < len(node.args) else node.kwargs.get(parameter.name, parameter.default_value)
+        named[parameter.name] = torch.fx.map_arg(given, lambda x: x if is_tensor(x) else x.meta.get("val"))
+    return named
+
+
+def has_hint(size: Size) -> bool:
+    """False for sizes that depend on data."""
+    return isinstance(size, int) or size.node.hint is not None
+
+
+def hint(size: Size) -> int:
+    """The size in the call that is being compiled."""
+    return size if isinstance(size, int) else int(size.node.hint or 0)
+
+
+def static(size: Size) -> int | None:
+    """The size, if it is the same in every call."""
+    return hint(size) if isinstance(size, int) or size.node.expr.is_number else None
+
+
+def same(left: Size, right: Size) -> bool:
+    return bool(statically_known_true(left == right))
+
+
+def same_shape(left: Sequence[Size], right: Sequence[Size]) -> bool:
+    return len(left) == len(right) and all(map(same, left, right))
+
+
+def count(node: Node) -> int:
+    """The number of elements, by the hints."""
+    return math.prod(map(hint, fake(node).shape))
+
+
+def stored_bytes(node: Node) -> int:
+    """The memory behind a tensor, by the hints. Broadcast dims take none."""
+    tensor = fake(node)
+    sizes = (hint(size) for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if hint(stride))
+    return math.prod(sizes) * tensor.element_size()
