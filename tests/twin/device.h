@@ -33,9 +33,7 @@ constexpr auto max(A a, B b) {
 }
 
 #include "kernels/types.cuh"
-#if __has_include("ptx_math.h")
 #include "ptx_math.h"
-#endif
 
 #define EPIFUSE_PTX_CUH
 

@@ -15,7 +15,7 @@
 
 namespace {
 
-using namespace epifuse::cu;  // NOLINT(google-build-using-namespace)
+using namespace epifuse::cu;
 using twin::fail;
 
 using Work = std::vector<twin::Action>;
@@ -145,7 +145,6 @@ Result destroy(void* object) {
 
 }  // namespace
 
-// NOLINTBEGIN(readability-identifier-naming, misc-unused-parameters, readability-named-parameter)
 extern "C" {
 
 // The compiler holds each definition against the product's declaration.
@@ -357,4 +356,3 @@ Result cuEventElapsedTime(float* milliseconds, Event start, Event end) {
               static_cast<float>(*static_cast<std::uint64_t*>(end) - *static_cast<std::uint64_t*>(start)) / 1000);
 }
 }
-// NOLINTEND(readability-identifier-naming, misc-unused-parameters, readability-named-parameter)

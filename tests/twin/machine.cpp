@@ -10,11 +10,9 @@
 
 namespace twin {
 
-// NOLINTBEGIN(*-avoid-non-const-global-variables)
 Cluster* cluster = nullptr;
 Thread* self = nullptr;
-std::mt19937 chance;  // NOLINT(cert-msc*): runs must repeat.
-// NOLINTEND(*-avoid-non-const-global-variables)
+std::mt19937 chance;
 
 namespace {
 

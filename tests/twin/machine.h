@@ -160,14 +160,14 @@ struct Cluster {
   std::string fault;
 };
 
-// NOLINTBEGIN(*-avoid-non-const-global-variables): the driver's lock guards them.
+// The driver's lock guards these three.
+
 /// Null outside a launch.
 extern Cluster* cluster;
 /// Null outside a kernel's thread.
 extern Thread* self;
 /// Decides every order that the hardware leaves open.
 extern std::mt19937 chance;
-// NOLINTEND(*-avoid-non-const-global-variables)
 
 /// Runs the whole grid, or throws a Fault. Gives the number of turns that warps took, which stands for time.
 std::uint64_t run(const Launch& launch);

@@ -150,7 +150,7 @@ class SharedOperand {
 };
 
 /// Scratch space, kept off the fibres' stacks.
-Values a_values, b_values;  // NOLINT(*-avoid-non-const-global-variables)
+Values a_values, b_values;
 
 void issue_wgmma(Warp& warp) {
   require_whole(warp);

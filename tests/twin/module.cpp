@@ -1,6 +1,10 @@
 #include "module.h"
 
 #include <dlfcn.h>
+#include <fcntl.h>
+#include <spawn.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -26,13 +30,11 @@ struct ImageHeader {
 /// Unoptimised code is the quickest to build and run once. Every access through a pointer calls a hook in memory.cpp,
 /// and variables start as garbage.
 constexpr const char* kFlags =
-    " -x c++ -std=c++20 -O0 -g1 -gdwarf-4 -pipe -w -fPIC -shared -nostdlib -fvisibility=hidden -fno-exceptions "
-    "-fno-rtti"
-    " -fno-asynchronous-unwind-tables -fno-stack-protector -fno-strict-aliasing -fwrapv -ffp-contract=off "
-    "-fmax-errors=5"
+    "-x c++ -std=c++20 -O0 -g1 -gdwarf-4 -pipe -w -fPIC -shared -nostdlib -fvisibility=hidden -fno-exceptions -fno-rtti"
+    " -fno-asynchronous-unwind-tables -fno-stack-protector -fno-strict-aliasing -fwrapv -ffp-contract=off"
     " -ftrivial-auto-var-init=pattern -fsanitize=kernel-address,bounds-strict,integer-divide-by-zero"
     " --param asan-instrumentation-with-call-threshold=0 --param asan-stack=0 --param asan-globals=0"
-    " -I'" TWIN_FOLDER "' -I'" TWIN_FOLDER "/../../src' -include device.h";
+    " -fmax-errors=5 -include device.h";
 
 /// Exports where the library's last byte is.
 constexpr const char* kEndMarker = R"(
@@ -64,9 +66,20 @@ class ScratchFolder {
     return bytes.str();
   }
 
-  /// Runs a shell command in the folder, and gives what it printed.
-  [[nodiscard]] std::string run(const std::string& command) const {
-    [[maybe_unused]] const int status = std::system(("cd '" + path_ + "' && " + command + " >log 2>&1").c_str());
+  /// Runs a program in the folder, and gives what it printed.
+  [[nodiscard]] std::string run(std::vector<std::string> command) const {
+    std::vector<char*> words(command.size() + 1);
+    std::ranges::transform(command, words.begin(), [](std::string& word) { return word.data(); });
+    posix_spawn_file_actions_t actions;
+    posix_spawn_file_actions_init(&actions);
+    posix_spawn_file_actions_addchdir_np(&actions, path_.c_str());
+    posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, "log", O_WRONLY | O_CREAT, 0600);
+    posix_spawn_file_actions_adddup2(&actions, STDOUT_FILENO, STDERR_FILENO);
+    pid_t child = 0;
+    const int error = posix_spawnp(&child, words[0], &actions, nullptr, words.data(), environ);
+    posix_spawn_file_actions_destroy(&actions);
+    if (error != 0) fail("could not run %s: %s", words[0], std::strerror(error));
+    TEMP_FAILURE_RETRY(waitpid(child, nullptr, 0));
     return read("log");
   }
 
@@ -130,17 +143,20 @@ std::string line_of(const std::string& source, int number) {
 }  // namespace
 
 Compiled compile(const std::string& source, const std::vector<std::string>& options) {
-  std::string command = std::string(TWIN_COMPILER) + kFlags;
+  std::vector<std::string> command{TWIN_COMPILER, "-I" TWIN_FOLDER, "-I" TWIN_FOLDER "/../../src"};
+  std::istringstream flags(kFlags);
+  for (std::string flag; flags >> flag;) command.push_back(flag);
   for (const std::string& option : options) {
     int capability = 0;
     if (std::istringstream(option.substr(option.find('_') + 1)) >> capability && option.starts_with("-arch=")) {
-      command += text(" -D__CUDA_ARCH__=%d0", capability);
+      command.push_back(text("-D__CUDA_ARCH__=%d0", capability));
     }
-    if (option.starts_with("-D")) command += " '" + option + "'";
+    if (option.starts_with("-D")) command.push_back(option);
   }
   const ScratchFolder folder;
   folder.write("kernel.cu", export_kernels(source) + kEndMarker);
-  Compiled result{.log = folder.run(command + " kernel.cu -x none '" + own_path() + "' -o kernel.so")};
+  command.insert(command.end(), {"kernel.cu", "-x", "none", own_path(), "-o", "kernel.so"});
+  Compiled result{.log = folder.run(command)};
   const std::string library = folder.read("kernel.so");
   if (library.empty()) return result;
   const ImageHeader header{.library_bytes = library.size(), .source_bytes = source.size()};
@@ -171,10 +187,10 @@ Kernel& Module::kernel(const std::string& name) {
 }
 
 std::string Module::quote(const std::vector<const void*>& return_addresses) const {
-  std::string command = "addr2line -s -e kernel.so 0";
+  std::vector<std::string> command{"addr2line", "-s", "-e", "kernel.so", "0"};
   for (const void* pointer : return_addresses) {
     const auto address = reinterpret_cast<std::uintptr_t>(pointer);
-    if (holds(address)) command += text(" %zx", address - start_ - 1);
+    if (holds(address)) command.push_back(text("%zx", address - start_ - 1));
   }
   const ScratchFolder folder;
   folder.write("kernel.so", library_);

@@ -1,6 +1,5 @@
 // The fake NVRTC: the functions that runtime/nvrtc.h names.
-#include <atomic>
-#include <cstring>
+#include <algorithm>
 
 #include "fault.h"
 #include "module.h"
@@ -15,20 +14,9 @@ struct Program {
 constexpr int kInvalidProgram = 4;
 constexpr int kCompilationError = 6;
 
-std::atomic<int> compilations;  // NOLINT(*-avoid-non-const-global-variables)
-
-int copy_out(char* to, const std::string& from, std::size_t extra) {
-  std::memcpy(to, from.c_str(), from.size() + extra);
-  return 0;
-}
-
 }  // namespace
 
-// NOLINTBEGIN(readability-identifier-naming)
 extern "C" {
-
-/// How many programs have been compiled.
-int twin_compilations() { return compilations; }
 
 int nvrtcVersion(int* major, int* minor) {
   *major = 13;
@@ -49,7 +37,6 @@ int nvrtcDestroyProgram(Program** program) {
 }
 
 int nvrtcCompileProgram(Program* program, int option_count, const char* const* options) {
-  ++compilations;
   try {
     program->compiled = twin::compile(program->source, {options, options + option_count});
   } catch (const twin::Fault& fault) {
@@ -68,9 +55,16 @@ int nvrtcGetCUBINSize(Program* program, std::size_t* size) {
   return 0;
 }
 
-int nvrtcGetProgramLog(Program* program, char* log) { return copy_out(log, program->compiled.log, 1); }
-int nvrtcGetCUBIN(Program* program, char* cubin) { return copy_out(cubin, program->compiled.image, 0); }
+int nvrtcGetProgramLog(Program* program, char* log) {
+  *std::ranges::copy(program->compiled.log, log).out = '\0';
+  return 0;
+}
+
+int nvrtcGetCUBIN(Program* program, char* cubin) {
+  std::ranges::copy(program->compiled.image, cubin);
+  return 0;
+}
+
 int nvrtcGetPTXSize(Program* /*program*/, std::size_t* /*size*/) { return kInvalidProgram; }
 int nvrtcGetPTX(Program* /*program*/, char* /*ptx*/) { return kInvalidProgram; }
 }
-// NOLINTEND(readability-identifier-naming)

@@ -4,20 +4,15 @@ Prints each failure in full and then the totals. Exits with 1 if any case failed
 """
 
 import argparse
+import dataclasses
 import fnmatch
-import runpy
+import os
+import random
 import sys
 import time
-import types
 from pathlib import Path
 
-import torch
-
 import twin
-
-ACCEPTANCE = twin.FOLDER.parent / "acceptance"
-sys.path.append(str(ACCEPTANCE))
-acceptance = types.SimpleNamespace(**runpy.run_path(str(ACCEPTANCE / "run.py")))
 
 
 def parse_flags():
@@ -28,9 +23,10 @@ def parse_flags():
     parser.add_argument("--backend", metavar="NAME")
     parser.add_argument("--group", metavar="A,B", type=names, default=["*"])
     parser.add_argument("--only", metavar="A,B", type=names, default=["*"], help="names of cases, or shell patterns")
-    parser.add_argument("--cases", metavar="FOLDER", type=Path, default=ACCEPTANCE)
+    parser.add_argument("--cases", metavar="FOLDER", type=Path, default=twin.ACCEPTANCE)
     parser.add_argument("--sms", metavar="N", type=int, default=4, help="multiprocessors")
     parser.add_argument("--capability", type=int, choices=twin.SHARED_BYTES, default=90)
+    parser.add_argument("--configs", metavar="N", type=int, help="try up to N configurations for each call, at random")
     parser.add_argument("--seed", metavar="N", type=int, default=0, help="picks the order in which threads run")
     parser.add_argument("--first", action="store_true", help="stop at the first failure")
     parser.add_argument("--verbose", action="store_true", help="print the cases that pass too")
@@ -43,34 +39,42 @@ def selected_cases(flags):
 
     return {
         f"{group}/{name}": case
-        for (group, name), case in acceptance.load(flags.cases).items()
-        if isinstance(case, acceptance.Program) and matches(group, flags.group) and matches(name, flags.only)
+        for (group, name), case in twin.acceptance().load(flags.cases).items()
+        if isinstance(case, twin.acceptance().Program) and matches(group, flags.group) and matches(name, flags.only)
     }
 
 
-def passes(label, case, flags):
-    torch.manual_seed(0)
-    twin.library().twin_seed(flags.seed)
-    start, launches = time.perf_counter(), twin.library().twin_launches()
+def variants(case, flags):
+    """The case alone, or each of its calls in some of the configurations that the planner offers."""
+    if not flags.configs or case.error:
+        yield case, os.environ.get("EPIFUSE_CONFIG", "")
+        return
+    for call in case.call_list:
+        alone = dataclasses.replace(case, text=case.source, calls=call)
+        labels = twin.configurations(alone, flags.backend)
+        chosen = random.Random(f"{case.name} {flags.seed}").sample(labels, min(flags.configs, len(labels)))
+        yield from ((alone, label) for label in chosen)
+
+
+def passes(name, case, label, flags):
+    start = time.perf_counter()
     try:
-        acceptance.check_program(case, "cpu", flags.backend)
+        launches = twin.check(case, flags.backend, label, flags.seed)
     except Exception as error:
-        print(f"FAIL {label}: {type(error).__name__}: {error}", flush=True)
+        print(f"FAIL {name} {label}: {type(error).__name__}: {error}", flush=True)
         return False
     if flags.verbose:
-        launches = twin.library().twin_launches() - launches
-        print(f"ok   {label}: {launches} launches, {time.perf_counter() - start:.1f} s", flush=True)
+        print(f"ok   {name} {label}: {launches} launches, {time.perf_counter() - start:.1f} s", flush=True)
     return True
 
 
 def main():
     flags = parse_flags()
-    torch.set_num_threads(1)
     twin.install(sms=flags.sms, capability=flags.capability)
     results = []
-    for label, case in selected_cases(flags).items():
-        results.append(passes(label, case, flags))
-        if flags.first and not results[-1]:
+    for name, case in selected_cases(flags).items():
+        results += [passes(name, variant, label, flags) for variant, label in variants(case, flags)]
+        if flags.first and not all(results):
             break
     print(f"{results.count(True)} passed, {results.count(False)} failed")
     return 0 if results and all(results) else 1

@@ -1,14 +1,30 @@
 """Builds the host twin, and makes epifuse take it for a GPU and host tensors for that GPU's."""
 
+import contextlib
 import ctypes
+import faulthandler
 import fcntl
 import functools
 import hashlib
+import multiprocessing
 import os
+import runpy
 import subprocess
+import sys
+import types
+import unittest.mock
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import torch
+
+import epifuse
+from epifuse import _adapters, _core
+from epifuse._adapters.base import HOST
+from epifuse._adapters.torch import DTYPES, TorchAdapter
+
 FOLDER = Path(__file__).resolve().parent
+ACCEPTANCE = FOLDER.parent / "acceptance"
 BUILD = FOLDER.parents[1] / "build" / "twin"
 PATH = BUILD / "libepifuse_twin.so"
 
@@ -50,6 +66,40 @@ class Memory:
             library().twin_remove_memory(self.tensors.pop().data_ptr())
 
 
+class TwinAdapter(TorchAdapter):
+    """Says that host tensors are on GPU 0."""
+
+    def __init__(self):
+        self.memory = Memory()
+
+    def describe(self, value, name):
+        super().describe(value, name)
+        tensor = _core.Tensor(value.data_ptr(), DTYPES.index(value.dtype), value.shape, value.stride(), 0)
+        tensor.owner = value
+        return tensor
+
+    def read(self, value, name):
+        if name == "a":  # a call begins
+            self.memory.clear()
+        value = super().read(value, name)
+        tensor = self.describe(value, name)
+        self.memory.add(value, writable=False)
+        return tensor
+
+    def write(self, value, name):
+        tensor = super().write(value, name)
+        self.memory.add(value, writable=True)
+        return tensor
+
+    def stream(self, device):
+        return 0
+
+    def empty(self, shape, strides, dtype, device):
+        tensor = super().empty(shape, strides, dtype, HOST)
+        tensor.untyped_storage().fill_(0xFF)
+        return self.memory.add(tensor, writable=True)
+
+
 def install(*, sms=4, capability=90, cache=None):
     """For the rest of this process, which must not have used a GPU, every PyTorch tensor is on the twin."""
     library()
@@ -63,41 +113,48 @@ def install(*, sms=4, capability=90, cache=None):
         EPIFUSE_TWIN_CAPABILITY=str(capability),
         EPIFUSE_TWIN_SHARED_BYTES=str(SHARED_BYTES[capability]),
     )
-
-    import torch
-
-    from epifuse import _adapters, _core
-    from epifuse._adapters.base import HOST
-    from epifuse._adapters.torch import DTYPES, TorchAdapter
-
-    memory = Memory()
-
-    class TwinAdapter(TorchAdapter):
-        def describe(self, value, name):
-            super().describe(value, name)
-            tensor = _core.Tensor(value.data_ptr(), DTYPES.index(value.dtype), value.shape, value.stride(), 0)
-            tensor.owner = value
-            return tensor
-
-        def read(self, value, name):
-            if name == "a":  # a call begins
-                memory.clear()
-            value = super().read(value, name)
-            tensor = self.describe(value, name)
-            memory.add(value, writable=False)
-            return tensor
-
-        def write(self, value, name):
-            tensor = super().write(value, name)
-            memory.add(value, writable=True)
-            return tensor
-
-        def stream(self, device):
-            return 0
-
-        def empty(self, shape, strides, dtype, device):
-            tensor = super().empty(shape, strides, dtype, HOST)
-            tensor.untyped_storage().fill_(0xFF)
-            return memory.add(tensor, writable=True)
-
+    torch.set_num_threads(1)
     _adapters.register(torch.Tensor, TwinAdapter())
+
+
+def _guarded(function, *arguments):
+    faulthandler.dump_traceback_later(600, exit=True)  # a kernel may loop forever
+    try:
+        return function(*arguments)
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+@contextlib.contextmanager
+def process(**settings):
+    """Gives `call(function, *arguments)`, which runs in a process that has the twin for its GPU.
+
+    epifuse opens its driver once, so a process that runs other tests too cannot have the twin itself.
+    """
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, context, functools.partial(install, **settings)) as pool:
+        yield lambda *call: pool.submit(_guarded, *call).result()
+
+
+@functools.cache
+def acceptance():
+    """tests/acceptance/run.py, whose name this folder's run.py may hide."""
+    sys.path.append(str(ACCEPTANCE))
+    return types.SimpleNamespace(**runpy.run_path(str(ACCEPTANCE / "run.py")))
+
+
+def configurations(case, backend=None):
+    """The labels that the planner offers for an acceptance case's first call."""
+    a, b, inputs, out = acceptance().arguments(case.call_list[0], "cpu")
+    fused = epifuse.fuse(case.source, **case.options, backend=backend or "auto")
+    return fused._program.configurations((a, b), inputs | out, "")
+
+
+def check(case, backend=None, label="", seed=0):
+    """Checks an acceptance case, in the planner's configuration or else in `label`, and counts the launches."""
+    torch.manual_seed(0)
+    library().twin_seed(seed)
+    before = library().twin_launches()
+    with unittest.mock.patch.dict(os.environ, EPIFUSE_CONFIG=label):
+        acceptance().check_program(case, "cpu", backend)
+    return library().twin_launches() - before
