@@ -57,7 +57,7 @@ template <class T> EPIFUSE_DEVICE T floor(T x) { return x; }
 template <class T> EPIFUSE_DEVICE T ceil(T x) { return x; }
 template <class T> EPIFUSE_DEVICE T round(T x) { return x; }
 template <class T> EPIFUSE_DEVICE T trunc(T x) { return x; }
-template <class T> EPIFUSE_DEVICE bool is_nan(T x) { return x != x; }
+template <class T> EPIFUSE_DEVICE bool is_nan(T x) { return kSame<T, float> && !(abs(x) <= kInfinity); }
 template <class T> EPIFUSE_DEVICE bool is_infinite(T x) { return kSame<T, float> && abs(x) == kInfinity; }
 template <class T> EPIFUSE_DEVICE bool is_finite(T x) { return !kSame<T, float> || abs(x) < kInfinity; }
 // clang-format on
