@@ -16,4 +16,9 @@ struct Buffer {
   auto operator<=>(const Buffer&) const = default;
 };
 
+struct Address {
+  Buffer buffer;
+  std::int64_t byte_offset = 0;
+};
+
 }  // namespace epifuse

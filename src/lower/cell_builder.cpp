@@ -1,0 +1,279 @@
+#include "lower/cell_builder.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "ir/convert.h"
+#include "ir/types.h"
+#include "lower/groups.h"
+
+namespace epifuse {
+namespace {
+
+/// Slices of slices can need a value at ever more elements.
+constexpr std::size_t kMostCells = std::size_t{1} << 18;
+
+Cell load(Buffer buffer, DType stored, Affine address) {
+  return {.kind = CellKind::Load,
+          .dtype = compute_type(stored),
+          .stored = stored,
+          .buffer = buffer,
+          .address = std::move(address)};
+}
+
+/// The strides, in its operand, of the dims of a Permute, an Expand or a Slice.
+Shape strides_in_operand(const Node& view, const Shape& operand) {
+  const Shape dense = contiguous_strides(operand);
+  Shape strides = dense;
+  for (std::size_t dim = 0; dim < dense.size(); ++dim) {
+    if (view.kind == NodeKind::Permute) strides[dim] = dense[view.dims[dim]];
+    if (view.kind == NodeKind::Expand && operand[dim] == 1) strides[dim] = 0;
+  }
+  if (view.kind == NodeKind::Slice) strides[view.dims[0]] *= view.step;
+  return strides;
+}
+
+}  // namespace
+
+CellBuilder::CellBuilder(const LoweringFacts& facts, Frames& frames, int frame)
+    : facts_(facts),
+      frames_(&frames),
+      frame_(frame),
+      segment_{frames[frame].digits},
+      indexer_(&frames, frame, &segment_.body.cells) {
+  for (const Digit& digit : segment_.digits) add({.kind = CellKind::Digit, .size = digit.size});
+}
+
+CellBuilder::CellBuilder(const LoweringFacts& facts, std::int64_t elements)
+    : facts_(facts), indexer_(nullptr, 0, &segment_.body.cells) {
+  add({.kind = CellKind::Digit, .size = elements});
+}
+
+CellId CellBuilder::add(Cell cell) {
+  segment_.body.cells.push_back(std::move(cell));
+  return static_cast<CellId>(segment_.body.cells.size()) - 1;
+}
+
+bool CellBuilder::is_per_group(const Affine& index) const { return index.terms.size() < segment_.digits.size(); }
+
+void CellBuilder::store(NodeId node, const Affine& index, Buffer buffer, DType dtype, const Shape& strides) {
+  CellId value = value_of(node, index);
+  const Cell& last = segment_.body.cells[value];
+  // Storing converts anyway.
+  if (last.kind == CellKind::Cast && last.stored == dtype &&
+      segment_.body.cells[last.operands[0]].dtype == last.dtype) {
+    value = last.operands[0];
+  }
+  try {
+    const Affine address = indexer_.restride(index, node_at(node).shape, strides);
+    segment_.body.stores.push_back({buffer, dtype, address, value, is_per_group(index)});
+  } catch (const Inexpressible&) {
+    throw Evict{node};
+  }
+}
+
+CellId CellBuilder::value_of(NodeId node, const Affine& index) {
+  const Element wanted{node, index};
+  try {
+    if (!built_.contains(wanted)) tasks_.push_back(begin(wanted));
+    while (!tasks_.empty()) {
+      const std::vector<Element>& operands = tasks_.back().operands;
+      const auto missing = std::ranges::find_if(operands, [&](const Element& e) { return !built_.contains(e); });
+      if (missing != operands.end()) {
+        tasks_.push_back(begin(*missing));
+        continue;
+      }
+      built_[tasks_.back().element] = finish(tasks_.back());
+      tasks_.pop_back();
+      if (built_.size() > kMostCells) {
+        facts_.problem.graph.source->fail(node_at(node).location,
+                                          "this needs too many different elements of its operands",
+                                          "combine fewer shifted slices");
+      }
+    }
+  } catch (const Inexpressible&) {
+    throw Evict{tasks_.empty() ? node : culprit()};
+  }
+  return built_.at(wanted);
+}
+
+/// The nearest node under way that joins Tile values: alone, each of them is where its own patches say.
+NodeId CellBuilder::culprit() const {
+  const auto is_tile = [&](NodeId id) { return facts_.placements[id].stage == Stage::Tile; };
+  for (auto task = tasks_.rbegin(); task != tasks_.rend(); ++task) {
+    const Node& node = node_at(task->element.first);
+    const bool joins = node.kind == NodeKind::Pointwise && std::ranges::count_if(node.operands, is_tile) > 1;
+    if (joins || node.kind == NodeKind::Reduce) return task->element.first;
+  }
+  return tasks_.front().element.first;
+}
+
+CellBuilder::Task CellBuilder::begin(const Element& element) {
+  const auto& [id, index] = element;
+  const Node& node = node_at(id);
+  Task task{element, {}, {.dtype = node.dtype, .op = node.op, .reduction = node.reduction}};
+  Cell& cell = task.recipe;
+  const bool is_own = frames_ != nullptr && facts_.placements[id].stage == Stage::Tile;
+  if (const auto stored = facts_.stored.find(id); stored != facts_.stored.end() && !is_own) {
+    cell = load(stored->second, node.dtype, index);
+    return task;
+  }
+  switch (node.kind) {
+    case NodeKind::Accum:
+      cell.kind = CellKind::Accum;
+      cell.index = tap_at(index);
+      break;
+    case NodeKind::Input: {
+      const auto& tensor = std::get<Tensor>(facts_.problem.inputs[node.index]);
+      cell =
+          load({Buffer::Kind::Input, node.index}, tensor.dtype, indexer_.restride(index, node.shape, tensor.strides));
+      break;
+    }
+    case NodeKind::Constant:
+    case NodeKind::Number:
+      cell.kind = node.kind == NodeKind::Constant ? CellKind::Constant : CellKind::Number;
+      cell.value = node.value;
+      cell.index = node.index;
+      break;
+    case NodeKind::Arange:
+      cell.kind = CellKind::Position;
+      cell.address = index;
+      break;
+    case NodeKind::Pointwise:
+    case NodeKind::Cast:
+      cell.kind = node.kind == NodeKind::Cast ? CellKind::Cast : CellKind::Pointwise;
+      cell.stored = node.target;
+      for (const NodeId operand : node.operands) task.operands.emplace_back(operand, index);
+      break;
+    case NodeKind::Reduce:
+      is_own ? begin_group(node, task) : begin_loop(node, task);
+      break;
+    case NodeKind::Cat:
+      begin_cat(node, task);
+      break;
+    default:
+      begin_view(node, task);
+  }
+  return task;
+}
+
+void CellBuilder::begin_view(const Node& node, Task& task) {
+  const Shape& operand = node_at(node.operands[0]).shape;
+  Affine index = task.element.second;
+  if (node.kind != NodeKind::Reshape) index = indexer_.restride(index, node.shape, strides_in_operand(node, operand));
+  if (node.kind == NodeKind::Slice) index.offset += node.start * contiguous_strides(operand)[node.dims[0]];
+  task.operands = {{node.operands[0], index}};
+}
+
+void CellBuilder::begin_cat(const Node& node, Task& task) {
+  const int dim = node.dims[0];
+  const AroundDim at = indexer_.around(task.element.second, node.shape, dim);
+  const std::int64_t greatest = indexer_.greatest(at.coordinate);
+  std::int64_t end = 0;
+  for (const NodeId piece : node.operands) {
+    const std::int64_t size = node_at(piece).shape[dim];
+    end += size;
+    if (size == 0 || end <= at.coordinate.offset || end - size > greatest) continue;
+    if (end <= greatest && frames_ != nullptr && facts_.placements[task.element.first].stage == Stage::Tile) {
+      if (at.coordinate.terms.back().variable >= std::ssize(segment_.digits)) throw Inexpressible{};
+      frames_->cut_at(frame_, at.coordinate, end);
+    }
+    task.operands.emplace_back(piece, at.with(indexer_.clamp(at.coordinate + (size - end), size), size));
+    task.piece_ends.push_back(at.coordinate + -end);
+  }
+}
+
+void CellBuilder::begin_group(const Node& node, Task& task) {
+  const std::vector<Group>& groups = facts_.placements[task.element.first].groups;
+  const auto group = std::ranges::find_if(groups, [&](const Group& g) {
+    return g.result == task.element.second && (*frames_)[g.frame].congruent((*frames_)[frame_]);
+  });
+  if (group == groups.end()) throw Inexpressible{};
+  if (group->digit >= 0) {
+    if (segment_.group_digit >= 0 && segment_.group_digit != group->digit) throw Evict{task.element.first};
+    segment_.group_digit = group->digit;
+    check_width();
+  }
+  task.recipe.kind = CellKind::Group;
+  task.recipe.across_group = group->digit >= 0;
+  for (const Affine& member : group->members) task.operands.emplace_back(node.operands[0], member);
+}
+
+void CellBuilder::begin_loop(const Node& node, Task& task) {
+  const auto& [id, index] = task.element;
+  const Shape& operand = node_at(node.operands[0]).shape;
+  Cell& loop = task.recipe;
+  loop.kind = CellKind::Loop;
+  loop.size = element_count(operand) / element_count(node.shape);
+  const CellId counter = add({.kind = CellKind::Digit, .size = loop.size});
+  loop.operands = {counter};
+  if (const auto partials = facts_.partials.find(id); partials != facts_.partials.end()) {
+    loop.buffer = partials->second;
+    const Affine address = index + Affine::of(counter, element_count(node.shape));
+    loop.operands.push_back(add(load(loop.buffer, accumulator_type(node.dtype), address)));
+  } else if (loop.size == 0) {
+    loop.operands.push_back(add({.dtype = node.dtype, .value = cast(Number(false), node.dtype)}));
+  } else {
+    Shape reduced(operand.size(), 1);
+    for (const int dim : node.dims) reduced[dim] = operand[dim];
+    const Shape strides = contiguous_strides(operand);
+    task.operands = {{node.operands[0], indexer_.restride(index, node.shape, strides) +
+                                            indexer_.restride(Affine::of(counter), reduced, strides)}};
+  }
+}
+
+int CellBuilder::tap_at(const Affine& index) {
+  const Frame& frame = (*frames_)[frame_];
+  const auto [row, column] = indexer_.divide(index, facts_.problem.product.n());
+  for (const Affine* part : {&row, &column}) {
+    if (!part->terms.empty() && part->terms.back().variable >= std::ssize(frame.digits)) throw Inexpressible{};
+  }
+  if (row != frame.row || uses_axis(frame, column, Axis::Row)) {
+    facts_.problem.graph.source->fail(
+        node_at(culprit()).location,
+        "this cannot run as one GEMM pass: it combines different rows of the product, which are in different tiles",
+        "return the values that it combines as separate outputs, and combine them afterwards");
+  }
+  segment_.taps.push_back(column);
+  check_width();
+  return static_cast<int>(segment_.taps.size()) - 1;
+}
+
+void CellBuilder::check_width() const {
+  if (std::ssize(segment_.taps) * narrowest_tap(segment_) > kWidestTile) throw Inexpressible{};
+}
+
+CellId CellBuilder::finish(Task& task) {
+  std::vector<CellId> operands;
+  operands.reserve(task.operands.size());
+  for (const Element& operand : task.operands) operands.push_back(built_.at(operand));
+
+  // Views and cats leave their recipes as they were.
+  CellId id = 0;
+  if (task.recipe.kind == CellKind::Constant && !operands.empty()) {
+    id = select_piece(task, operands);
+  } else {
+    task.recipe.operands.insert(task.recipe.operands.end(), operands.begin(), operands.end());
+    id = add(std::move(task.recipe));
+  }
+  std::string& name = segment_.body.cells[id].name;
+  if (name.empty()) name = node_at(task.element.first).name;
+  return id;
+}
+
+CellId CellBuilder::select_piece(const Task& task, const std::vector<CellId>& pieces) {
+  CellId value = pieces.back();
+  for (std::size_t i = pieces.size() - 1; i-- > 0;) {
+    const CellId past_end = add({.kind = CellKind::Position, .address = task.piece_ends[i]});
+    const CellId zero = add({.value = std::int64_t{0}});
+    const CellId inside =
+        add({.kind = CellKind::Pointwise, .dtype = DType::Bool, .operands = {past_end, zero}, .op = Op::Less});
+    value = add({.kind = CellKind::Pointwise,
+                 .dtype = task.recipe.dtype,
+                 .operands = {inside, pieces[i], value},
+                 .op = Op::Where});
+  }
+  return value;
+}
+
+}  // namespace epifuse

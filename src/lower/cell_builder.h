@@ -1,0 +1,78 @@
+// Follows one element of a value backwards through the graph, and writes down the cells that compute it.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "ir/problem.h"
+#include "lower/cover.h"
+#include "lower/indexer.h"
+
+namespace epifuse {
+
+/// What is known of the whole graph when bodies are built.
+struct LoweringFacts {
+  const Problem& problem;
+  std::vector<Placement> placements;
+  /// Values that are whole in a temporary, and reductions whose partials are in one.
+  std::map<NodeId, Buffer> stored;
+  std::map<NodeId, Buffer> partials;
+};
+
+class CellBuilder {
+ public:
+  /// For the threads of one frame.
+  CellBuilder(const LoweringFacts& facts, Frames& frames, int frame);
+  /// For a sweep over `elements`, which are numbered by cell 0.
+  CellBuilder(const LoweringFacts& facts, std::int64_t elements);
+  CellBuilder(const CellBuilder&) = delete;
+  CellBuilder& operator=(const CellBuilder&) = delete;
+
+  /// The cell for element `index` of `node`. Throws Restart or Evict.
+  CellId value_of(NodeId node, const Affine& index);
+  /// Stores that element to a tensor of the node's shape.
+  void store(NodeId node, const Affine& index, Buffer buffer, DType dtype, const Shape& strides);
+  /// Whether `index` lacks one of the frame's digits, which can only be its group's.
+  [[nodiscard]] bool is_per_group(const Affine& index) const;
+
+  /// A sweep uses only its body.
+  Segment& segment() { return segment_; }
+
+ private:
+  using Element = std::pair<NodeId, Affine>;
+
+  /// An element whose operands are being built. `recipe` is its cell so far.
+  struct Task {
+    Element element;
+    std::vector<Element> operands;
+    Cell recipe;
+    /// For a Cat: which piece ends where, counted from the element's coordinate.
+    std::vector<Affine> piece_ends;
+  };
+
+  Task begin(const Element& element);
+  void begin_view(const Node& node, Task& task);
+  void begin_cat(const Node& node, Task& task);
+  void begin_group(const Node& node, Task& task);
+  void begin_loop(const Node& node, Task& task);
+  int tap_at(const Affine& index);
+  CellId finish(Task& task);
+  CellId select_piece(const Task& task, const std::vector<CellId>& pieces);
+  CellId add(Cell cell);
+  void check_width() const;
+  [[nodiscard]] NodeId culprit() const;
+  [[nodiscard]] const Node& node_at(NodeId id) const { return facts_.problem.graph.nodes[id]; }
+
+  const LoweringFacts& facts_;
+  Frames* frames_ = nullptr;
+  int frame_ = 0;
+  Segment segment_;
+  Indexer indexer_;
+  std::map<Element, CellId> built_;
+  /// An explicit stack, as a graph may be thousands of nodes deep.
+  std::vector<Task> tasks_;
+};
+
+}  // namespace epifuse

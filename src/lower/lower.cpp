@@ -1,0 +1,171 @@
+#include "lower/lower.h"
+
+#include <algorithm>
+#include <deque>
+
+#include "ir/types.h"
+#include "lower/cell_builder.h"
+#include "lower/feedback.h"
+#include "lower/partials.h"
+#include "lower/passes.h"
+
+namespace epifuse {
+namespace {
+
+/// One attempt, which holds as long as the frames do.
+class Lowering {
+ public:
+  Lowering(const Problem& problem, const std::set<NodeId>& evicted, Frames& frames)
+      : graph_(problem.graph),
+        frames_(frames),
+        facts_{problem, place_nodes(problem.graph, evicted, frames)},
+        levels_(graph_.nodes.size()) {
+    for (int frame = 0; frame < frames.size(); ++frame) builders_.emplace_back(facts_, frames, frame);
+  }
+
+  Cells run() && {
+    refuse_wide_feedback(graph_, facts_.placements);
+    const std::vector<bool> is_reread = find_reread();
+    for (NodeId id = 0; id < std::ssize(graph_.nodes); ++id) prepare(id, is_reread[id]);
+    for (int index = 0; index < std::ssize(graph_.outputs); ++index) {
+      const Tensor& tensor = facts_.problem.outputs[index];
+      store(graph_.outputs[index].node, {Buffer::Kind::Output, index}, tensor.dtype, tensor.strides);
+    }
+
+    std::vector<Segment> segments;
+    for (CellBuilder& builder : builders_) segments.push_back(std::move(builder.segment()));
+    merge_related(frames_, segments);
+    cells_.passes = make_passes(facts_.problem.product, frames_, std::move(segments));
+    std::erase_if(cells_.before, [](const auto& kernel) { return kernel.empty(); });
+    std::erase_if(cells_.after, [](const auto& kernel) { return kernel.empty(); });
+    return std::move(cells_);
+  }
+
+ private:
+  [[nodiscard]] Stage stage(NodeId id) const { return facts_.placements[id].stage; }
+
+  /// Whether a node's elements are read within tiles or loops, or many times each. A reduction there is computed once,
+  /// by a sweep of its own.
+  [[nodiscard]] std::vector<bool> find_reread() const {
+    std::vector<bool> is_reread(graph_.nodes.size());
+    for (auto id = static_cast<NodeId>(graph_.nodes.size()); id-- > 0;) {
+      const Node& node = graph_.nodes[id];
+      if (is_reread[id] || stage(id) == Stage::Tile || node.kind == NodeKind::Expand || node.kind == NodeKind::Reduce) {
+        for (const NodeId operand : node.operands) is_reread[operand] = true;
+      }
+    }
+    return is_reread;
+  }
+
+  /// Puts into the workspace what the node's users will find there.
+  void prepare(NodeId id, bool is_reread) {
+    const Node& node = graph_.nodes[id];
+    for (const NodeId operand : node.operands) {
+      const bool is_swept = stage(operand) != Stage::Tile && facts_.stored.contains(operand);
+      levels_[id] = std::max(levels_[id], levels_[operand] + (is_swept ? 1 : 0));
+      if (stage(id) != Stage::Late || stage(operand) != Stage::Tile) continue;
+      if (node.kind != NodeKind::Reduce || !store_partials(id)) store_whole(operand);
+    }
+    if (node.kind == NodeKind::Reduce && stage(id) != Stage::Tile && is_reread) store_whole(id);
+  }
+
+  Buffer add_temporary(DType dtype, const Shape& shape) {
+    cells_.temporaries.push_back({dtype, element_count(shape)});
+    return {Buffer::Kind::Workspace, static_cast<int>(cells_.temporaries.size()) - 1};
+  }
+
+  void store_whole(NodeId id) {
+    if (facts_.stored.contains(id)) return;
+    const Node& node = graph_.nodes[id];
+    const Buffer buffer = add_temporary(node.dtype, node.shape);
+    store(id, buffer, node.dtype, contiguous_strides(node.shape));
+    facts_.stored[id] = buffer;
+  }
+
+  bool store_partials(NodeId id) {
+    const Node& node = graph_.nodes[id];
+    const NodeId operand = node.operands[0];
+    std::vector<ReducedPatch> patches;
+    try {
+      patches = take_apart(graph_, id, patches_of(facts_.placements[operand]), frames_);
+    } catch (const Inexpressible&) {
+      return false;
+    }
+    std::vector<Partial> partials = find_partials(facts_.problem, id, patches, frames_);
+    if (partials.empty()) return false;
+    const Buffer buffer = facts_.partials[id] = add_temporary(accumulator_type(node.dtype), node.shape);
+    for (std::size_t i = 0; i < patches.size(); ++i) {
+      CellBuilder& builder = builders_[patches[i].frame];
+      partials[i].buffer = buffer;
+      partials[i].value = builder.value_of(operand, patches[i].index);
+      partials[i].per_group = builder.is_per_group(patches[i].index);
+      builder.segment().partials.push_back(std::move(partials[i]));
+    }
+    return true;
+  }
+
+  void store(NodeId id, Buffer buffer, DType dtype, const Shape& strides) {
+    if (stage(id) == Stage::Tile) {
+      for (const Patch& patch : patches_of(facts_.placements[id])) {
+        builders_[patch.frame].store(id, patch.index, buffer, dtype, strides);
+      }
+      return;
+    }
+    const std::int64_t elements = element_count(graph_.nodes[id].shape);
+    if (elements == 0) return;
+    CellBuilder builder(facts_, elements);
+    builder.store(id, Affine::of(0), buffer, dtype, strides);
+    // No output is written before the GEMM, which may read the same memory as an input.
+    auto& kernels = stage(id) == Stage::Free && buffer.kind == Buffer::Kind::Workspace ? cells_.before : cells_.after;
+    const std::size_t level = levels_[id] + (facts_.stored.contains(id) ? 1 : 0);
+    kernels.resize(std::max(kernels.size(), level + 1));
+    kernels[level].push_back({elements, std::move(builder.segment().body)});
+  }
+
+  const Graph& graph_;
+  Frames& frames_;
+  LoweringFacts facts_;
+  /// The most sweeps that must run, one after another, before each node can be computed.
+  std::vector<std::size_t> levels_;
+  std::deque<CellBuilder> builders_;
+  Cells cells_;
+};
+
+bool reads_only_what_it_writes(const Body& body, int input, int output) {
+  return std::ranges::all_of(body.cells, [&](const Cell& cell) {
+    if (cell.kind != CellKind::Load || cell.buffer != Buffer{Buffer::Kind::Input, input}) return true;
+    return std::ranges::any_of(body.stores, [&](const Store& store) {
+      return store.buffer == Buffer{Buffer::Kind::Output, output} && store.address == cell.address && !store.per_group;
+    });
+  });
+}
+
+}  // namespace
+
+Cells lower(const Problem& problem) {
+  std::set<NodeId> evicted;
+  Frames frames(problem.product);
+  while (true) {
+    try {
+      return Lowering(problem, evicted, frames).run();
+    } catch (const Restart&) {
+      continue;
+    } catch (const Evict& eviction) {
+      const Node& node = problem.graph.nodes[eviction.node];
+      if (node.kind == NodeKind::Accum || !evicted.insert(eviction.node).second) {
+        problem.graph.source->fail(node.location, "this cuts the product into too many pieces for one GEMM pass",
+                                   "return fewer slices, and slice them further afterwards");
+      }
+      frames = Frames(problem.product);
+    }
+  }
+}
+
+bool can_run_in_place(const Cells& cells, int input, int output) {
+  const auto is_safe = [&](const auto& part) { return reads_only_what_it_writes(part.body, input, output); };
+  return std::ranges::all_of(cells.passes,
+                             [&](const Pass& pass) { return std::ranges::all_of(pass.segments, is_safe); }) &&
+         std::ranges::all_of(cells.after, [&](const auto& kernel) { return std::ranges::all_of(kernel, is_safe); });
+}
+
+}  // namespace epifuse

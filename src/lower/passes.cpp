@@ -1,0 +1,129 @@
+#include "lower/passes.h"
+
+#include <algorithm>
+#include <numeric>
+#include <set>
+
+#include "ir/types.h"
+#include "lower/indexer.h"
+
+namespace epifuse {
+namespace {
+
+/// Each tap may cost a tensor map among the kernel's parameters.
+constexpr std::size_t kMostTapsInKernel = 64;
+/// Rows within a batch are counted in 32 bits.
+constexpr std::int64_t kMostTiledRows = (std::int64_t{1} << 31) - 1;
+/// No tile, and no pair of tiles that is worth having, is taller.
+constexpr std::int64_t kTallestTile = 256;
+
+/// Where a frame's row starts in A, and where its batch starts in B.
+std::pair<Affine, Affine> operand_addresses(const Product& product, const Frame& frame) {
+  std::vector<Cell> digits;
+  digits.reserve(frame.digits.size());
+  for (const Digit& digit : frame.digits) digits.push_back({.kind = CellKind::Digit, .size = digit.size});
+  const Shape rows(product.a.shape.begin(), product.a.shape.end() - 1);
+  Shape b_strides = product.b.strides;
+  b_strides[rows.size() - 1] = 0;
+  // No digit spans dims that an operand walks unevenly, so these add no cell.
+  Indexer indexer(nullptr, 0, &digits);
+  return {indexer.restride(frame.row, rows, product.a.strides), indexer.restride(frame.row, rows, b_strides)};
+}
+
+bool interleave(const Affine& first, const Affine& second) {
+  return first.terms == second.terms && !first.terms.empty() &&
+         std::abs(first.offset - second.offset) < first.terms.back().step;
+}
+
+bool are_related(const Segment& first, const Segment& second) {
+  if (first.group_digit >= 0 && second.group_digit >= 0 && first.group_digit != second.group_digit) return false;
+  std::set<Affine> taps(first.taps.begin(), first.taps.end());
+  taps.insert(second.taps.begin(), second.taps.end());
+  if (std::ssize(taps) * std::max(narrowest_tap(first), narrowest_tap(second)) > kWidestTile) return false;
+  return std::ranges::any_of(first.taps, [&](const Affine& one) {
+    return std::ranges::any_of(second.taps,
+                               [&](const Affine& other) { return one == other || interleave(one, other); });
+  });
+}
+
+void sort_taps(Segment& segment) {
+  const std::vector<Affine> unsorted = segment.taps;
+  std::ranges::sort(segment.taps);
+  for (Cell& cell : segment.body.cells) {
+    if (cell.kind != CellKind::Accum) continue;
+    cell.index = static_cast<int>(std::ranges::find(segment.taps, unsorted[cell.index]) - segment.taps.begin());
+  }
+}
+
+/// A warp that reduces its rows must hold no two that go to different results.
+int first_digit_reduced_with_rows(const Segment& segment, int row_digits) {
+  int first = 0;
+  for (const Partial& partial : segment.partials) {
+    for (int digit = 0; partial.over_rows && digit < row_digits; ++digit) {
+      if (partial.result.uses(digit)) first = std::max(first, digit + 1);
+    }
+  }
+  return first;
+}
+
+}  // namespace
+
+int first_tileable_digit(const Product& product, const Frame& frame) {
+  const auto [a, b] = operand_addresses(product, frame);
+  const int last = frame.row_digits() - 1;
+  int first = last + 1;
+  for (std::int64_t rows = 1; first > 0; --first) {
+    // Once tiles come out even, batches cost nothing, and what is per batch is constant in a tile.
+    if (rows % kTallestTile == 0) break;
+    if (b.uses(first - 1) || a.step_of(first - 1) != a.step_of(last) * rows) break;
+    rows *= frame.digits[first - 1].size;
+    if (rows > kMostTiledRows) break;
+  }
+  return first;
+}
+
+void merge_related(Frames& frames, const std::vector<Segment>& segments) {
+  try {
+    for (int first = 0; first < frames.size(); ++first) {
+      for (int second = first + 1; second < frames.size(); ++second) {
+        if (frames[first].congruent(frames[second]) && are_related(segments[first], segments[second])) {
+          frames.merge(first, second);
+        }
+      }
+    }
+  } catch (const Inexpressible&) {  // NOLINT(bugprone-empty-catch): apart they are slower, but as right
+  }
+}
+
+std::vector<Pass> make_passes(const Product& product, const Frames& frames, std::vector<Segment> segments) {
+  std::vector<int> first_tiled(frames.size());
+  for (int frame = 0; frame < frames.size(); ++frame) {
+    first_tiled[frame] = first_tileable_digit(product, frames[frame]);
+    for (int other = 0; other < frames.size(); ++other) {
+      if (!frames[other].has_rows_of(frames[frame])) continue;
+      const int needed = first_digit_reduced_with_rows(segments[other], frames[frame].row_digits());
+      first_tiled[frame] = std::max(first_tiled[frame], needed);
+    }
+  }
+
+  std::vector<Pass> passes;
+  std::vector<std::pair<int, std::size_t>> frame_and_taps;  // of each pass
+  for (int frame = 0; frame < frames.size(); ++frame) {
+    Segment& segment = segments[frame];
+    if (segment.taps.empty()) continue;
+    sort_taps(segment);
+    auto home = std::ranges::find_if(frame_and_taps, [&](const auto& pass) {
+      return frames[pass.first].has_rows_of(frames[frame]) && pass.second + segment.taps.size() <= kMostTapsInKernel;
+    });
+    if (home == frame_and_taps.end()) {
+      const auto [a, b] = operand_addresses(product, frames[frame]);
+      passes.push_back({{}, first_tiled[frame], frames[frame].row_digits(), a, b});
+      home = frame_and_taps.insert(home, {frame, 0});
+    }
+    home->second += segment.taps.size();
+    passes[home - frame_and_taps.begin()].segments.push_back(std::move(segment));
+  }
+  return passes;
+}
+
+}  // namespace epifuse
