@@ -1,0 +1,65 @@
+// How digits are laid along the sides of tiles, and when a rectangle of a tile is a rectangle in memory.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "ir/problem.h"
+#include "lower/cells.h"
+
+namespace epifuse {
+
+/// Position p along the side has outer number p / pitch and inner number p % pitch, which are then read as digits.
+/// For rows the outer number is the batch, and each batch starts a new tile.
+struct AxisLayout {
+  std::vector<int> outer;
+  std::vector<int> inner;
+  std::int64_t outer_count = 1;
+  std::int64_t inner_count = 1;
+  /// `inner_count` rounded up to whole fragments. 0 for rows, and for columns that are all inner and have no group.
+  std::int64_t pitch = 0;
+
+  [[nodiscard]] std::int64_t length() const { return pitch == 0 ? inner_count : outer_count * pitch; }
+};
+
+AxisLayout row_layout(const Pass& pass);
+AxisLayout column_layout(const Segment& segment);
+
+/// The innermost digits of an axis, as far as an address walks them evenly.
+struct Run {
+  std::int64_t stride = 0;
+  std::int64_t count = 1;
+  /// The place in the run.
+  Affine position;
+  /// A box stays inside one run if its side divides this. 0 allows any side.
+  std::int64_t granule = 0;
+};
+
+Run find_run(const std::vector<Digit>& digits, const AxisLayout& axis, const Affine& address);
+
+/// Memory as three dims, of which the first is contiguous. Whatever digits are in neither run make up the third, which
+/// counts in units of their strides' greatest common divisor.
+struct BoxView {
+  Buffer buffer;
+  DType dtype = DType::Float32;
+  std::int64_t offset = 0;
+  Run inner;
+  Run lines;
+  Affine outer;
+  std::int64_t outer_stride = 0;
+  std::int64_t outer_count = 1;
+};
+
+/// `address` has only digits for variables.
+BoxView make_view(const std::vector<Digit>& digits, Buffer buffer, DType dtype, const Affine& address, const Run& inner,
+                  const Run& lines);
+
+/// The most bytes, up to 16, that the start of every line is a multiple of.
+int line_alignment(const Problem& problem, const BoxView& view);
+bool is_tma_addressable(const Problem& problem, const BoxView& view);
+
+/// A run whose cells are `lanes` elements apart, as a run of all those elements.
+Run with_lanes(Run run, int lanes);
+
+}  // namespace epifuse

@@ -1,0 +1,141 @@
+#include "plan/plan.h"
+
+#include <algorithm>
+#include <bit>
+#include <limits>
+
+#include "epifuse/error.h"
+#include "ir/types.h"
+
+namespace epifuse {
+namespace {
+
+constexpr int kWorkspaceAlignment = 256;
+constexpr int kMostSlots = 6;
+constexpr int kTeamThreads = 32 * kTeamWarps;
+
+SharedLayout lay_out_shared(const Survey& survey, const Config& config, const std::vector<Staging>& segments) {
+  SharedLayout shared;
+  bool fetches = false;
+  for (const Staging& staging : segments) {
+    shared.slot_bytes = std::max(shared.slot_bytes, staging.slot_bytes);
+    shared.vector_bytes = std::max(shared.vector_bytes, staging.vector_bytes);
+    fetches = fetches || staging.fetched_bytes > 0;
+  }
+  const int ring = config.stages * config.stage_bytes();
+  if (survey.is_hopper() && shared.slot_bytes > 0) {
+    const int room = staging_bytes(survey, config) - config.teams * shared.vector_bytes;
+    shared.slots = std::min(room / config.warps() / shared.slot_bytes, fetches ? kMostSlots : 4);
+  }
+  shared.slots_at = survey.is_hopper() ? ring : 0;
+  shared.vectors_at = shared.slots_at + config.warps() * shared.slots * shared.slot_bytes;
+  // The rows that wgmma reads past a short A must lie inside the block's memory.
+  const int read_past_ring = std::max(0, config.rows() * kStepBytes - config.stage_bytes());
+  shared.ring_barriers_at = std::max(ring + read_past_ring, shared.vectors_at + config.teams * shared.vector_bytes);
+  shared.slot_barriers_at = shared.ring_barriers_at + 16 * config.stages;
+  shared.verdicts_at = shared.slot_barriers_at + 8 * config.warps() * shared.slots;
+  shared.bytes = shared.verdicts_at + 4 * config.teams;
+  return shared;
+}
+
+Address take_workspace(Plan& plan, std::int64_t bytes) {
+  const Address address{{Buffer::Kind::Workspace}, plan.workspace_bytes};
+  plan.workspace_bytes += round_up(bytes, kWorkspaceAlignment);
+  return address;
+}
+
+GemmPlan plan_gemm(Plan& plan, const PassSurvey& pass) {
+  const Survey& survey = *plan.survey;
+  const Config& config = plan.config;
+  GemmPlan gemm{&pass, make_schedule(survey, pass, config), plan_staging(survey, pass, config)};
+  if (gemm.schedule.items > std::numeric_limits<std::int32_t>::max()) {
+    throw OperandError("the product has more than 2^31 tiles: split its batches over several calls");
+  }
+  gemm.a_boxes =
+      cut_boxes(pass.a, pass.a.lines[0], config.loaded_rows, survey.is_hopper(), config.sharing == Sharing::A);
+  for (std::size_t i = 0; i < gemm.segments.size(); ++i) {
+    gemm.b_boxes.push_back(cut_boxes(pass.b, pass.b.lines[i], gemm.segments[i].tap_width, survey.is_hopper(),
+                                     config.sharing == Sharing::B));
+  }
+  gemm.shared = lay_out_shared(survey, config, gemm.segments);
+  // Registers are handed over by whole warpgroups. A lone team needs no more, so its producer is one warp.
+  const int producer_threads = config.teams > 1 ? kTeamThreads : 32;
+  gemm.threads = config.teams * kTeamThreads + (survey.is_hopper() ? producer_threads : 0);
+  const bool is_tight = config.slabs * config.columns / 2 >= 160 || survey.main_loop == MainLoop::PromotedWgmma;
+  gemm.producer_registers = is_tight ? 24 : 40;
+  gemm.consumer_registers = is_tight ? 240 : 232;
+  gemm.blocks = static_cast<int>(std::min(gemm.schedule.items, gemm.schedule.workers)) * config.cluster();
+  const std::int64_t parts = (gemm.schedule.items - gemm.schedule.whole_items) * config.cluster();
+  gemm.part_sums = take_workspace(plan, parts * config.rows() * config.columns * 4);
+  gemm.part_counters = take_workspace(plan, parts / config.parts * config.teams_in_tile() * 8);
+  return gemm;
+}
+
+/// Gives each share of each reduction its range of slots.
+void number_slots(Plan& plan, const GemmPlan& gemm, std::map<std::pair<int, int>, std::int64_t>& firsts) {
+  const Pass& pass = *gemm.pass->pass;
+  for (std::size_t i = 0; i < pass.segments.size(); ++i) {
+    const Segment& segment = pass.segments[i];
+    for (const Partial& partial : segment.partials) {
+      SlotNumbering numbering;
+      std::int64_t count =
+          partial.over_columns ? gemm.schedule.segment_starts[i + 1] - gemm.schedule.segment_starts[i] : 1;
+      numbering.row_step = count;
+      if (partial.over_rows) count *= gemm.schedule.row_tiles * plan.config.teams_in_tile() * kTeamWarps;
+      for (const int digit : partial.reduced_digits) {
+        const bool is_column = segment.digits[digit].axis == Axis::Column;
+        if (is_column ? partial.over_columns : partial.over_rows && digit >= pass.first_tiled) continue;
+        numbering.digits = numbering.digits + Affine::of(digit, count);
+        count *= segment.digits[digit].size;
+      }
+      std::int64_t& total = plan.slot_counts[partial.buffer.index];
+      const auto [first, is_new] = firsts.try_emplace({partial.buffer.index, partial.share}, total);
+      if (is_new) total += count;
+      numbering.first = first->second;
+      plan.numberings[&partial] = numbering;
+    }
+  }
+}
+
+}  // namespace
+
+Address Plan::locate(Buffer buffer, DType dtype, std::int64_t offset) const {
+  if (buffer.kind != Buffer::Kind::Workspace) return {buffer, offset * bytes_of(dtype)};
+  return {{Buffer::Kind::Workspace}, workspace_offsets[buffer.index] + offset * bytes_of(dtype)};
+}
+
+Plan make_plan(const Survey& survey, const Config& config) {
+  Plan plan{&survey, config};
+  plan.slot_counts.resize(survey.temporaries.size());
+  std::map<std::pair<int, int>, std::int64_t> firsts;
+  for (const PassSurvey& pass : survey.passes) {
+    plan.gemms.push_back(plan_gemm(plan, pass));
+    number_slots(plan, plan.gemms.back(), firsts);
+  }
+  for (std::size_t i = 0; i < survey.temporaries.size(); ++i) {
+    const Temporary& temporary = survey.temporaries[i];
+    plan.slot_counts[i] = std::max<std::int64_t>(plan.slot_counts[i], 1);
+    const std::int64_t bytes = plan.slot_counts[i] * temporary.elements * bytes_of(temporary.dtype);
+    plan.workspace_offsets.push_back(take_workspace(plan, bytes).byte_offset);
+  }
+  return plan;
+}
+
+std::int64_t loop_count(const Plan& plan, const Cell& loop) {
+  return loop.buffer.kind == Buffer::Kind::Workspace ? plan.slot_counts[loop.buffer.index] : loop.size;
+}
+
+int sweep_helpers(const Plan& plan, const Sweep& sweep) {
+  constexpr std::int64_t kAddendsForAThread = 8;
+  std::int64_t longest = 1;
+  for (const Cell& cell : sweep.body.cells) {
+    if (cell.kind == CellKind::Loop) longest = std::max(longest, loop_count(plan, cell));
+  }
+  // A block's elements should fill a 32-byte sector, and more threads than the GPU holds gain nothing.
+  const std::int64_t resident_threads = std::int64_t{2048} * plan.survey->gpu.multiprocessors;
+  const std::int64_t wanted = std::min({longest / kAddendsForAThread, 256 / std::min<std::int64_t>(sweep.elements, 8),
+                                        resident_threads / sweep.elements});
+  return static_cast<int>(std::bit_floor(static_cast<std::uint64_t>(std::max<std::int64_t>(wanted, 1))));
+}
+
+}  // namespace epifuse

@@ -1,0 +1,76 @@
+// Every size and offset of a call's kernels, computed once for both the printer and the launcher.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <vector>
+
+#include "plan/schedule.h"
+#include "plan/staging.h"
+
+namespace epifuse {
+
+/// In bytes, from the start of a block's shared memory, where the ring is.
+struct SharedLayout {
+  /// Each warp has `slots` slots.
+  int slots_at = 0;
+  int slots = 1;
+  int slot_bytes = 0;
+  /// Each team has `vector_bytes`.
+  int vectors_at = 0;
+  int vector_bytes = 0;
+  int ring_barriers_at = 0;
+  int slot_barriers_at = 0;
+  /// Where a team learns whether it finishes a split tile.
+  int verdicts_at = 0;
+  int bytes = 0;
+};
+
+struct GemmPlan {
+  const PassSurvey* pass = nullptr;
+  Schedule schedule;
+  std::vector<Staging> segments;
+  BoxCut a_boxes;
+  /// For each segment.
+  std::vector<BoxCut> b_boxes;
+  SharedLayout shared;
+  int threads = 0;
+  int blocks = 0;
+  /// For each thread, once the producer has handed over what it does not need.
+  int producer_registers = 0;
+  int consumer_registers = 0;
+  /// For split K, in the workspace.
+  Address part_sums;
+  Address part_counters;
+};
+
+/// A partial's slot is `first` + `digits` + `row_step` for each warp's rows above + 1 for each tile to the left.
+struct SlotNumbering {
+  std::int64_t first = 0;
+  Affine digits;
+  std::int64_t row_step = 0;
+};
+
+/// It points into the Survey that it was made from.
+struct Plan {
+  const Survey* survey = nullptr;
+  Config config;
+  std::vector<GemmPlan> gemms;
+  std::map<const Partial*, SlotNumbering> numberings;
+  /// For each temporary. One that holds no partials has one slot.
+  std::vector<std::int64_t> slot_counts;
+  std::vector<std::int64_t> workspace_offsets;
+  std::int64_t workspace_bytes = 0;
+
+  /// Element `offset` of a buffer, as the launcher can find it.
+  [[nodiscard]] Address locate(Buffer buffer, DType dtype, std::int64_t offset) const;
+};
+
+Plan make_plan(const Survey& survey, const Config& config);
+
+/// The threads that share each of a sweep's elements.
+int sweep_helpers(const Plan& plan, const Sweep& sweep);
+/// How far a Loop cell counts.
+std::int64_t loop_count(const Plan& plan, const Cell& loop);
+
+}  // namespace epifuse

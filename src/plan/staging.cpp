@@ -1,0 +1,113 @@
+#include "plan/staging.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "ir/types.h"
+
+namespace epifuse {
+namespace {
+
+constexpr int kWidestChunk = 64;
+/// Past this an epilogue outgrows the instruction cache, and takes seconds to compile.
+constexpr int kMostInstructions = 5000;
+/// Tensor maps are kernel parameters, and those are limited to 32 KiB.
+constexpr std::size_t kMostBoxesInKernel = 96;
+
+int box_bytes(const Transfer& transfer, int chunk_columns) {
+  return kFragmentSide * chunk_columns * transfer.cell_bytes();
+}
+
+/// A store may take the place of a load if each thread overwrites just the elements that it has read.
+bool can_overwrite(const Transfer& store, const Transfer& load) {
+  return store.is_store && !load.is_store && store.view.dtype == load.view.dtype &&
+         store.lanes.size() == load.lanes.size() && store.is_transposed == load.is_transposed;
+}
+
+void place_boxes(std::vector<const Transfer*> transfers, Staging& staging) {
+  // Sizes are powers of two, so in this order each box is aligned for its swizzle.
+  std::ranges::stable_sort(transfers, std::greater<>(), &Transfer::cell_bytes);
+  staging.boxes.clear();
+  staging.slot_bytes = staging.fetched_bytes = 0;
+  std::vector<PlacedBox> unclaimed;
+  for (const Transfer* transfer : transfers) {
+    const int bytes = box_bytes(*transfer, staging.chunk_columns);
+    const auto load =
+        std::ranges::find_if(unclaimed, [&](const PlacedBox& box) { return can_overwrite(*transfer, *box.transfer); });
+    if (load != unclaimed.end()) {
+      staging.boxes.push_back({transfer, load->offset});
+      unclaimed.erase(load);
+      continue;
+    }
+    staging.boxes.push_back({transfer, staging.slot_bytes});
+    staging.slot_bytes += bytes;
+    if (transfer->is_store) continue;
+    staging.fetched_bytes += bytes;
+    unclaimed.push_back(staging.boxes.back());
+  }
+  staging.slot_bytes = static_cast<int>(round_up(staging.slot_bytes, 1024));
+}
+
+void place_vectors(const Segment& segment, const Traffic& traffic, int room, Staging& staging) {
+  for (const CellId cell : traffic.vectors) {
+    const int bytes = staging.tap_width * bytes_of(segment.body.cells[cell].dtype);
+    if (staging.vector_bytes + bytes > room) break;
+    staging.vectors.push_back({cell, staging.vector_bytes});
+    staging.vector_bytes += bytes;
+  }
+}
+
+/// The widest chunk that neither crosses a run of any box nor, if rolled, makes too much code.
+int widest_chunk(const AxisLayout& columns, const Traffic& traffic, const Config& config, const Staging& staging) {
+  std::int64_t width = std::gcd(std::gcd(kWidestChunk, staging.tap_width), columns.pitch);
+  for (const Transfer& transfer : traffic.transfers) {
+    if (transfer.by_tma) width = std::gcd(width, transfer.column_run().granule / std::ssize(transfer.lanes));
+  }
+  while (width > kFragmentSide && traffic.cost * config.slabs * width / 2 > kMostInstructions) width /= 2;
+  return static_cast<int>(width);
+}
+
+/// Narrows the chunks until two slots fit into `room`, or else one. What still does not fit is not staged.
+void fit_boxes(const Traffic& traffic, std::size_t most_boxes, int room, int wanted_slots, Staging& staging) {
+  std::vector<const Transfer*> transfers;
+  for (const Transfer& transfer : traffic.transfers) transfers.push_back(&transfer);
+  while (true) {
+    place_boxes(transfers, staging);
+    if (staging.slot_bytes * wanted_slots > room && staging.chunk_columns > kFragmentSide) {
+      staging.chunk_columns /= 2;
+    } else if (staging.slot_bytes > room || transfers.size() > most_boxes) {
+      transfers.erase(transfers.begin());
+    } else {
+      return;
+    }
+  }
+}
+
+}  // namespace
+
+std::vector<Staging> plan_staging(const Survey& survey, const PassSurvey& pass, const Config& config) {
+  const std::vector<Segment>& segments = pass.pass->segments;
+  const int room = staging_bytes(survey, config);
+  std::vector<Staging> plans(segments.size());
+  int instructions = 0;
+  int vector_bytes = 0;
+  for (std::size_t i = 0; i < segments.size(); ++i) {
+    plans[i].tap_width = tap_width(pass, i, config.columns);
+    place_vectors(segments[i], pass.traffic[i], room / 2 / config.teams, plans[i]);
+    vector_bytes = std::max(vector_bytes, plans[i].vector_bytes);
+    instructions += pass.traffic[i].cost * config.slabs * plans[i].tap_width / 2;
+  }
+  for (std::size_t i = 0; i < segments.size(); ++i) {
+    Staging& staging = plans[i];
+    const Traffic& traffic = pass.traffic[i];
+    staging.chunk_columns = widest_chunk(pass.columns[i], traffic, config, staging);
+    fit_boxes(traffic, kMostBoxesInKernel / segments.size(), (room - config.teams * vector_bytes) / config.warps(),
+              survey.is_hopper() ? 2 : 1, staging);
+    staging.span_columns = segments[i].group_digit >= 0 ? narrowest_tap(segments[i]) : staging.chunk_columns;
+    staging.rolls_spans = instructions > kMostInstructions && staging.span_columns < staging.tap_width;
+    staging.rolls_cells = traffic.cost * config.slabs * staging.span_columns / 2 > 2 * kMostInstructions;
+  }
+  return plans;
+}
+
+}  // namespace epifuse

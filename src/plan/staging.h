@@ -1,0 +1,42 @@
+// Fits one segment's epilogue into the shared memory that the ring leaves.
+#pragma once
+
+#include <vector>
+
+#include "plan/configs.h"
+
+namespace epifuse {
+
+struct PlacedBox {
+  const Transfer* transfer = nullptr;
+  /// In its slot.
+  int offset = 0;
+};
+
+struct PlacedVector {
+  CellId cell = 0;
+  /// Among its team's vectors.
+  int offset = 0;
+};
+
+struct Staging {
+  int tap_width = 0;
+  /// The columns that pass through a slot together, and those that one round of the epilogue covers: a group or a
+  /// chunk.
+  int chunk_columns = 0;
+  int span_columns = 0;
+  std::vector<PlacedBox> boxes;
+  int slot_bytes = 0;
+  /// What TMA delivers to a slot for one chunk.
+  int fetched_bytes = 0;
+  std::vector<PlacedVector> vectors;
+  int vector_bytes = 0;
+  /// Whether the loops over spans, and over a fragment's cells, stay loops, to keep the code small.
+  bool rolls_spans = false;
+  bool rolls_cells = false;
+};
+
+/// One for each of the pass's segments.
+std::vector<Staging> plan_staging(const Survey& survey, const PassSurvey& pass, const Config& config);
+
+}  // namespace epifuse

@@ -1,0 +1,55 @@
+// All that planning knows of a problem before a tile is chosen.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "epifuse/program.h"
+#include "plan/gpu.h"
+#include "plan/operands.h"
+#include "plan/traffic.h"
+
+namespace epifuse {
+
+/// One step of a main loop covers this much of K.
+constexpr int kStepBytes = 128;
+
+enum class MainLoop : std::uint8_t {
+  Wgmma,
+  /// Adds each step's fp8 sums in float32.
+  PromotedWgmma,
+  /// mma.sync, or for true float32 plain FMA.
+  Portable,
+};
+
+struct PassSurvey {
+  const Pass* pass = nullptr;
+  AxisLayout rows;
+  OperandPlan a;
+  OperandPlan b;
+  /// For each segment.
+  std::vector<AxisLayout> columns;
+  std::vector<Traffic> traffic;
+};
+
+/// It points into the Problem and the Cells that it was made from.
+struct Survey {
+  const Problem* problem = nullptr;
+  const Cells* cells = nullptr;
+  GpuFacts gpu;
+  /// Those that may be used.
+  int multiprocessors = 0;
+  MainLoop main_loop = MainLoop::Wgmma;
+  bool is_tf32 = false;
+  std::int64_t steps = 0;
+  std::vector<PassSurvey> passes;
+  /// The Cells' own, and then the repacked operands.
+  std::vector<Temporary> temporaries;
+
+  [[nodiscard]] bool is_hopper() const { return main_loop != MainLoop::Portable; }
+};
+
+/// Throws a DeviceError if the options ask for a back end that the GPU lacks.
+Survey make_survey(const Problem& problem, const Cells& cells, const GpuFacts& gpu, const Options& options);
+
+}  // namespace epifuse
