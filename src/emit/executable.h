@@ -12,11 +12,6 @@
 
 namespace epifuse {
 
-struct Address {
-  Buffer buffer;
-  std::int64_t byte_offset = 0;
-};
-
 /// A tiled tensor map of rank 3, innermost dim first, whose box is one deep. Loads out of bounds give zeros.
 struct TensorMapSpec {
   Address base;

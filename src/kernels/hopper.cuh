@@ -84,7 +84,7 @@ EPIFUSE_DEVICE void produce(const typename Kernel::Params& p) {
     const Tile tile = locate_tile<Kernel>(p, item, rank);
     const OperandLoader<typename Kernel::Rows, Kernel::kAIsKMajor, kPaired && !Kernel::kSharesB> a(p, tile, rank);
     Kernel::with_segment(p, tile, [&]<class Segment>(Segment) {
-      const OperandLoader<Segment, Kernel::kBIsKMajor, kPaired && Kernel::kSharesB> b(p, tile, rank);
+      const OperandLoader<Segment, Kernel::kBIsKMajor, Kernel::kSharesB> b(p, tile, rank);
       if (item < gridDim.x / Kernel::kCluster) wait_for_previous_kernel();
 #pragma unroll 1
       for (u32 step = tile.first_step; step < tile.first_step + tile.steps; ++step, ring.advance()) {
@@ -179,28 +179,30 @@ struct MainLoop {
   /// other multiplies.
   template <class NearEnd>
   EPIFUSE_DEVICE void run_promoted(Sums<Kernel>& sums, u32 steps, NearEnd near_end) {
-    constexpr int kCount = Kernel::kTileColumns / 2;
+    constexpr int kCount = Kernel::kWgmmaColumns / 2;
+    constexpr int kPieces = Kernel::kTileColumns / Kernel::kWgmmaColumns;
     const u32 cue = steps - smaller(steps, kLeadSteps);
 #pragma unroll
-    for (int i = 0; i < Kernel::kSlabs * kCount; ++i) sums[i / kCount][i % kCount] = 0;
+    for (int i = 0; i < Kernel::kSlabs * kPieces * kCount; ++i)
+      sums[i / (kPieces * kCount)][i % (kPieces * kCount)] = 0;
 #pragma unroll 1
     for (u32 step = 0; step < steps; ++step, ring.advance()) {
       const u64 a = this->a();
-      const u64 b = matrix_descriptor(ring.b());
       barrier_wait(ring.full(ring.stage), ring.phase);
 #pragma unroll
-      for (int slab = 0; slab < Kernel::kSlabs; ++slab) {
+      for (int part = 0; part < Kernel::kSlabs * kPieces; ++part) {
+        const int slab = part / kPieces;
+        const u64 b = matrix_descriptor(ring.b() + part % kPieces * Kernel::kWgmmaColumns * kStepBytes);
         float fresh[kCount];
-        pin_registers(fresh);
         wgmma_fence();
 #pragma unroll
         for (int quarter = 0; quarter < 4; ++quarter) multiply_quarter<Kernel>(fresh, a, b, slab, quarter, quarter > 0);
         wgmma_commit();
         wgmma_wait<0>();
         pin_registers(fresh);
-        if (slab == Kernel::kSlabs - 1) ring.release(ring.stage, place.lane);
+        if (part == Kernel::kSlabs * kPieces - 1) ring.release(ring.stage, place.lane);
 #pragma unroll
-        for (int i = 0; i < kCount; ++i) sums[slab][i] += fresh[i];
+        for (int i = 0; i < kCount; ++i) sums[slab][part % kPieces * kCount + i] += fresh[i];
         pin_registers(sums[slab]);
       }
       if (step == cue) near_end();
@@ -250,7 +252,6 @@ EPIFUSE_DEVICE void run_gemm(const typename Kernel::Params& p) {
     barrier_init(Ring<Kernel>::empty(place.lane), (Kernel::kPingPong ? 4 : kConsumerWarps) * Kernel::kCluster);
   }
   if (place.warp < kConsumerWarps) Slots<Kernel>{.place = place}.init();
-  if (place.warp == kConsumerWarps && place.lane == 0) Kernel::prefetch_maps(p);
   fence_barrier_init();
   if constexpr (Kernel::kCluster > 1) {
     sync_cluster();

@@ -7,7 +7,7 @@
 
 namespace epifuse::device {
 
-/// What Sum, Max and Min share. T has 4 or 8 bytes, so that it can be shuffled.
+/// What SumOf, MaxOf and MinOf share. T has 4 or 8 bytes, so that it can be shuffled.
 template <class Self, class T>
 struct Fold {
   T value = Self::identity();
@@ -31,19 +31,19 @@ EPIFUSE_DEVICE T highest() {
 }
 
 template <class T>
-struct Sum : Fold<Sum<T>, T> {
+struct SumOf : Fold<SumOf<T>, T> {
   EPIFUSE_DEVICE static T identity() { return 0; }
   EPIFUSE_DEVICE static T combine(T a, T b) { return device::add(a, b); }
 };
 
 template <class T>
-struct Max : Fold<Max<T>, T> {
+struct MaxOf : Fold<MaxOf<T>, T> {
   EPIFUSE_DEVICE static T identity() { return -highest<T>() - 1; }
   EPIFUSE_DEVICE static T combine(T a, T b) { return maximum(a, b); }
 };
 
 template <class T>
-struct Min : Fold<Min<T>, T> {
+struct MinOf : Fold<MinOf<T>, T> {
   EPIFUSE_DEVICE static T identity() { return highest<T>(); }
   EPIFUSE_DEVICE static T combine(T a, T b) { return minimum(a, b); }
 };
@@ -75,6 +75,13 @@ struct LogSumExp {
   }
   EPIFUSE_DEVICE float result() const { return log(sum) + shift(greatest); }
 };
+
+template <class Reducer, class... Values>
+EPIFUSE_DEVICE auto reduce_all(Values... values) {
+  Reducer reducer;
+  reducer.add(values...);
+  return reducer.result();
+}
 
 /// Adds a fragment to the reducers of a thread's two rows.
 template <class Reducer, class T>

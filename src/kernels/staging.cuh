@@ -17,6 +17,14 @@ struct Delivery {
   u32 barrier;
 };
 
+template <class T>
+struct Destination {
+  bool exists;
+  T* address;
+};
+template <class T>
+Destination(bool, T*) -> Destination<T>;
+
 /// 16 rows and `kColumns` columns of cells, at `kOffset` in a slot. A cell has `kLanes` neighbouring elements.
 /// Its lines are the rows, or if `kTransposed` the columns, in TMA's swizzle, and cut into panels at 128 bytes.
 template <class Kernel, class T, int kColumns, int kLanes, bool kTransposed, int kOffset>
@@ -114,7 +122,7 @@ struct Box {
     }
   }
 
-  /// Stores the box by coalesced writes of `kRun` elements. `locate(row, column)` is a cell's address, or null.
+  /// Stores the box by coalesced writes of `kRun` elements. `locate(row, column)` is a cell's Destination.
   template <int kRun, class Locate>
   EPIFUSE_DEVICE static void copy_out(u32 slot, int lane, Locate locate) {
     constexpr int kRuns = kLineElements / kRun;
@@ -127,9 +135,8 @@ struct Box {
         const int element = (run + lane % kLineLanes) * kRun;
         if (kLines * kLineLanes < 32 && line >= kLines) break;
         const auto elements = load_shared<Packed<T, kRun>>(address(slot, line, element));
-        if (T* const cell = kTransposed ? locate(element, line) : locate(line, element / kLanes)) {
-          *reinterpret_cast<Packed<T, kRun>*>(cell + element % kLanes) = elements;
-        }
+        const Destination<T> cell = kTransposed ? locate(element, line) : locate(line, element / kLanes);
+        if (cell.exists) *reinterpret_cast<Packed<T, kRun>*>(cell.address + element % kLanes) = elements;
       }
     }
   }

@@ -1,0 +1,41 @@
+// The parts of an epilogue that move full-size tensors through a warp's slots.
+#pragma once
+
+#include <set>
+#include <string>
+
+#include "emit/geometry_printer.h"
+
+namespace epifuse {
+
+/// The code expects `top` and `left`, the chunk's place in the tile, `step`, the fragment's in the chunk, and `i`, the
+/// cell's in the fragment.
+class BoxPrinter {
+ public:
+  explicit BoxPrinter(SegmentScope& scope) : scope_(scope), staging_(scope.staging()) {}
+
+  /// Before the main loop. Returns the function that starts the tile's loads.
+  std::string declare(Code& code);
+
+  void begin_chunk(Code& code) const;
+  /// Reads the inputs' fragments, adding their cells to `given`, and declares the outputs'.
+  void begin_fragment(Code& code, Given& given) const;
+  /// Where a cell puts its value for a store, or nothing if that store is not staged.
+  [[nodiscard]] std::string destination(int store) const;
+  void end_fragment(Code& code) const;
+  void end_chunk(Code& code);
+
+ private:
+  [[nodiscard]] std::string label(const PlacedBox& box) const;
+  [[nodiscard]] std::string type(const PlacedBox& box) const { return label(box) + "_box"; }
+  std::string map(const PlacedBox& box);
+  void print_copy(Code& code, const PlacedBox& box);
+
+  SegmentScope& scope_;
+  const Staging& staging_;
+};
+
+/// What the fields of a store are named after.
+std::string store_label(const Body& body, int store);
+
+}  // namespace epifuse

@@ -1,0 +1,66 @@
+#include "emit/compiler.h"
+
+#include <algorithm>
+
+#include "emit/explain.h"
+#include "emit/kernel_printers.h"
+#include "lower/lower.h"
+#include "plan/cost.h"
+
+namespace epifuse {
+namespace {
+
+Config find_config(const Survey& survey, const std::string& label) {
+  if (label.empty()) return ranked_configs(survey).front();
+  for (const Config& config : offered_configs(survey)) {
+    if (label_of(survey, config) == label) return config;
+  }
+  throw Error(fmt::format("no configuration named '{}' can run this problem", label));
+}
+
+Executable print_kernels(const Plan& plan) {
+  Executable executable{label_of(*plan.survey, plan.config), {}, plan.workspace_bytes};
+  std::vector<KernelLaunch>& launches = executable.launches;
+  std::map<std::string_view, int> counts;
+  const auto name = [&](std::string_view kind) {
+    const int number = counts[kind]++;
+    return fmt::format("epifuse_{}{}", kind, number == 0 ? "" : std::to_string(number));
+  };
+  for (const auto& sweeps : plan.survey->cells->before) launches.push_back(print_sweeps(plan, sweeps, name("prepare")));
+  for (const GemmPlan& gemm : plan.gemms) {
+    for (const OperandPlan* operand : {&gemm.pass->a, &gemm.pass->b}) {
+      if (!operand->repacks.empty()) launches.push_back(print_repacks(plan, *operand, name("repack")));
+    }
+    launches.push_back(print_gemm(plan, gemm, name("gemm")));
+  }
+  for (const auto& sweeps : plan.survey->cells->after) launches.push_back(print_sweeps(plan, sweeps, name("finish")));
+  return executable;
+}
+
+}  // namespace
+
+Compiler::Compiler(std::shared_ptr<const Problem> problem)
+    : problem_(std::move(problem)), cells_(std::make_shared<const Cells>(lower(*problem_))) {}
+
+bool Compiler::can_run_in_place(int input, int output) const {
+  return epifuse::can_run_in_place(*cells_, input, output);
+}
+
+std::vector<std::string> Compiler::configurations(const GpuFacts& gpu, const Options& options) const {
+  const Survey survey = make_survey(*problem_, *cells_, gpu, options);
+  std::vector<std::string> labels;
+  for (const Config& config : ranked_configs(survey)) labels.push_back(label_of(survey, config));
+  return labels;
+}
+
+Executable Compiler::build(const GpuFacts& gpu, const Options& options, const std::string& label) const {
+  const Survey survey = make_survey(*problem_, *cells_, gpu, options);
+  return print_kernels(make_plan(survey, find_config(survey, label)));
+}
+
+std::string Compiler::explain(const GpuFacts& gpu, const Options& options, const std::string& label) const {
+  const Survey survey = make_survey(*problem_, *cells_, gpu, options);
+  return explain_plan(make_plan(survey, find_config(survey, label)));
+}
+
+}  // namespace epifuse

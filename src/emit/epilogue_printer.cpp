@@ -1,0 +1,277 @@
+#include "emit/epilogue_printer.h"
+
+#include <algorithm>
+
+#include "emit/box_printer.h"
+#include "emit/partial_printer.h"
+#include "ir/types.h"
+
+namespace epifuse {
+namespace {
+
+constexpr int kTeamThreads = 32 * kTeamWarps;
+/// The registers that loads may hold through the main loop.
+constexpr int kMostEarlyRegisters = 16;
+
+class EpiloguePrinter {
+ public:
+  explicit EpiloguePrinter(SegmentScope& scope)
+      : scope_(scope),
+        body_(scope.segment().body),
+        staging_(scope.staging()),
+        cells_(scope.cells),
+        boxes_(scope),
+        partials_(scope) {}
+
+  void print(Code& code) {
+    Code small_loads;
+    const int registers = print_small_loads(small_loads);
+    // The portable main loop has no register to spare.
+    const bool loads_early = scope_.plan.survey->is_hopper() && registers <= kMostEarlyRegisters;
+
+    Code body;
+    const std::string start_loads = boxes_.declare(body);
+    if (loads_early) body.add(small_loads);
+    body.line("Sums<Kernel> sums;");
+    body.line("if (!multiply(sums, {})) return;", start_loads);
+    if (!loads_early) body.add(small_loads);
+    print_vectors(body);
+    partials_.begin_tile(body);
+    print_spans(body);
+    partials_.end_tile(body);
+
+    code.line("template <class Multiply>");
+    code.line(
+        "EPIFUSE_DEVICE static void run(const Params& p, const Tile& tile, Place<Kernel> place, Slots<Kernel>& slots, "
+        "Multiply multiply) {{");
+    if (!scope_.gemm.pass->rows.outer.empty())
+      code.line("[[maybe_unused]] const Row row = locate_row(p, tile, 0);  // for its batch");
+    code.add(body);
+    code.close();
+  }
+
+ private:
+  [[nodiscard]] int vector_rounds() const { return static_cast<int>(ceil_div(staging_.tap_width, kTeamThreads)); }
+
+  [[nodiscard]] std::vector<CellId> vector_cells() const {
+    std::vector<CellId> cells;
+    for (const PlacedVector& vector : staging_.vectors) cells.push_back(vector.cell);
+    return cells;
+  }
+
+  /// Opens a loop in which each of a team's threads takes some of the tile's columns.
+  void open_vector_loop(Code& code) const {
+    code.open_loop("round", std::to_string(vector_rounds()));
+    code.line("const int at = place.team_thread() + round * kTeamThreads;");
+    code.line("[[maybe_unused]] const Column column = locate_column(p, tile, at & ~15, at & 15);");
+  }
+
+  /// Reads scalars and vectors into registers, as stored, so that nothing waits for them yet. Returns how many.
+  int print_small_loads(Code& code) {
+    const std::vector<CellId> for_vectors = cone_of(body_, vector_cells(), [](CellId) { return false; });
+    int registers = 0;
+    for (CellId id = 0; id < std::ssize(body_.cells); ++id) {
+      if (body_.cells[id].kind != CellKind::Load) continue;
+      const Variation variation = scope_.traffic().variation[id];
+      const std::string raw = cells_.name(id) + "_raw";
+      const std::string_view type = cuda_type(body_.cells[id].stored);
+      std::string element;
+      if (variation == Variation{}) {
+        code.line("{} {};\n{{", type, raw);
+        element = raw;
+        in_cells_[id] = in_vectors_[id] = fmt::format("widen({})", raw);
+        registers += 1;
+      } else if (std::ranges::count(scope_.traffic().row_loads, id) > 0) {
+        code.line("{} {}[2 * kSlabs];", type, raw);
+        code.open_loop("own", "2 * kSlabs");
+        code.line("const Row row = locate_row(p, tile, place.first_row(own / 2) + fragment_row(place.lane, own % 2));");
+        element = raw + "[own]";
+        in_cells_[id] = fmt::format("widen({}[2 * slab + own_row(i)])", raw);
+        registers += 2 * scope_.plan.config.slabs;
+      } else if (std::ranges::binary_search(for_vectors, id)) {
+        code.line("{} {}[{}];", type, raw, vector_rounds());
+        open_vector_loop(code);
+        element = raw + "[round]";
+        in_vectors_[id] = fmt::format("widen({})", element);
+        registers += vector_rounds();
+      } else {
+        continue;
+      }
+      const std::string value = cells_.stored_value(code, id);
+      code.line("{} = {};", element, value);
+      code.close();
+    }
+    return registers;
+  }
+
+  void print_vectors(Code& code) {
+    if (staging_.vectors.empty()) return;
+    for (const PlacedVector& vector : staging_.vectors) {
+      code.line("using {}_vector = Vector<Kernel, {}, {}>;", cells_.name(vector.cell),
+                cuda_type(body_.cells[vector.cell].dtype), vector.offset);
+    }
+    code.line("place.sync_team();");
+    open_vector_loop(code);
+    code.line("if (at >= kTapWidth) break;");
+    const std::vector<std::string> values = cells_.print(code, vector_cells(), in_vectors_);
+    for (std::size_t i = 0; i < values.size(); ++i) {
+      code.line("{}_vector::write(place, at, {});", cells_.name(staging_.vectors[i].cell), values[i]);
+    }
+    code.close();
+    code.line("place.sync_team();");
+  }
+
+  void print_spans(Code& code) {
+    code.open_loop("span", "kTapWidth", "kSpan", staging_.rolls_spans);
+    partials_.begin_span(code);
+    code.open_loop("slab", "kSlabs");
+    code.line("[[maybe_unused]] const int top = place.first_row(slab);");
+    print_group_walks(code);
+    const bool has_chunks = staging_.span_columns > staging_.chunk_columns;
+    if (has_chunks) code.open_loop("part", "kSpan", "kChunk");
+    code.line("[[maybe_unused]] const int left = span{};", has_chunks ? " + part" : "");
+    boxes_.begin_chunk(code);
+    code.open_loop("step", "kChunk", "16");
+    print_fragment(code, has_chunks ? "part + step" : "step");
+    code.close();
+    boxes_.end_chunk(code);
+    if (has_chunks) code.close();
+    code.close();
+    partials_.end_span(code);
+    if (staging_.rolls_spans) code.line("shift_left<{}kSpan>(sums);", is_paired() ? "2 * " : "");
+    code.close();
+  }
+
+  [[nodiscard]] bool is_paired() const { return scope_.gemm.pass->b.lines[scope_.index].is_paired; }
+
+  /// Fetches the accumulators and the vectors that `roots` need, `in_span` columns into the span.
+  void take_operands(Code& code, const std::vector<CellId>& roots, std::string_view in_span, Given& given) {
+    const std::vector<CellId> vectors = vector_cells();
+    const auto is_vector = [&](CellId id) { return std::ranges::count(vectors, id) > 0; };
+    const std::string column = fmt::format("{}{}", staging_.rolls_spans ? "" : "span + ", in_span);
+    for (const CellId id : cone_of(body_, roots, [&](CellId id) { return given.contains(id) || is_vector(id); })) {
+      const std::string name = cells_.name(id);
+      const int tap = body_.cells[id].index;
+      if (is_vector(id)) {
+        code.line("const auto {0}_columns = {0}_vector::read(place, span + {1});", name, in_span);
+        given[id] = name + "_columns.at[own_column(i)]";
+      } else if (body_.cells[id].kind == CellKind::Accum) {
+        code.line("const auto {}_cells = {};", name,
+                  is_paired() ? fmt::format("take_alternate(sums[slab], 2 * ({} * kTapWidth + {}), {}, place.lane)",
+                                            tap / 2, column, tap % 2)
+                              : fmt::format("take(sums[slab], {} * kTapWidth + {})", tap, column));
+        given[id] = name + "_cells.at[i]";
+      }
+    }
+  }
+
+  /// Runs `cell` for each of a thread's cells of the fragment `step` columns right of `origin`.
+  void print_cell_loop(Code& code, const Code& cell, std::string_view origin) const {
+    code.open_loop("i", "kFragmentCells", "1", staging_.rolls_cells);
+    if (cell.reads_field_of("row"))
+      code.line("const Row row = locate_row(p, tile, top + fragment_row(place.lane, own_row(i)));");
+    if (cell.reads_field_of("column")) {
+      code.line("const Column column = locate_column(p, tile, {}, step + fragment_column(place.lane, own_column(i)));",
+                origin);
+    }
+    code.add(cell);
+    code.close();
+  }
+
+  /// One walk finishes all the groups that do not depend on each other.
+  void print_group_walks(Code& code) {
+    std::vector<int> depth(body_.cells.size());
+    std::vector<std::vector<CellId>> walks;
+    for (CellId id = 0; id < std::ssize(depth); ++id) {
+      for (const CellId operand : body_.cells[id].operands) depth[id] = std::max(depth[id], depth[operand]);
+      if (!body_.cells[id].across_group) continue;
+      walks.resize(std::max<std::size_t>(walks.size(), ++depth[id]));
+      walks[depth[id] - 1].push_back(id);
+    }
+    for (const std::vector<CellId>& groups : walks) print_group_walk(code, groups);
+  }
+
+  void print_group_walk(Code& code, const std::vector<CellId>& groups) {
+    std::vector<CellId> addends;
+    std::vector<CellId> owners;
+    for (const CellId id : groups) {
+      const Cell& group = body_.cells[id];
+      code.line("{} {}_rows[2];", reducer_type(group.reduction, group.dtype), cells_.name(id));
+      addends.insert(addends.end(), group.operands.begin(), group.operands.end());
+      owners.resize(addends.size(), id);
+    }
+    code.open_loop("step", "kSpan", "16");
+    Given given = in_cells_;
+    take_operands(code, addends, "step", given);
+    Code cell;
+    Code adds;
+    const std::vector<std::string> values = cells_.print(cell, addends, given);
+    // Padding must not count. A group that is wholly past the edge may be anything.
+    const AxisLayout& columns = scope_.gemm.pass->columns[scope_.index];
+    for (std::size_t i = 0; i < values.size(); ++i) {
+      const Cell& group = body_.cells[owners[i]];
+      code.line("Fragment<{}> members{};", cuda_type(accumulator_type(group.dtype)), i);
+      const std::string masked =
+          fmt::format("column.valid ? {} : {}::identity()", values[i], reducer_type(group.reduction, group.dtype));
+      cell.line("members{}.at[i] = {};", i, columns.pitch == columns.inner_count ? values[i] : masked);
+      adds.line("add_along_rows({}_rows, members{});", cells_.name(owners[i]), i);
+    }
+    print_cell_loop(code, cell, "span");
+    code.add(adds);
+    code.close();
+    for (const CellId id : groups) {
+      code.line("const {0} {1}_groups[2] = {{row_result({1}_rows[0]), row_result({1}_rows[1])}};",
+                cuda_type(accumulator_type(body_.cells[id].dtype)), cells_.name(id));
+      in_cells_[id] = cells_.name(id) + "_groups[own_row(i)]";
+    }
+  }
+
+  void print_fragment(Code& code, std::string_view in_span) {
+    std::vector<CellId> roots = results_of(scope_.segment());
+    for (const Store& store : body_.stores) {
+      const std::vector<CellId> variables = CellPrinter::variables(store.address);
+      roots.insert(roots.end(), variables.begin(), variables.end());
+    }
+    Given given = in_cells_;
+    boxes_.begin_fragment(code, given);
+    take_operands(code, roots, in_span, given);
+    partials_.begin_fragment(code);
+
+    Code cell;
+    const std::vector<std::string> values = cells_.print(cell, roots, given);
+    for (int index = 0; index < std::ssize(body_.stores); ++index) print_store(cell, index, values[index]);
+    for (std::size_t i = 0; i < scope_.segment().partials.size(); ++i) {
+      partials_.take_cell(cell, i, values[body_.stores.size() + i]);
+    }
+    print_cell_loop(code, cell, "left");
+    boxes_.end_fragment(code);
+    partials_.end_fragment(code);
+  }
+
+  void print_store(Code& cell, int index, const std::string& value) {
+    if (const std::string staged = boxes_.destination(index); !staged.empty()) {
+      cell.line("{} = {};", staged, value);
+      return;
+    }
+    const Store& store = body_.stores[index];
+    cell.line("if (row.valid && column.{}) *({}) = convert<{}>({});", store.per_group ? "starts_group" : "valid",
+              cells_.address(store_label(body_, index), store.buffer, store.dtype, store.address, Steps::WideOrOne),
+              cuda_type(store.dtype), value);
+  }
+
+  SegmentScope& scope_;
+  const Body& body_;
+  const Staging& staging_;
+  CellPrinter& cells_;
+  BoxPrinter boxes_;
+  PartialPrinter partials_;
+  /// What is already at hand when vectors, and when cells, are computed.
+  Given in_vectors_;
+  Given in_cells_;
+};
+
+}  // namespace
+
+void print_epilogue(Code& code, SegmentScope& scope) { EpiloguePrinter(scope).print(code); }
+
+}  // namespace epifuse

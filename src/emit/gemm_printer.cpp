@@ -1,0 +1,173 @@
+#include <fmt/ranges.h>
+
+#include "emit/epilogue_printer.h"
+#include "emit/kernel_printers.h"
+#include "ir/types.h"
+
+namespace epifuse {
+namespace {
+
+/// Promotion holds a second set of accumulators, so the widest tile is multiplied in halves.
+int wgmma_columns(const Plan& plan) {
+  const bool halves = plan.survey->main_loop == MainLoop::PromotedWgmma && plan.config.columns == kWidestTile;
+  return halves ? kWidestTile / 2 : plan.config.columns;
+}
+
+std::string_view operand_type(const Survey& survey, const OperandPlan& operand) {
+  return survey.is_tf32 ? "tf32" : cuda_type(operand.dtype);
+}
+
+std::string wgmma_macro(const Plan& plan, const PassSurvey& pass) {
+  const int count = wgmma_columns(plan) / 2;
+  const bool is_integer = pass.a.dtype == DType::Int8;
+  const int bytes = bytes_of(pass.a.dtype);
+  const std::string types =
+      is_integer ? "s32.s8.s8"
+                 : fmt::format("f32.{}.{}", operand_type(*plan.survey, pass.a), operand_type(*plan.survey, pass.b));
+  std::string modifiers = is_integer ? "" : ", 1, 1";
+  if (bytes == 2) modifiers += fmt::format(", {:d}, {:d}", !pass.a.is_k_major, !pass.b.is_k_major);
+  std::string registers;
+  std::string operands;
+  for (int i = 0; i < count; ++i) {
+    registers += fmt::format("{}%{}", i == 0 ? "" : i % 16 == 0 ? ", \" \\\n      \"" : ", ", i);
+    operands += fmt::format("{}\"+{}\"(d[{}])",
+                            i == 0       ? ""
+                            : i % 8 == 0 ? ", \\\n        "
+                                         : ", ",
+                            is_integer ? 'r' : 'f', i);
+  }
+  return fmt::format(
+      "#define EPIFUSE_WGMMA(d, a, b, accumulate) \\\n"
+      "  asm volatile( \\\n"
+      "      \"{{.reg .pred p; setp.ne.b32 p, %{}, 0; wgmma.mma_async.sync.aligned.m64n{}k{}.{} {{\" \\\n"
+      "      \"{}}}, %{}, %{}, p{};}}\" \\\n"
+      "      : {} \\\n"
+      "      : \"l\"(a), \"l\"(b), \"r\"(accumulate))\n",
+      count + 2, 2 * count, 32 / bytes, types, registers, count, count + 1, modifiers, operands);
+}
+
+void print_constants(Code& code, const Plan& plan, const GemmPlan& gemm) {
+  const Survey& survey = *plan.survey;
+  const Config& config = plan.config;
+  const PassSurvey& pass = *gemm.pass;
+  const SharedLayout& shared = gemm.shared;
+  code.line("using A = {};\nusing B = {};", operand_type(survey, pass.a), operand_type(survey, pass.b));
+  code.line("using Sum = {};", pass.a.dtype == DType::Int8 ? "i32" : "float");
+  code.line("static constexpr bool kAIsKMajor = {}, kBIsKMajor = {}, kBatched = {};", pass.a.is_k_major,
+            pass.b.is_k_major, !pass.rows.outer.empty());
+  code.line("static constexpr int kTileRows = {}, kTileColumns = {}, kTeams = {}, kSlabs = {}, kCluster = {};",
+            config.rows(), config.columns, config.teams, config.slabs, config.cluster());
+  code.line("static constexpr bool kHasTma = {}, kPingPong = {}, kSharesB = {}, kSplitsK = {};", survey.is_hopper(),
+            config.is_ping_pong, config.sharing == Sharing::B, config.parts > 1);
+  if (survey.is_hopper()) {
+    code.line("static constexpr bool kPromotes = {};", survey.main_loop == MainLoop::PromotedWgmma);
+    code.line("static constexpr int kWgmmaColumns = {}, kProducerRegisters = {}, kConsumerRegisters = {};",
+              wgmma_columns(plan), gemm.producer_registers, gemm.consumer_registers);
+  }
+  code.line("static constexpr int kStages = {}, kStageBytes = {}, kABytes = {};", config.stages, config.stage_bytes(),
+            config.loaded_rows * kStepBytes);
+  code.line("static constexpr int kSlotsAt = {}, kSlots = {}, kSlotBytes = {}, kVectorsAt = {}, kVectorBytes = {};",
+            shared.slots_at, shared.slots, shared.slot_bytes, shared.vectors_at, shared.vector_bytes);
+  code.line("static constexpr int kRingBarriersAt = {}, kSlotBarriersAt = {}, kVerdictsAt = {};",
+            shared.ring_barriers_at, shared.slot_barriers_at, shared.verdicts_at);
+}
+
+/// The fields that the headers read by name.
+void add_schedule(Parameters& parameters, const Plan& plan, const GemmPlan& gemm) {
+  const Schedule& schedule = gemm.schedule;
+  parameters.count("rows", gemm.pass->rows.inner_count);
+  parameters.count("k", multiplied_k(plan.survey->problem->product));
+  parameters.count("steps", plan.survey->steps);
+  parameters.count("row_tiles", schedule.row_tiles);
+  parameters.count("column_tiles", schedule.column_tiles);
+  parameters.count("cluster_rows", schedule.cluster_rows);
+  parameters.count("bands_of_rows", schedule.bands_of_rows ? 1 : 0);
+  parameters.count("banded_extent", schedule.banded_extent);
+  parameters.count("band_width", schedule.band_width);
+  parameters.count("band_length", schedule.band_length);
+  parameters.count("items", schedule.items);
+  parameters.count("whole_items", schedule.whole_items);
+  parameters.count("parts", plan.config.parts);
+  if (plan.config.parts > 1) {
+    parameters.pointer("part_sums", "void", gemm.part_sums);
+    parameters.pointer("part_counters", "u64", gemm.part_counters);
+  }
+}
+
+void print_segment(Code& code, SegmentScope& scope) {
+  const Staging& staging = scope.staging();
+  code.line("\nstruct Kernel::Segment{} {{", scope.index);
+  code.line("static constexpr int kTapWidth = {}, kSpan = {}, kChunk = {};\n", staging.tap_width, staging.span_columns,
+            staging.chunk_columns);
+  print_columns(code, scope);
+  code.add("");
+  print_b_boxes(code, scope);
+  code.add("");
+  print_epilogue(code, scope);
+  code.line("}};");
+}
+
+void print_dispatch(Code& code, std::size_t segments) {
+  code.line("\ntemplate <class Visit>");
+  code.line("EPIFUSE_DEVICE void Kernel::with_segment(const Params& p, const Tile& tile, Visit visit) {{");
+  for (std::size_t i = 0; i + 1 < segments; ++i) {
+    code.line("if (tile.column < p.segment{}_start) return visit(Segment{}{{}});", i + 1, i);
+  }
+  code.line("visit(Segment{}{{}});", segments - 1);
+  code.close();
+}
+
+}  // namespace
+
+KernelLaunch print_gemm(const Plan& plan, const GemmPlan& gemm, const std::string& name) {
+  const bool is_hopper = plan.survey->is_hopper();
+  KernelLaunch launch{.name = name,
+                      .blocks = gemm.blocks,
+                      .threads = gemm.threads,
+                      .shared_bytes = gemm.shared.bytes,
+                      .cluster = plan.config.cluster()};
+  Parameters parameters;
+  add_schedule(parameters, plan, gemm);
+
+  Code parts;
+  SegmentScope first(plan, gemm, 0, parameters);
+  print_rows(parts, first);
+  parts.line("\nstruct Kernel::Rows {{");
+  print_a_boxes(parts, first);
+  parts.line("}};");
+  for (std::size_t i = 0; i < gemm.segments.size(); ++i) {
+    SegmentScope scope(plan, gemm, i, parameters);
+    print_segment(parts, scope);
+  }
+  print_dispatch(parts, gemm.segments.size());
+
+  Code code;
+  parameters.finish(code, launch);
+  code.line("\nstruct Kernel {{\nusing Params = {}_parts::Params;", name);
+  print_constants(code, plan, gemm);
+  code.line("\nstruct Rows;");
+  for (std::size_t i = 0; i < gemm.segments.size(); ++i) code.line("struct Segment{};", i);
+  code.line(
+      "template <class Visit>\nEPIFUSE_DEVICE static void with_segment(const Params& p, const Tile& tile, Visit "
+      "visit);");
+  code.line("}};\n");
+  code.add(parts);
+
+  Code body;
+  constexpr std::size_t kMostPrefetchedMaps = 8;
+  for (std::size_t i = 0; i < std::min(launch.parameters.size(), kMostPrefetchedMaps); ++i) {
+    if (!std::holds_alternative<TensorMapSpec>(launch.parameters[i].value)) break;
+    body.line("if (threadIdx.x == 32) prefetch_map(p.{});", launch.parameters[i].name);
+  }
+  body.line("run_gemm<Kernel>(p);");
+  const std::string preamble =
+      fmt::format("{}#include \"{}.cuh\"\n#include \"reduce.cuh\"\n", is_hopper ? wgmma_macro(plan, *gemm.pass) : "",
+                  is_hopper ? "hopper" : "portable");
+  assemble(launch, preamble, code,
+           fmt::format("__launch_bounds__({}, {}){}", gemm.threads, plan.config.blocks_per_sm,
+                       launch.cluster > 1 ? " __cluster_dims__(2, 1, 1)" : ""),
+           body);
+  return launch;
+}
+
+}  // namespace epifuse

@@ -1,0 +1,191 @@
+#include "emit/geometry_printer.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "ir/types.h"
+
+namespace epifuse {
+namespace {
+
+void print_digit_fields(Code& code, const AxisLayout& axis) {
+  for (const auto* digits : {&axis.outer, &axis.inner}) {
+    for (const int digit : *digits) code.line("u32 digit{};", digit);
+  }
+}
+
+/// `, digit, digit` for the digits of `number`.
+std::string digit_values(SegmentScope& scope, const std::vector<int>& digits, const std::string& number) {
+  std::string values;
+  std::string rest = number;
+  for (std::size_t i = digits.size(); i-- > 1;) {
+    const Digit& digit = scope.segment().digits[digits[i]];
+    const std::string label = fmt::format("digit{}_size", digits[i]);
+    const std::string size =
+        scope.parameters.count(digit.axis == Axis::Row ? label : scope.cells.field_name(label), digit.size);
+    values.insert(0, fmt::format(", {} % {}", rest, size));
+    rest += " / " + size;
+  }
+  return digits.empty() ? "" : ", " + rest + values;
+}
+
+std::string outer_count(SegmentScope& scope, const std::string& label, const BoxView& view) {
+  return view.outer.terms.empty() ? "1"
+                                  : scope.parameters.count(scope.cells.field_name(label) + "_outers", view.outer_count);
+}
+
+std::string coordinate(SegmentScope& scope, const std::string& label, const Affine& position) {
+  return position.terms.empty() ? "0" : fmt::format("int({})", scope.cells.terms(label, position, Steps::Narrow));
+}
+
+/// Returns the lines of one source at `row` and `column`. `at` is the one of these that they follow.
+void print_source(Code& code, SegmentScope& scope, const std::string& label, const OperandPlan& operand,
+                  const BoxView& source, int box_lines, std::string_view at) {
+  const Run& run = operand.line_run(source);
+  const std::string first = coordinate(scope, label + "_line", run.position);
+  if (scope.plan.survey->is_hopper()) {
+    const int step = kStepBytes / bytes_of(operand.dtype);
+    const std::string map =
+        tensor_map(scope, label, source, operand.is_k_major ? step : box_lines, operand.is_k_major ? box_lines : step);
+    code.line("if (!{}.valid) return {{&{}, 0, int({})}};", at, map, outer_count(scope, label, source));
+    code.line("return {{&{}, {}, {}}};", map, first, coordinate(scope, label + "_outer", source.outer));
+    return;
+  }
+  const Affine start = run.position * run.stride + source.outer * source.outer_stride + source.offset;
+  const std::string base = scope.cells.address(label, source.buffer, source.dtype, {source.offset, {}}, Steps::Wide);
+  const std::string stride =
+      scope.parameters.wide(scope.cells.field_name(label) + "_stride", source.lines.stride * bytes_of(source.dtype));
+  code.line("if (!{}.valid) return {{reinterpret_cast<const char*>({}), {}, 1}};", at, base, stride);
+  code.line("return {{reinterpret_cast<const char*>({}), {}, {} - {}}};",
+            scope.cells.address(label, source.buffer, source.dtype, start, Steps::Wide), stride,
+            scope.parameters.count(scope.cells.field_name(label) + "_lines", run.count), first);
+}
+
+void open_boxes(Code& code, const SegmentScope& scope, const BoxCut& cut, std::size_t sources) {
+  code.line("static constexpr int kBoxes = {};", sources * cut.per_source);
+  code.line("static constexpr int kBoxLines = {};", cut.lines);
+  code.line("EPIFUSE_DEVICE static {} box(const Params& p, const Tile& tile, int index) {{",
+            scope.plan.survey->is_hopper() ? "MappedLines" : "PlainLines");
+}
+
+}  // namespace
+
+SegmentScope::SegmentScope(const Plan& plan, const GemmPlan& gemm, std::size_t index, Parameters& parameters)
+    : plan(plan),
+      gemm(gemm),
+      index(index),
+      parameters(parameters),
+      cells(plan, segment().body, parameters, gemm.segments.size() > 1 ? fmt::format("segment{}_", index) : "",
+            &gemm.pass->rows, &gemm.pass->columns[index]) {}
+
+std::string SegmentScope::column_tile() {
+  if (index == 0) return "tile.column";
+  return fmt::format("(tile.column - {})",
+                     parameters.count(cells.field_name("start"), gemm.schedule.segment_starts[index]));
+}
+
+void print_rows(Code& code, SegmentScope& scope) {
+  const AxisLayout& axis = scope.gemm.pass->rows;
+  code.add("struct Row {\nbool valid;\nu32 inner;");
+  print_digit_fields(code, axis);
+  code.add("};\n\nEPIFUSE_DEVICE Row locate_row(const Params& p, const Tile& tile, u32 offset) {");
+  code.line("const u32 position = tile.row * Kernel::kTileRows + offset;");
+  code.line("const u32 inner = smaller(position, p.rows - 1);");
+  const std::string outer = digit_values(scope, axis.outer, "tile.batch");
+  code.line("return {{position < p.rows, inner{}{}}};", outer, digit_values(scope, axis.inner, "inner"));
+  code.close();
+}
+
+void print_columns(Code& code, SegmentScope& scope) {
+  const AxisLayout& axis = scope.gemm.pass->columns[scope.index];
+  const auto field = [&](const char* label, std::int64_t value) {
+    return scope.parameters.count(scope.cells.field_name(label), value);
+  };
+  code.add("struct Column {\nbool valid;\nbool starts_group;\nu32 inner;");
+  print_digit_fields(code, axis);
+  code.add(
+      "};\nEPIFUSE_DEVICE static Column locate_column(const Params& p, const Tile& tile, u32 offset, u32 within) {");
+  if (scope.segment().group_digit >= 0) {
+    code.line("const u32 group = {} * (kTapWidth / kSpan) + offset / kSpan;", scope.column_tile());
+    code.line("const u32 position = offset % kSpan + within;");
+  } else if (axis.pitch != 0) {
+    code.line("const u32 start = {} * kTapWidth + offset;", scope.column_tile());
+    code.line("const u32 group = start / {};", field("pitch", axis.pitch));
+    code.line("const u32 position = start % {} + within;", field("pitch", axis.pitch));
+  } else {
+    code.line("const u32 position = {} * kTapWidth + offset + within;", scope.column_tile());
+  }
+  const std::string columns = field("columns", axis.inner_count);
+  // A group that fills its span has no padding to mask.
+  const bool is_full = scope.segment().group_digit >= 0 && axis.pitch == axis.inner_count;
+  code.line("const u32 inner = {};", is_full ? "position" : fmt::format("smaller(position, {} - 1)", columns));
+  std::string valid = is_full ? "true" : fmt::format("position < {}", columns);
+  if (axis.pitch != 0) {
+    if (!axis.outer.empty()) code.line("const u32 outer = smaller(group, {} - 1);", field("groups", axis.outer_count));
+    valid = fmt::format("{}group < {}", is_full ? "" : valid + " && ", field("groups", axis.outer_count));
+  }
+  code.line("const bool valid = {};", valid);
+  const std::string outer = digit_values(scope, axis.outer, "outer");
+  code.line("return {{valid, valid && position == 0, inner{}{}}};", outer, digit_values(scope, axis.inner, "inner"));
+  code.close();
+}
+
+void print_a_boxes(Code& code, SegmentScope& scope) {
+  const OperandPlan& a = scope.gemm.pass->a;
+  open_boxes(code, scope, scope.gemm.a_boxes, 1);
+  code.line("const Row row = locate_row(p, tile, index * kBoxLines);");
+  print_source(code, scope, "a", a, a.lines[0].sources[0], scope.gemm.a_boxes.lines, "row");
+  code.close();
+}
+
+void print_b_boxes(Code& code, SegmentScope& scope) {
+  const OperandPlan& b = scope.gemm.pass->b;
+  const OperandLines& lines = b.lines[scope.index];
+  const BoxCut& cut = scope.gemm.b_boxes[scope.index];
+  Code sources;
+  for (std::size_t i = 0; i < lines.sources.size(); ++i) {
+    const bool is_last = i + 1 == lines.sources.size();
+    if (!is_last) sources.line("if (index < {}) {{", (i + 1) * cut.per_source);
+    print_source(sources, scope, fmt::format("b{}", i), b, lines.sources[i], cut.lines, "column");
+    if (!is_last) sources.close();
+  }
+  open_boxes(code, scope, cut, lines.sources.size());
+  if (sources.reads_field_of("row")) code.line("const Row row = locate_row(p, tile, 0);");
+  code.line("const Column column = locate_column(p, tile, index % {} * kBoxLines{}, 0);", cut.per_source,
+            lines.is_paired ? " / 2" : "");
+  code.add(sources);
+  code.close();
+}
+
+std::string tensor_map(SegmentScope& scope, const std::string& label, const BoxView& view, int inner, int lines) {
+  const int bytes = bytes_of(view.dtype);
+  const bool is_operand = view.buffer.kind != Buffer::Kind::Input && view.buffer.kind != Buffer::Kind::Output &&
+                          (view.buffer.kind != Buffer::Kind::Workspace ||
+                           view.buffer.index >= std::ssize(scope.plan.survey->cells->temporaries));
+  // A dim of size 1 still needs a legal stride.
+  const auto stride = [&](std::int64_t count, std::int64_t elements) {
+    return count > 1 ? elements * bytes : round_up(view.inner.count * bytes, kAlignment);
+  };
+  TensorMapSpec spec{
+      .base = scope.plan.locate(view.buffer, view.dtype, view.offset),
+      .element_bytes = bytes,
+      .tf32 = is_operand && scope.plan.survey->is_tf32,
+      .sizes = {view.inner.count, view.lines.count, view.outer_count},
+      .byte_strides = {stride(view.lines.count, view.lines.stride), stride(view.outer_count, view.outer_stride)},
+      .box = {inner, lines},
+      .swizzle_bytes = inner * bytes > kAlignment ? inner * bytes : 0,
+      .l2_promotion_bytes = is_operand && std::getenv("EPIFUSE_X_P128") == nullptr ? 256 : 128};
+  return scope.parameters.map(scope.cells.field_name(label) + "_map", spec);
+}
+
+std::string box_origin(SegmentScope& scope, const std::string& label, const BoxView& view) {
+  const std::string x = coordinate(scope, label + "_x", view.inner.position);
+  const std::string y = coordinate(scope, label + "_y", view.lines.position);
+  return fmt::format("BoxOrigin{{{}, {}, {}}}", x, y, coordinate(scope, label + "_z", view.outer));
+}
+
+std::string origin_outside(SegmentScope& scope, const std::string& label, const BoxView& view) {
+  return fmt::format("BoxOrigin{{0, 0, int({})}}", outer_count(scope, label, view));
+}
+
+}  // namespace epifuse

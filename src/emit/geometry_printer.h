@@ -1,0 +1,43 @@
+// Prints where things are: a position's digits, and the boxes that the main loop and the epilogue move.
+#pragma once
+
+#include <string>
+
+#include "emit/cell_printer.h"
+
+namespace epifuse {
+
+/// All that the printers of one segment share.
+struct SegmentScope {
+  const Plan& plan;
+  const GemmPlan& gemm;
+  std::size_t index;
+  Parameters& parameters;
+  CellPrinter cells;
+
+  SegmentScope(const Plan& plan, const GemmPlan& gemm, std::size_t index, Parameters& parameters);
+
+  [[nodiscard]] const Segment& segment() const { return gemm.pass->pass->segments[index]; }
+  [[nodiscard]] const Staging& staging() const { return gemm.segments[index]; }
+  [[nodiscard]] const Traffic& traffic() const { return gemm.pass->traffic[index]; }
+  /// The tile's number within the segment.
+  std::string column_tile();
+};
+
+/// `struct Row` with `locate_row(p, tile, offset)`, and `struct Column` with `locate_column(p, tile, offset, within)`,
+/// where `within` stays inside the fragment, chunk or group at `offset`. Out of range, `valid` is false and the digits
+/// are those of a position in range, so a load needs no guard.
+void print_rows(Code& code, SegmentScope& scope);
+void print_columns(Code& code, SegmentScope& scope);
+
+/// kBoxes, kBoxLines and `box(p, tile, index)`, for the main loop.
+void print_a_boxes(Code& code, SegmentScope& scope);
+void print_b_boxes(Code& code, SegmentScope& scope);
+
+/// The map for a view whose boxes are `inner` by `lines` elements.
+std::string tensor_map(SegmentScope& scope, const std::string& label, const BoxView& view, int inner, int lines);
+/// The origin of the box at `row` and `column`, and one that is wholly out of bounds.
+std::string box_origin(SegmentScope& scope, const std::string& label, const BoxView& view);
+std::string origin_outside(SegmentScope& scope, const std::string& label, const BoxView& view);
+
+}  // namespace epifuse

@@ -1,0 +1,100 @@
+#include "emit/partial_printer.h"
+
+#include <fmt/ranges.h>
+
+namespace epifuse {
+namespace {
+
+std::string_view column_condition(const Partial& partial) {
+  return partial.per_group ? "column.starts_group" : "column.valid";
+}
+
+}  // namespace
+
+std::string PartialPrinter::reducer(std::size_t partial) const {
+  return reducer_type(partials_[partial].reduction, scope_.segment().body.cells[partials_[partial].value].dtype);
+}
+
+std::string PartialPrinter::address(std::size_t index) {
+  const Partial& partial = partials_[index];
+  const Temporary& slot = scope_.plan.survey->temporaries[partial.buffer.index];
+  const SlotNumbering& numbering = scope_.plan.numberings.at(&partial);
+  const std::string label = fmt::format("partial{}", index);
+  const Affine at = (numbering.digits + numbering.first) * slot.elements + partial.result;
+  std::string address = scope_.cells.address(label, partial.buffer, slot.dtype, at, Steps::WideOrOne);
+  if (partial.over_rows) {
+    address += fmt::format(
+        " + (tile.row * {} + place.warp_in_tile()) * {}", scope_.plan.config.teams_in_tile() * kTeamWarps,
+        scope_.parameters.wide(scope_.cells.field_name(label) + "_down", numbering.row_step * slot.elements));
+  }
+  if (partial.over_columns) {
+    address += fmt::format(" + {} * {}", scope_.column_tile(),
+                           scope_.parameters.wide(scope_.cells.field_name(label) + "_across", slot.elements));
+  }
+  return address;
+}
+
+void PartialPrinter::begin_tile(Code& code) const {
+  for (std::size_t i = 0; i < partials_.size(); ++i) {
+    if (partials_[i].over_columns) code.line("{} partial{}[kSlabs][2];", reducer(i), i);
+  }
+}
+
+void PartialPrinter::begin_span(Code& code) const {
+  for (std::size_t i = 0; i < partials_.size(); ++i) {
+    if (!partials_[i].over_columns) code.line("{} partial{}[kSpan / 16][4];", reducer(i), i);
+  }
+}
+
+void PartialPrinter::begin_fragment(Code& code) const {
+  for (std::size_t i = 0; i < partials_.size(); ++i) {
+    code.line("Fragment<{}> addends{};", cuda_type(scope_.plan.survey->temporaries[partials_[i].buffer.index].dtype),
+              i);
+  }
+}
+
+void PartialPrinter::take_cell(Code& code, std::size_t index, const std::string& value) const {
+  std::vector<std::string_view> conditions;
+  if (partials_[index].over_rows) conditions.emplace_back("row.valid");
+  if (partials_[index].over_columns) conditions.push_back(column_condition(partials_[index]));
+  code.line("addends{}.at[i] = {} ? {} : {}::identity();", index, fmt::join(conditions, " && "), value, reducer(index));
+}
+
+void PartialPrinter::end_fragment(Code& code) const {
+  for (std::size_t i = 0; i < partials_.size(); ++i) {
+    if (partials_[i].over_columns) {
+      code.line("add_along_rows(partial{0}[slab], addends{0});", i);
+    } else {
+      code.line("add_down_columns(partial{0}[(left - span + step) / 16], addends{0});", i);
+    }
+  }
+}
+
+void PartialPrinter::end_span(Code& code) {
+  for (std::size_t i = 0; i < partials_.size(); ++i) {
+    if (partials_[i].over_columns) continue;
+    code.open_loop("step", "kSpan", "16");
+    code.line("const auto total = column_result(partial{}[step / 16], place.lane);", i);
+    code.line(
+        "const Column column = locate_column(p, tile, span, step + fragment_column(place.lane, place.lane / 8));");
+    code.line("if ({} && (place.lane & 4) == 0) *({}) = total;", column_condition(partials_[i]), address(i));
+    code.close();
+  }
+}
+
+void PartialPrinter::end_tile(Code& code) {
+  for (std::size_t i = 0; i < partials_.size(); ++i) {
+    if (!partials_[i].over_columns) continue;
+    if (partials_[i].over_rows) {
+      code.line("if (const auto total = warp_result(partial{}); place.lane == 0) *({}) = total;", i, address(i));
+      continue;
+    }
+    code.open_loop("own", "2 * kSlabs");
+    code.line("const auto total = row_result(partial{}[own / 2][own % 2]);", i);
+    code.line("const Row row = locate_row(p, tile, place.first_row(own / 2) + fragment_row(place.lane, own % 2));");
+    code.line("if (row.valid && place.lane % 4 == 0) *({}) = total;", address(i));
+    code.close();
+  }
+}
+
+}  // namespace epifuse
