@@ -33,10 +33,11 @@ EPIFUSE_DEVICE bool gather_parts(const typename Kernel::Params& p, const Tile& t
   const bool has_rows = tile.row * Kernel::kTileRows + place.first_row(0) < p.rows;
 
   if (has_rows) {
+    Four* const mine = parts + tile.part * kPerPart;
 #pragma unroll
     for (int i = 0; i < Kernel::kSlabs * kPerSlab; ++i) {
       const auto* four = &sums[i / kPerSlab][i % kPerSlab * 4];
-      parts[tile.part * kPerPart + i * kTeamThreads] = {{four[0], four[1], four[2], four[3]}};
+      mine[i * kTeamThreads] = {{four[0], four[1], four[2], four[3]}};
     }
   }
   fence_device();
@@ -47,16 +48,17 @@ EPIFUSE_DEVICE bool gather_parts(const typename Kernel::Params& p, const Tile& t
   if (load_shared<u32>(verdict) == 0) return false;
   fence_device();
 
+#pragma unroll
+  for (int i = 0; i < Kernel::kSlabs * kPerSlab * 4; ++i) sums[i / (kPerSlab * 4)][i % (kPerSlab * 4)] = 0;
 #pragma unroll 1
-  for (int part = 0; has_rows && part < p.parts; ++part) {
+  for (u32 part = 0; has_rows && part < p.parts; ++part) {
+    const Four* const theirs = parts + part * kPerPart;
 #pragma unroll
     for (int i = 0; i < Kernel::kSlabs * kPerSlab; ++i) {
-      const Four four = load_coherent(parts + part * kPerPart + i * kTeamThreads);
+      const Four four = load_coherent(theirs + i * kTeamThreads);
+      auto* const own = &sums[i / kPerSlab][i % kPerSlab * 4];
 #pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        auto& sum = sums[i / kPerSlab][i % kPerSlab * 4 + j];
-        sum = part == 0 ? four.at[j] : add(sum, four.at[j]);
-      }
+      for (int j = 0; j < 4; ++j) own[j] = add(own[j], four.at[j]);
     }
   }
   return true;
