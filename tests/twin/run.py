@@ -9,7 +9,6 @@ import fnmatch
 import os
 import random
 import sys
-import time
 from pathlib import Path
 
 import twin
@@ -57,14 +56,14 @@ def variants(case, flags):
 
 
 def passes(name, case, label, flags):
-    start = time.perf_counter()
+    start = sum(os.times()[:4])
     try:
         launches = twin.check(case, flags.backend, label, flags.seed)
     except Exception as error:
         print(f"FAIL {name} {label}: {type(error).__name__}: {error}", flush=True)
         return False
     if flags.verbose:
-        print(f"ok   {name} {label}: {launches} launches, {time.perf_counter() - start:.1f} s", flush=True)
+        print(f"ok   {name} {label}: {launches} launches, {sum(os.times()[:4]) - start:.1f} CPU-s", flush=True)
     return True
 
 

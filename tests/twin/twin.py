@@ -58,7 +58,7 @@ class Memory:
         if tensor.numel():
             span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
             library().twin_add_memory(tensor.data_ptr(), span * tensor.element_size(), writable)
-            self.tensors.append(tensor)
+        self.tensors.append(tensor)
         return tensor
 
     def clear(self):
@@ -79,8 +79,6 @@ class TwinAdapter(TorchAdapter):
         return tensor
 
     def read(self, value, name):
-        if name == "a":  # a call begins
-            self.memory.clear()
         value = super().read(value, name)
         tensor = self.describe(value, name)
         self.memory.add(value, writable=False)
@@ -92,6 +90,10 @@ class TwinAdapter(TorchAdapter):
         return tensor
 
     def stream(self, device):
+        # Each call asks once, just after it has read A: the memory of earlier calls is the device's no more.
+        a = self.memory.tensors[-1]
+        self.memory.clear()
+        self.memory.add(a, writable=False)
         return 0
 
     def empty(self, shape, strides, dtype, device):
