@@ -50,7 +50,8 @@ struct MinOf : Fold<MinOf<T>, T> {
 
 /// Keeps the sum of exp(x - shift), where the shift is the greatest value so far unless that is infinite.
 struct LogSumExp {
-  float greatest = -kInfinity;
+  // Not a constant expression: CUDA 13.0 gives a constant default to just the first row of a 2-D array of these.
+  float greatest = identity();
   float sum = 0;
 
   EPIFUSE_DEVICE static float identity() { return -kInfinity; }
