@@ -19,6 +19,12 @@ endforeach()
 # It compares the manual with the table of functions.
 target_compile_definitions(trace_test PRIVATE "EPIFUSE_SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\"")
 
+find_path(EPIFUSE_CUDA_INCLUDE nvrtc.h PATHS ENV CUDA_HOME ENV CUDA_PATH /usr/local/cuda PATH_SUFFIXES include)
+if(EXISTS "${EPIFUSE_CUDA_INCLUDE}/cuda.h")
+  target_include_directories(cuda_abi_test SYSTEM PRIVATE "${EPIFUSE_CUDA_INCLUDE}")
+  target_compile_definitions(cuda_abi_test PRIVATE EPIFUSE_HAVE_TOOLKIT)
+endif()
+
 # Fuzz targets need Clang to link. Listing them in every build lets clang-tidy see them.
 file(GLOB fuzzers CONFIGURE_DEPENDS fuzz/*.cpp)
 if(fuzzers)

@@ -53,11 +53,11 @@ LoadedKernel load(const KernelLaunch& launch, const CompiledCode& cubin, const G
   cu::check(driver.library_load(&library, cubin.code.data(), nullptr, nullptr, 0, nullptr, nullptr, 0), action);
   LoadedKernel loaded;
   cu::check(driver.library_kernel(&loaded.kernel, library, launch.name.c_str()), action);
+  cu::check(driver.kernel_set_attribute(cu::kMaxDynamicSharedBytes, launch.shared_bytes, loaded.kernel, gpu.handle),
+            fmt::format("give {} its {} bytes of shared memory", launch.name, launch.shared_bytes));
   // Asking for the function loads the code now, while a capture cannot be harmed, and not at the first launch.
   cu::Function function = nullptr;
   cu::check(driver.kernel_function(&function, loaded.kernel), action);
-  cu::check(driver.kernel_set_attribute(cu::kMaxDynamicSharedBytes, launch.shared_bytes, loaded.kernel, gpu.handle),
-            fmt::format("give {} its {} bytes of shared memory", launch.name, launch.shared_bytes));
   if (launch.cluster > 1) loaded.most_blocks = resident_clusters(launch, function) * launch.cluster;
   return loaded;
 }

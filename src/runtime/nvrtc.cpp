@@ -69,7 +69,7 @@ std::optional<fs::path> search(int newest) {
 }
 
 fs::path locate() {
-  if (const std::string named = environment("EPIFUSE_NVRTC"); !named.empty()) {
+  if (std::string named = environment("EPIFUSE_NVRTC"); !named.empty()) {
     if (is_file(named)) return named;
     const SharedLibrary library(named);
     if (library.is_open()) return library.path();
