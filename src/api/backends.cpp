@@ -4,9 +4,11 @@
 
 #include <algorithm>
 
+#include "api/cutlass.h"
 #include "api/operands.h"
 #include "cpu/interpreter.h"
 #include "ir/types.h"
+#include "runtime/cutlass_call.h"
 #include "runtime/gpu_call.h"
 #include "runtime/kernel_cache.h"
 
@@ -37,6 +39,24 @@ class GpuRunner final : public Runner {
 
  private:
   GpuCall call_;
+};
+
+evt::Kernel cutlass_kernel(const Job& job, std::string_view arch = {}) {
+  return make_cutlass_kernel(*job.problem, job.parameters, job.options, arch);
+}
+
+class CutlassRunner final : public Runner {
+ public:
+  explicit CutlassRunner(const Job& job)
+      : call_(cutlass_kernel(job), gpu_at(job.problem->product.a.device.index), job.options.max_sms) {}
+
+  void run(const Arguments& arguments, std::span<const Tensor> outputs, std::span<const Number> numbers,
+           Allocator& allocator, void* stream) const override {
+    call_.run({arguments.a.data, arguments.b.data, arguments.inputs, outputs, numbers}, allocator, stream);
+  }
+
+ private:
+  CutlassCall call_;
 };
 
 void check_device(Backend backend, const Tensor& a) {
@@ -76,6 +96,7 @@ std::unique_ptr<Runner> make_runner(const Job& job) {
   const Tensor& a = job.problem->product.a;
   check_device(job.options.backend, a);
   if (a.device.kind == Device::Kind::Cpu) return std::make_unique<CpuRunner>(job);
+  if (job.options.backend == Backend::Cutlass) return std::make_unique<CutlassRunner>(job);
   return std::make_unique<GpuRunner>(job);
 }
 
@@ -84,12 +105,17 @@ std::vector<std::string> configurations(const Job& job, std::string_view arch) {
 }
 
 std::string explain(const Job& job, std::string_view arch) {
+  if (job.options.backend == Backend::Cutlass) return cutlass_kernel(job, arch).explain();
   const Workload workload = workload_for(job, arch);
   return job.compiler.explain(workload.gpu, job.options, settled_label(workload).value_or(""));
 }
 
-std::string emit(const Job& job, Target target, std::string_view arch) {
-  if (target == Target::Cutlass) throw Error("this build of epifuse has no CUTLASS printer");
+std::string emit(const Job& job, std::span<const Input> inputs, Target target, std::string_view arch) {
+  if (target == Target::Cutlass) {
+    const evt::Kernel kernel = cutlass_kernel(job, arch);
+    return kernel.source() + kernel.example(evaluate(job.problem->graph.numbers, inputs));
+  }
+  if (job.options.backend == Backend::Cutlass) throw Error("the cutlass back end's only target is cutlass");
   const Workload workload = workload_for(job, arch);
   const Executable executable = workload.build(settled_label(workload).value_or(""));
   if (target == Target::Cuda) return all_sources(executable);

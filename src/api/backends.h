@@ -17,6 +17,8 @@ namespace epifuse {
 struct Job {
   std::shared_ptr<const Problem> problem;
   Options options;
+  /// The names of the problem's inputs.
+  std::vector<std::string> parameters;
   Compiler compiler{problem};
 };
 
@@ -36,6 +38,7 @@ std::unique_ptr<Runner> make_runner(const Job& job);
 /// The labels that `EPIFUSE_CONFIG` may name, the cost model's first choice first.
 std::vector<std::string> configurations(const Job& job, std::string_view arch);
 std::string explain(const Job& job, std::string_view arch);
-std::string emit(const Job& job, Target target, std::string_view arch);
+/// `inputs` are the call's own, whose numbers may differ from those that the Job was made for.
+std::string emit(const Job& job, std::span<const Input> inputs, Target target, std::string_view arch);
 
 }  // namespace epifuse

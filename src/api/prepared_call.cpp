@@ -25,6 +25,7 @@ void* allocate_output(Allocator& allocator, std::size_t index, const OutputType&
 
 PreparedCall::PreparedCall(const Function& function, const Options& options, const Arguments& arguments)
     : function_(function), job_{std::make_shared<const Problem>(make_problem(function, options, arguments)), options} {
+  for (const Parameter& parameter : function.parameters) job_.parameters.push_back(parameter.name);
   const Problem& problem = *job_.problem;
   for (std::size_t index = 0; index < problem.outputs.size(); ++index) {
     outputs_.push_back({problem.graph.outputs[index].name, problem.outputs[index].dtype, problem.outputs[index].shape});

@@ -42,9 +42,13 @@ class Program::Impl {
     return prepare(arguments)->run(arguments, allocator, stream);
   }
 
+  [[nodiscard]] Arguments with_defaults(const Arguments& given) const {
+    return complete(function_, given).value_or(given);
+  }
+
   /// For questions about a call, which refuse what running it would.
   CallTable::Call inspect(const Arguments& given) {
-    const Arguments arguments = complete(function_, given).value_or(given);
+    const Arguments arguments = with_defaults(given);
     CallTable::Call call = prepare(arguments);
     call->check_aliases(arguments);
     return call;
@@ -81,7 +85,8 @@ std::string Program::explain(const Arguments& arguments, std::string_view arch) 
 }
 
 std::string Program::emit(const Arguments& arguments, Target target, std::string_view arch) const {
-  return epifuse::emit(impl_->inspect(arguments)->job(), target, arch);
+  const Arguments completed = impl_->with_defaults(arguments);
+  return epifuse::emit(impl_->inspect(completed)->job(), completed.inputs, target, arch);
 }
 
 }  // namespace epifuse

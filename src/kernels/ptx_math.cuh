@@ -67,7 +67,11 @@ EPIFUSE_DEVICE i32 truncate_to_i32(float x) { return __float2int_rz(x); }
 EPIFUSE_DEVICE i64 truncate_to_i64(float x) { return __float2ll_rz(x); }
 
 /// Whether round_pair and unpack_pair take e4m3 and e5m2.
+#ifdef __CUDA_ARCH__
 inline constexpr bool kConvertsFp8 = __CUDA_ARCH__ >= 890;
+#else  // nvcc's pass for the host
+inline constexpr bool kConvertsFp8 = true;
+#endif
 
 /// To nearest even, as f16 or bf16, or as fp8, which saturates.
 template <class T>

@@ -1,0 +1,47 @@
+// A problem as a CUTLASS kernel for sm_90a.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "emit/cutlass/config.h"
+#include "emit/cutlass/epilogue.h"
+#include "emit/cutlass/routes.h"
+
+namespace epifuse::evt {
+
+constexpr std::string_view kDefaultSymbol = "epifuse_gemm";
+
+/// Whether a user's name for the entry is an identifier of plain letters, digits and underscores.
+bool is_symbol(std::string_view name);
+
+class Kernel {
+ public:
+  /// `parameters` names the problem's inputs. Throws a ProgramError or OperandError for what CUTLASS cannot express.
+  Kernel(const Problem& problem, std::span<const std::string> parameters, const Config& config);
+
+  [[nodiscard]] const Epilogue& epilogue() const { return epilogue_; }
+  [[nodiscard]] const Config& config() const { return config_; }
+
+  /// A whole .cu file, which holds no size, stride or argument's value. `symbol`, a C identifier, names its entry.
+  [[nodiscard]] std::string source(std::string_view symbol = kDefaultSymbol) const;
+  /// The visitors' types and arguments with what they need, for a kernel that exists already.
+  [[nodiscard]] std::string visitors(std::string_view symbol = kDefaultSymbol) const;
+  /// A comment with the entry's arguments at the problem's own layouts. `numbers` is the graph's, evaluated.
+  [[nodiscard]] std::string example(std::span<const Number> numbers, std::string_view symbol = kDefaultSymbol) const;
+  /// The configuration, and how each tensor moves.
+  [[nodiscard]] std::string explain() const;
+
+ private:
+  [[nodiscard]] std::string preamble(std::string_view symbol) const;
+  [[nodiscard]] std::string fusion() const;
+
+  Epilogue epilogue_;
+  Config config_;
+  Routes routes_;
+};
+
+}  // namespace epifuse::evt
