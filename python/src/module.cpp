@@ -8,14 +8,12 @@
 #include <cstring>
 #include <exception>
 
+#include "cli/cli.h"
 #include "fused.h"
 #include "ir/types.h"
 #include "runtime/kernel_cache.h"
+#include "runtime/nvcc.h"
 #include "runtime/nvrtc.h"
-
-namespace epifuse::cli {
-[[gnu::weak]] int main(int argc, const char* const* argv);
-}
 
 namespace epifuse::python {
 namespace {
@@ -133,6 +131,7 @@ void define_module(nb::module_& module) {
   module.def("reset_adapters", Adapter::reset);
   module.def("add_nvrtc_folder", [](const nb::bytes& folder) { add_nvrtc_folder(folder.c_str()); });
   module.def("compile_count", compile_count);
+  module.def("add_cutlass_folder", [](const nb::bytes& folder) { add_cutlass_folder(folder.c_str()); });
   module.def("main", run_command);
 }
 

@@ -1,0 +1,63 @@
+// A program and its operands, as most subcommands take them.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "cli/operand.h"
+#include "cpu/array.h"
+#include "epifuse/program.h"
+#include "ir/problem.h"
+
+namespace epifuse::cli {
+
+/// The words of the command line.
+struct Request {
+  /// A path, or "-" for standard input.
+  std::string program;
+  std::string a;
+  std::string b;
+  /// Each is NAME=OPERAND.
+  std::vector<std::string> inputs;
+  Options options;
+  std::uint64_t seed = 0;
+};
+
+/// Arguments on the host, with the memory that they point to.
+struct HostArguments {
+  Arguments arguments;
+  std::vector<cpu::Array> memory;
+};
+
+class Call {
+ public:
+  /// Reads the program and the operands' headers, and throws whatever is wrong with them. It reads and makes no data.
+  explicit Call(const Request& request);
+
+  [[nodiscard]] const std::string& text() const { return text_; }
+  [[nodiscard]] const Options& options() const { return options_; }
+  [[nodiscard]] const Program& program() const { return program_; }
+  [[nodiscard]] const std::vector<OutputType>& outputs() const { return outputs_; }
+  /// The arguments with null pointers, on the GPU unless the back end is the CPU.
+  [[nodiscard]] Arguments layouts() const;
+  [[nodiscard]] Problem problem(const Arguments& arguments) const;
+
+  [[nodiscard]] HostArguments load() const;
+
+ private:
+  std::string text_;
+  Options options_;
+  Program program_;
+  /// A, B and then one for each parameter.
+  std::vector<Operand> operands_;
+  std::vector<OutputType> outputs_;
+};
+
+/// A, B, and the inputs that are tensors.
+std::vector<Tensor*> tensors_of(Arguments& arguments);
+
+/// The size of a tensor with no gaps, which every operand and output of a command is.
+std::size_t bytes_in(const Tensor& dense);
+
+}  // namespace epifuse::cli

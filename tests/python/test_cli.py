@@ -1,0 +1,273 @@
+"""The `epifuse` command, run as a user runs it."""
+
+import json
+import os
+import pty
+import re
+import resource
+import shlex
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import twin
+
+ROOT = Path(__file__).parents[2]
+MLP = "def mlp(accum, bias, scale=1):\n    h = relu(accum + bias) * scale\n    return h, h.sum(-1)\n"
+SPECS = "mlp.py bf16:40x64 bf16:64x48:T bias=bf16:48"
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+
+
+@pytest.fixture(autouse=True)
+def _folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(os.path.abspath(entry) for entry in sys.path))
+    monkeypatch.chdir(tmp_path)
+    Path("mlp.py").write_text(MLP)
+    Path("echo.py").write_text("def echo(accum, x):\n    y = x * 1\n    return y, accum\n")
+
+
+@pytest.fixture
+def on_twin(tmp_path):
+    twin.library()
+    paths = {"EPIFUSE_DRIVER": twin.PATH, "EPIFUSE_NVRTC": twin.PATH, "EPIFUSE_CACHE_DIR": tmp_path / "twin"}
+    return {name: str(path) for name, path in paths.items()} | {"EPIFUSE_TWIN_SMS": "2"}
+
+
+def epifuse(words, status=0, env=NO_GPU, **how):
+    """Standard output, or standard error if the command is to fail."""
+    command = [sys.executable, "-m", "epifuse", *shlex.split(words)]
+    how = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | how
+    done = subprocess.run(command, env=os.environ | env, text=True, timeout=120, **how)
+    assert done.returncode == status, done.stderr
+    return done.stderr if status else done.stdout
+
+
+def echo(operand, **how):
+    epifuse(f"run echo.py f32:1x1 f32:1x1 x={operand} -o out", **how)
+    return np.load("out/y.npy")
+
+
+def within_256_mib():
+    resource.setrlimit(resource.RLIMIT_DATA, (256 << 20, 256 << 20))
+
+
+def write_safetensors(header, data=b""):
+    text = json.dumps(header).encode()
+    Path("x.safetensors").write_bytes(struct.pack("<Q", len(text)) + text + data)
+
+
+def npy_bytes(header, data=b""):
+    return b"\x93NUMPY\x01\x00" + struct.pack("<H", len(header)) + header.encode() + data
+
+
+def test_run_gives_numpys_answer():
+    random = np.random.default_rng(0)
+    a, b, bias = (random.integers(-3, 4, shape).astype(np.float16) for shape in [(5, 16), (16, 7), (7,)])
+    for name, values in {"a": a, "b": b, "bias": bias}.items():
+        np.save(name, values)
+    said = epifuse("run mlp.py a.npy b.npy scale=-0.5 bias=bias.npy -o results/today --check")
+
+    h = np.maximum(a @ b + bias, 0) * np.float16(-0.5)
+    assert sorted(os.listdir("results/today")) == ["h.npy", "out1.npy"]
+    np.testing.assert_array_equal(np.load("results/today/h.npy"), h, strict=True)
+    np.testing.assert_array_equal(np.load("results/today/out1.npy"), h.sum(-1, dtype=np.float32), strict=True)
+    assert "mlp ran on the CPU" in said
+    assert f"float16[5, 7]  min {h.min():g}" in said
+    assert "check passed" in said
+
+
+@pytest.mark.parametrize(("version", "dtype"), [((1, 0), ">f2"), ((2, 0), ">i8"), ((3, 0), "<f8"), ((1, 0), "u1")])
+@pytest.mark.parametrize("order", "CF")
+def test_npy_of_every_version_and_order(version, dtype, order):
+    values = np.arange(24).reshape(2, 3, 4).astype(dtype, order=order)
+    with open("x.npy", "wb") as file:
+        np.lib.format.write_array(file, values, version)
+    np.testing.assert_array_equal(echo("x.npy"), values)
+
+
+@pytest.mark.parametrize("shape", [(), (3,), (0, 2)])
+def test_npy_of_odd_shapes(shape):
+    np.save("x.npy", np.full(shape, 2.5, np.float32))
+    np.testing.assert_array_equal(echo("x.npy"), np.full(shape, 2.5, np.float32), strict=True)
+
+
+def test_npy_from_other_writers():
+    header = '{"shape":(2L,1L,),"descr":"=i2","fortran_order":False}'
+    Path("x.npy").write_bytes(npy_bytes(header, struct.pack("<2h", 7, -9)))
+    assert echo("x.npy").tolist() == [[7], [-9]]
+
+
+def test_safetensors_both_ways():
+    files = pytest.importorskip("safetensors.torch")
+    a, b = torch.arange(12).view(3, 4).to(torch.float8_e4m3fn), torch.eye(4).to(torch.float8_e5m2)
+    files.save_file({"layer:a": a, "b": b, "unread": torch.ones(2, dtype=torch.uint16)}, "x.safetensors", {"k": "v"})
+    Path("p.py").write_text("def p(accum):\n    größe = accum > 4\n    return größe, accum, accum.to(int64)\n")
+    epifuse("run p.py x.safetensors:layer:a x.safetensors:b -o y.safetensors")
+    wanted = {"größe": a.float() > 4, "accum": a.bfloat16(), "out2": a.long()}
+    torch.testing.assert_close(files.load_file("y.safetensors"), wanted, rtol=0, atol=0)
+
+
+def test_types_that_numpy_lacks_are_saved_as_float32():
+    np.save("x.npy", np.float32([1.001, 1000, -np.inf]))
+    Path("p.py").write_text("def p(accum, x):\n    return x.bfloat16(), x.to(float8_e4m3fn)\n")
+    epifuse("run p.py f32:1x1 f32:1x1 x=x.npy -o .")
+    assert np.load("out0.npy").tolist() == [1, 1000, -np.inf]
+    assert np.load("out1.npy").tolist() == [1, 448, -448]
+
+
+def test_specs_are_seeded_and_close_to_normal():
+    values = echo("f32:100x100")
+    assert abs(values.mean()) < 0.05
+    assert abs(values.std() - 1) < 0.05
+    np.testing.assert_array_equal(echo("f32:100x100:T"), values.T)
+    assert not np.array_equal(echo("f32:100x100 --seed 1"), values)
+
+
+HUGE = "{'descr': '<f4', 'fortran_order': False, 'shape': (100000, 100000)}"
+BAD_NPY = {
+    "not a .npy file": b"PK\x03\x04 a zip file",
+    "truncated: its header says float32[100000, 100000]": npy_bytes(HUGE, bytes(64)),
+    "truncated: the file has": npy_bytes(HUGE)[:30],
+    "too long": npy_bytes(HUGE.replace("100000", "1"), bytes(64)),
+    "no tensor can be": npy_bytes(HUGE.replace("100000", str(2**32))),
+    "claims 4294967295 bytes": b"\x93NUMPY\x02\x00\xff\xff\xff\xff",
+    "'|O'": npy_bytes(HUGE.replace("<f4", "|O")),
+    "rank is 9": npy_bytes(HUGE.replace("100000, 100000", "1," * 9), bytes(4)),
+}
+
+
+@pytest.mark.parametrize("complaint", BAD_NPY)
+def test_bad_npy_is_refused_before_allocating(complaint):
+    Path("x.npy").write_bytes(BAD_NPY[complaint])
+    said = epifuse("run echo.py f32:1x1 f32:1x1 x=x.npy -o out", status=2, preexec_fn=within_256_mib)
+    assert "operand x (x.npy)" in said
+    assert complaint in said
+    assert not Path("out").exists()
+
+
+@pytest.mark.parametrize(
+    ("complaint", "entry"),
+    [
+        ("truncated", {"shape": [10**10], "data_offsets": [0, 4 * 10**10]}),
+        ("its range has 8", {"shape": [10**10]}),
+        ("leave a gap", {"shape": [1], "data_offsets": [4, 8]}),
+        ("whole numbers", {"shape": [-2]}),
+        ("the type C64", {"dtype": "C64"}),
+    ],
+)
+def test_bad_safetensors_is_refused_before_allocating(complaint, entry):
+    write_safetensors({"x": {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]} | entry}, bytes(8))
+    assert complaint in epifuse("run echo.py f32:1x1 f32:1x1 x=x.safetensors:x", status=2, preexec_fn=within_256_mib)
+
+
+@pytest.mark.parametrize(
+    ("words", "complaint"),
+    [
+        ("", "Usage"),
+        ("frobnicate", "frobnicate"),
+        ("run mlp.py bf16:4x8", "B is required"),
+        ("run absent.py bf16:4x8 bf16:8x4", "absent.py: No such file"),
+        ("run mlp.py absent.npy bf16:8x4", "absent.npy): No such file"),
+        ("run mlp.py bf17:4x8 bf16:8x4", "bf16:4096x1024"),
+        ("run mlp.py bf16:4x bf16:8x4", "whole numbers"),
+        ("run mlp.py 2 bf16:8x4", "it is a number"),
+        ("run mlp.py bf16:4x8 bf16:9x4 bias=1", "bfloat16[9, 4]"),
+        ("run mlp.py bf16:4x8 bf16:8x4", "bias"),
+        (f"run {SPECS} bais=1", "whose inputs are: bias, scale"),
+        (f"run {SPECS} bias=1", "given twice"),
+        (f"run {SPECS} --out-dtype half8", "half8"),
+        (f"run {SPECS} --max-sms -1", "--max-sms"),
+        (f"run {SPECS} -o mlp.py", "cannot make the folder mlp.py"),
+        (f"emit {SPECS} --target sass", "cubin"),
+        (f"explain {SPECS} --arch gfx90a", "gfx90a"),
+    ],
+)
+def test_bad_input_is_named(words, complaint):
+    assert complaint in epifuse(words, status=2)
+
+
+def test_a_program_error_shows_its_file_and_line():
+    Path("p.py").write_text("def p(accum):\n    return rleu(accum)\n")
+    said = epifuse("run p.py f16:4x8 f16:8x4", status=2)
+    assert re.search(r"p\.py: .*line 2", said)
+    assert "return rleu(accum)" in said
+
+
+def test_a_failed_write_keeps_the_old_outputs():
+    Path("p.py").write_text("def p(accum):\n    return accum.sum(), accum\n")
+    epifuse("run p.py f32:4x4 f32:4x4 -o out")
+    before = {path.name: path.read_bytes() for path in Path("out").iterdir()}
+
+    def little_room():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
+
+    assert "cannot write" in epifuse("run p.py f32:64x4 f32:4x64 -o out", status=1, preexec_fn=little_room)
+    assert {path.name: path.read_bytes() for path in Path("out").iterdir()} == before
+
+
+def test_options_and_a_program_on_standard_input():
+    said = epifuse("run - f16:4x8 f16:8x4 bias=True scale=1_0 --out-dtype float32 --backend cpu", input=MLP)
+    assert "ran on the CPU\n  h     float32[4, 4]" in said
+
+
+@pytest.mark.parametrize("words", [f"run {SPECS} --backend hopper", f"bench {SPECS}", f"tune {SPECS}"])
+def test_what_needs_a_gpu_fails_without_one(words):
+    assert re.search("GPU|driver", epifuse(words, status=1))
+
+
+def test_info_needs_no_gpu():
+    said = epifuse("info")
+    assert "programs run on the CPU" in said
+    assert os.environ["EPIFUSE_CACHE_DIR"] in said
+
+
+def test_explain_and_emit_make_no_data():
+    vast = "mlp.py bf16:1000000x65536 bf16:65536x65536:T bias=bf16:65536"
+    assert "sm_90a" in epifuse(f"explain {vast}", preexec_fn=within_256_mib)
+    assert "wgmma" in epifuse(f"emit {vast} --target cuda", preexec_fn=within_256_mib)
+    assert "sm_80" in epifuse(f"explain {vast} --arch sm_80")
+
+
+def test_emit_fills_the_cache_and_cache_clears_it(tmp_path):
+    env = NO_GPU | {"EPIFUSE_CACHE_DIR": str(tmp_path / "cache")}
+    epifuse(f"emit {SPECS} --target cubin -o kernel.cubin", env=env)
+    assert Path("kernel.cubin").read_bytes().startswith(b"\x7fELF")
+    assert "1 entry" in epifuse("cache", env=env)
+    assert "removed 1 entry" in epifuse("cache clear", env=env)
+    assert "0 entries" in epifuse("cache list", env=env)
+
+
+def test_run_and_bench_on_the_twin(on_twin):
+    said = epifuse(f"run {SPECS} --check", env=on_twin)
+    assert "ran on the GPU" in said
+    assert "check passed" in said
+    assert re.search(r"epifuse +[\d.]+ +[\d.]+ +15\.0 KiB", epifuse(f"bench {SPECS} --seconds 0.001", env=on_twin))
+
+
+def test_tune_shows_progress_on_a_terminal(on_twin):
+    screen, terminal = pty.openpty()
+    said = epifuse(f"tune {SPECS} --candidates 2 --seconds 0.01", env=on_twin, stderr=terminal)
+    assert "recorded" in said
+    assert re.search(rb"\[[#.]+\] \w+ \d/2", os.read(screen, 4096))
+    assert "tuning" in epifuse("cache", env=on_twin)
+
+
+def test_the_manuals_commands_run():
+    page = (ROOT / "docs/cli.md").read_text()
+    script = "".join(re.findall(r"^```sh\n(.*?)^```$", page, re.MULTILINE | re.DOTALL))
+    prologue = f'epifuse() {{ {shlex.quote(sys.executable)} -m epifuse "$@"; }}\n'
+    subprocess.run(["bash", "-ec", prologue + script], check=True, env=os.environ | NO_GPU, timeout=120)
+    assert np.load("results/h.npy").shape == (512, 1024)
+
+
+@pytest.mark.gpu
+def test_run_tune_and_bench_on_the_gpu():
+    specs = "mlp.py bf16:1000x512 bf16:512x776:T bias=bf16:776"
+    assert "ran on the GPU" in epifuse(f"run {specs} --check", env={})
+    assert "recorded" in epifuse(f"tune {specs} --candidates 3 --seconds 0.1", env={})
+    assert "ratio" in epifuse(f"bench {specs} --tune --seconds 0.02", env={})
