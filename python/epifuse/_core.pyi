@@ -47,6 +47,8 @@ class Program:
 
     def explain(self, args: tuple[Any, ...], kwargs: dict[str, Any], arch: str, /) -> str: ...
     def emit(self, args: tuple[Any, ...], kwargs: dict[str, Any], target: Target, arch: str, /) -> bytes: ...
+    def compiler_logs(self, args: tuple[Any, ...], kwargs: dict[str, Any], arch: str, /) -> list[str]:
+        """What NVRTC and ptxas say of each kernel of this call."""
     def configurations(self, args: tuple[Any, ...], kwargs: dict[str, Any], arch: str, /) -> list[str]:
         """The labels that `EPIFUSE_CONFIG` may name for this call, the cost model's first choice first."""
 

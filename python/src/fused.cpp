@@ -212,13 +212,24 @@ std::string Fused::emit(const nb::tuple& args, const nb::dict& kwargs, Target ta
   return released(origin_, [&] { return program_.emit(call.arguments(), target, arch); });
 }
 
-std::vector<std::string> Fused::configurations(const nb::tuple& args, const nb::dict& kwargs,
-                                               std::string_view arch) const {
+template <class Question>
+std::vector<std::string> Fused::ask_back_end(Question question, const nb::tuple& args, const nb::dict& kwargs,
+                                             std::string_view arch) const {
   const Call call(*this, args, kwargs, Access::Layout);
   return released(origin_, [&] {
     const auto problem = std::make_shared<const Problem>(make_problem(parse(text_), options_, call.arguments()));
-    return epifuse::configurations({problem, options_}, arch);
+    return question({problem, options_}, arch);
   });
+}
+
+std::vector<std::string> Fused::configurations(const nb::tuple& args, const nb::dict& kwargs,
+                                               std::string_view arch) const {
+  return ask_back_end(epifuse::configurations, args, kwargs, arch);
+}
+
+std::vector<std::string> Fused::compiler_logs(const nb::tuple& args, const nb::dict& kwargs,
+                                              std::string_view arch) const {
+  return ask_back_end(epifuse::compiler_logs, args, kwargs, arch);
 }
 
 }  // namespace epifuse::python

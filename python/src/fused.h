@@ -29,9 +29,16 @@ class Fused {
   /// For tests and profiling: what `EPIFUSE_CONFIG` may name for this call.
   [[nodiscard]] std::vector<std::string> configurations(const nb::tuple& args, const nb::dict& kwargs,
                                                         std::string_view arch) const;
+  /// Likewise: the compiler's log for each kernel of this call.
+  [[nodiscard]] std::vector<std::string> compiler_logs(const nb::tuple& args, const nb::dict& kwargs,
+                                                       std::string_view arch) const;
 
  private:
   class Call;
+
+  template <class Question>
+  std::vector<std::string> ask_back_end(Question question, const nb::tuple& args, const nb::dict& kwargs,
+                                        std::string_view arch) const;
 
   std::string text_;
   Options options_;

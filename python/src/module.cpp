@@ -110,6 +110,7 @@ void define_program(nb::module_& module) {
       .def("run", &Fused::run)
       .def("outputs", outputs)
       .def("explain", &Fused::explain)
+      .def("compiler_logs", &Fused::compiler_logs)
       .def("configurations", &Fused::configurations)
       .def("emit", emit);
 }

@@ -104,6 +104,16 @@ std::vector<std::string> configurations(const Job& job, std::string_view arch) {
   return workload_for(job, arch).configurations();
 }
 
+std::vector<std::string> compiler_logs(const Job& job, std::string_view arch) {
+  const Workload workload = workload_for(job, arch);
+  const Executable executable = workload.build(settled_label(workload).value_or(""));
+  std::vector<std::string> logs;
+  logs.reserve(executable.launches.size());
+  for (const KernelLaunch& launch : executable.launches)
+    logs.push_back(compile_kernel(launch, workload.gpu.arch()).log);
+  return logs;
+}
+
 std::string explain(const Job& job, std::string_view arch) {
   if (job.options.backend == Backend::Cutlass) return cutlass_kernel(job, arch).explain();
   const Workload workload = workload_for(job, arch);

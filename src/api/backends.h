@@ -37,6 +37,8 @@ std::unique_ptr<Runner> make_runner(const Job& job);
 
 /// The labels that `EPIFUSE_CONFIG` may name, the cost model's first choice first.
 std::vector<std::string> configurations(const Job& job, std::string_view arch);
+/// What NVRTC and ptxas say of each of the job's kernels: registers, spills and serialised wgmma.
+std::vector<std::string> compiler_logs(const Job& job, std::string_view arch);
 std::string explain(const Job& job, std::string_view arch);
 /// `inputs` are the call's own, whose numbers may differ from those that the Job was made for.
 std::string emit(const Job& job, std::span<const Input> inputs, Target target, std::string_view arch);

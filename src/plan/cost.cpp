@@ -44,7 +44,21 @@ class Estimate {
   }
 
  private:
+  /// By arithmetic, not yet by measurement. A warp's patch is as kernels/portable.cuh cuts it.
+  [[nodiscard]] double portable_step() const {
+    const bool is_fma = pass_.a.dtype == DType::Float32 && !survey_.is_tf32;
+    const double multiplying = config_.rows() * config_.columns / (is_fma ? 3.5 : 21.0);
+    const int patch_lines = std::min(16 * config_.slabs + config_.columns, 32 * config_.slabs + config_.columns / 2);
+    const double clocks =
+        0.7 * multiplying + 0.5 * config_.warps() * patch_lines + 0.8 * (config_.rows() + config_.columns);
+    const double blocks = std::min<double>(config_.blocks_per_sm,
+                                           std::ceil(static_cast<double>(schedule_.items) / survey_.multiprocessors));
+    // A scheduler with one warp has nothing to issue while that one waits.
+    return std::max(clocks * (blocks * config_.teams == 1 ? 1.25 : blocks), 1200.0 / (config_.stages - 1));
+  }
+
   [[nodiscard]] double step() const {
+    if (!survey_.is_hopper()) return portable_step();
     const int slabs = config_.rows() / kSlabRows;
     const double tensor = 2.0 * slabs * config_.columns;
     const double shared_lines = slabs * (kSlabRows + config_.columns) + config_.loaded_rows + config_.columns;
@@ -54,7 +68,7 @@ class Estimate {
     const double concurrent = std::min<double>(
         config_.blocks_per_sm, std::ceil(static_cast<double>(schedule_.items) / survey_.multiprocessors));
     return std::max({clocks * concurrent, 1200.0 / (config_.stages - 1), 100.0}) *
-           (config_.stages < 4 && survey_.is_hopper() ? 1.05 : 1);
+           (config_.stages < 4 ? 1.05 : 1);
   }
 
   [[nodiscard]] double epilogue() const {
