@@ -222,11 +222,11 @@ class Interpreter {
     std::vector<std::vector<Value>> given(signature.formals().size());
     for (std::size_t i = 0; i < slots.size(); ++i) given[slots[i]].push_back(std::move(values[i]));
     std::vector<Value> arguments;
-    for (std::vector<Value>& those : given) {
-      const Value fallback = signature.formals()[arguments.size()].default_value.value_or(None{});
-      arguments.push_back(those.empty()       ? fallback
-                          : those.size() == 1 ? those.front()
-                                              : builder_.tuple(std::move(those)));
+    for (std::size_t slot = 0; slot < given.size(); ++slot) {
+      std::vector<Value>& those = given[slot];
+      if (those.empty()) those.push_back(signature.formals()[slot].default_value.value());
+      if (those.size() > 1) those = {builder_.tuple(those)};
+      arguments.push_back(std::move(those.front()));
     }
     return callable->run(Call(builder_, signature, std::move(arguments)));
   }

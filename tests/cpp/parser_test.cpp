@@ -31,7 +31,7 @@ std::string outline(const std::string& text) {
       const Expr& expr = function.expressions[id];
       result += fmt::format("{}:{}:{} ", static_cast<int>(expr.kind), static_cast<int>(expr.op), expr.text);
     }
-    result += "\n";
+    result += '\n';
   }
   return result;
 }

@@ -62,7 +62,7 @@ Value softplus(const Call& call) {
   const Term beta = call.scalar(1);
   const Term threshold = call.scalar(2);
   const Traced scaled = b.apply(Op::Mul, {b.convert(call.tensor(0), DType::Float32), beta});
-  const Traced smooth = b.apply(Op::Div, {b.apply(Op::Softplus, {scaled}), beta});
+  Traced smooth = b.apply(Op::Div, {b.apply(Op::Softplus, {scaled}), beta});
   // The op has the default threshold, beyond which float32 cannot tell the curve from the line.
   if (threshold.constant() == 20.0) return smooth;
   return b.apply(Op::Where, {b.apply(Op::Less, {threshold, scaled}), call.term(0), smooth});

@@ -34,6 +34,7 @@ class Aliases {
  public:
   Memory fresh() { return {next_owner_++}; }
   void overwrite(const Memory& memory, Location where);
+  [[nodiscard]] std::size_t writes_to_owner(const Memory& memory) const { return writes_.count(memory.owner); }
   /// Where some of `memory` was overwritten, if it was.
   [[nodiscard]] std::optional<Location> overwritten(const Memory& memory) const;
 

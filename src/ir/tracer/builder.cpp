@@ -16,6 +16,7 @@ namespace {
 
 // In units of one item of a tuple. The longest program of the longest composites stays within it.
 constexpr std::size_t kNodeWork = 2;
+constexpr std::size_t kWritesPerWork = 16;
 constexpr std::size_t kMostWork = kMaxOperations * 64;
 // Far above any tensor's, and low enough that sums of sizes and sizes in bytes cannot overflow.
 constexpr double kMostElements = 0x1p59;
@@ -213,7 +214,8 @@ Traced Builder::copy(Traced x) {
   return x;
 }
 
-NodeId Builder::read(const Traced& x) const {
+NodeId Builder::read(const Traced& x) {
+  spend(aliases_.writes_to_owner(x.memory) / kWritesPerWork);
   if (const std::optional<Location> where = aliases_.overwritten(x.memory)) {
     graph_.source->fail(*where,
                         fmt::format("in PyTorch this update also changes a value that line {} reads under another name",

@@ -66,7 +66,7 @@ class Builder {
   /// Notes that PyTorch would write into `x` here.
   void overwrite(const Traced& x) { aliases_.overwrite(x.memory, location_); }
   /// The node, for a use of its elements, which must not have been overwritten.
-  [[nodiscard]] NodeId read(const Traced& x) const;
+  NodeId read(const Traced& x);
   /// The first name that a node gets stays.
   void name(const Traced& x, std::string_view name);
 

@@ -143,7 +143,9 @@ Traced select(Builder& builder, const Traced& x, int dim, std::int64_t index) {
 }
 
 Tuple unbind_along(Builder& builder, const Traced& x, int dim) {
+  builder.spend(x.shape[dim]);
   std::vector<Value> pieces;
+  pieces.reserve(x.shape[dim]);
   for (std::int64_t index = 0; index < x.shape[dim]; ++index) pieces.emplace_back(select(builder, x, dim, index));
   return builder.tuple(std::move(pieces));
 }

@@ -231,7 +231,7 @@ std::string function_table() {
   for (const Family& family : kFamilies) {
     text += fmt::format("\n### {}\n\n| Function | Parameters |\n|---|---|\n", family.title);
     for (const FunctionRow& row : family.rows()) {
-      text += "|";
+      text += '|';
       for (const std::string_view name : names_of(row)) text += fmt::format(" `{}`", name);
       text += " | `";
       for (const char letter : row.parameters) text += letter == '|' ? std::string("\\|") : std::string(1, letter);
