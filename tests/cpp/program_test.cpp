@@ -125,6 +125,23 @@ TEST_F(Calls, OverlapIsCheckedOnEveryCall) {
   EXPECT_EQ(values_of(buffer), before);
 }
 
+TEST_F(Calls, InPlaceNeedsEachElementReadWhereItIsWritten) {
+  const Tensor x = memory.counting({2, 2});
+  const Tensor turned = view_of(x, 0, {2, 2}, {1, 2});
+  const Program reads_turned = returning("accum + x.T", "x");
+  EXPECT_THAT(refusal(reads_turned, {a, b, {x}, {x}}), HasSubstr("read at other positions"));
+  EXPECT_THAT(refusal(residual, {a, b, {turned}, {x}}), HasSubstr("read at other positions"));
+  EXPECT_THAT(refusal(returning("accum + x[0]", "x"), {a, b, {x}, {x}}), HasSubstr("read at other positions"));
+  EXPECT_EQ(refusal(reads_turned, {a, b, {x}, {turned}}), "accepted");
+  EXPECT_EQ(refusal(returning("accum + x.view(2, 2)", "x"), {a, b, {view_of(x, 0, {4}, {1})}, {x}}), "accepted");
+  EXPECT_THAT(values_of(x), ElementsAre(6, 7, 8, 9));
+}
+
+TEST_F(Calls, TheHostRefusesWhatAGpuWould) {
+  const Program softmax = returning("accum / accum.sum(-1, keepdim=True)");
+  EXPECT_THROW(softmax.run({a, memory.full({3, 300}, 1)}, memory), ProgramError);
+}
+
 TEST_F(Calls, AFactorIsNeverReplaced) {
   const Tensor square = memory.full({2, 2}, 1);
   EXPECT_THAT(refusal(residual, {square, memory.full({2, 2}, 1), {square}, {square}}), HasSubstr("overlaps a "));

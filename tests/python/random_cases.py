@@ -89,12 +89,15 @@ def rules(templates, operands, result, bound=total):
 
 POINTWISE = [
     *rules("{0} + {1}; {0} - {1}; {1} - {0}; add({0}, {1})", "xx", "p") * 4,
-    *rules("{0} * {1}; {1}.mul({0})", "xx", "p", product) * 4,
+    # The reference's error bound is of first order, so two inexact factors must not both be near zero.
+    *rules("{0} * {1}; {1}.mul({0})", "xn", "p", product) * 3,
+    *rules("{0} * (abs({1}) + 1)", "xx", "p", lambda x, y: x * (y + 1)) * 2,
     *rules("maximum({0}, {1}); minimum({1}, {0}); {0}.clamp(min={1})", "ff", "w", largest),
-    *rules("-{0}; abs({0}); relu({0}); {0}.relu(); {0} + 1; 1 - {0}; {0}.clamp(-5, 7); sign({0})", "x", "p"),
-    *rules("{0}.square(); {0} * {0}", "x", "p", lambda x: x * x),
+    *rules("-{0}; abs({0}); relu({0}); {0}.relu(); {0} + 1; 1 - {0}; {0}.clamp(-5, 7)", "x", "p"),
+    *rules("{0}.square()", "x", "p", lambda x: x * x),
+    *rules("{0} * {0}", "n", "p", lambda x: x * x),
     *rules("{0} ** 2", "f", "f", lambda x: x * x),
-    *rules("multiply_add({0}, {1}, {2})", "fff", "w", lambda x, y, z: x * y + z),
+    *rules("multiply_add({0}, {1}, {2})", "fwf", "w", lambda x, y, z: x * y + z),
     *rules("{0} * 0.125; {0} / 3; 0.3 * {0}; {0} / 16", "x", "f"),
     *rules("{0} / (abs({1}) + 1); {0} * rsqrt(abs({1}) + 1.5)", "xx", "f"),
     *rules('gelu({0}); F.gelu({0}, approximate="tanh"); silu({0}); mish({0}); softplus({0})', "f", "f") * 2,
@@ -104,7 +107,7 @@ POINTWISE = [
     *rules("exp({0}.clamp(max=3)); exp2(-abs({0})); expm1({0}.clamp(max=3)); log(abs({0}) + 1)", "f", "f", at_most(21)),
     *rules("(abs({0}) + 1) ** 0.7; log2(abs({0}) + 0.5)", "f", "f"),
     *rules("floor({0} * 0.25); ceil({0} * 0.25); round({0} * 0.25); trunc({0} * 0.25)", "w", "w"),
-    *rules("{0} // 3; {0} % -3; {0} // -4", "n", "p", lambda x: x + 3),
+    *rules("sign({0}); {0} // 3; {0} % -3; {0} // -4", "n", "p", lambda x: x + 3),
     *rules("{0} // (abs({1}) + 1); {0} % (abs({1}) + 1)", "nn", "p"),
     *rules("({0} * 0.75).to(torch.int32)", "w", "i"),
     *rules("{0} & 6; ~{0}; {0} ^ 1", "i", "p", lambda x: x + 6),
@@ -387,7 +390,7 @@ class Writer:
         self.has_parts = True
 
     def feed_back(self):
-        size, x = self.last_columns(), self.member(self.family, "f")
+        size, x = self.family.dims[-1].size, self.member(self.family, "f")
         if x and size > 1 and size * self.met_columns <= WIDEST_GROUP:
             template, bound = self.pick(*FEEDBACK)
             self.family.values.append(self.assign(template.format(x=x.text), Value("", f32, bound(x.bound), False)))
