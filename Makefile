@@ -4,6 +4,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 JOBS ?= $(shell nproc)
+BUILD_TYPE ?= Release
 
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
@@ -11,8 +12,8 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 RELEASE := build/release
 SANITIZE := build/sanitize
 PREFIX := $(abspath build/install)
-CONFIGURE = $(BIN)/cmake -S . -G Ninja --log-level=WARNING \
-	$(if $(shell command -v ccache),-DCMAKE_CXX_COMPILER_LAUNCHER=ccache)
+export CMAKE_CXX_COMPILER_LAUNCHER ?= $(shell command -v ccache)
+CONFIGURE := $(BIN)/cmake -S . -G Ninja --log-level=WARNING
 BUILD := $(BIN)/cmake --build
 CXX_FILES = $(shell find cmake examples include python src tests -name '*.cpp' -o -name '*.h' -o -name '*.cuh')
 
@@ -21,7 +22,7 @@ CXX_FILES = $(shell find cmake examples include python src tests -name '*.cpp' -
 
 # Afterwards $(VENV) has `import epifuse`, with the Python sources live, and the `epifuse` command.
 build: $(VENV)/.build
-	$(CONFIGURE) -B $(RELEASE) -DCMAKE_BUILD_TYPE=Release -DEPIFUSE_TESTS=ON -DPython_EXECUTABLE=$(BIN)/python
+	$(CONFIGURE) -B $(RELEASE) -DCMAKE_BUILD_TYPE=$(BUILD_TYPE) -DEPIFUSE_TESTS=ON -DPython_EXECUTABLE=$(BIN)/python
 	$(BUILD) $(RELEASE) -j $(JOBS) --target epifuse_python epifuse_main
 	echo $(abspath $(RELEASE))/python > "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/epifuse.pth"
 	ln -sf $(abspath $(RELEASE))/bin/epifuse $(BIN)/epifuse
@@ -62,7 +63,7 @@ test-python: build $(VENV)/.test
 	$(BIN)/pytest -n $(JOBS) --maxprocesses 4
 
 wheel: $(VENV)/.build
-	$(BIN)/uv build --wheel --python $(BIN)/python
+	$(BIN)/uv build --wheel --python $(BIN)/python -C build-dir=build/wheel -C cmake.build-type=$(BUILD_TYPE)
 
 clean:
 	rm -rf build dist
