@@ -51,6 +51,7 @@ class CommandLine {
     add_run();
     add_explain();
     add_emit();
+    add_export();
     add_bench();
     add_tune();
     add_cache();
@@ -164,6 +165,21 @@ class CommandLine {
                    "Only the visitors and their arguments, for your own kernel");
   }
 
+  void add_export() {
+    CLI::App& command = add_command("export", "Write the kernels as C files that need only the CUDA driver",
+                                    [this](const Call& call) { export_command(call, export_, arch_, output_); });
+    command.add_option("--name", export_.symbol, "The name of the C function and of its files")
+        ->type_name("SYMBOL")
+        ->required();
+    command.add_option("-o,--output", output_, "Where to write SYMBOL.h and SYMBOL.c")->type_name("FOLDER")->required();
+    command.add_option("--m-range", export_.range, "The values of M to serve; by default from 1 to A's rows")
+        ->type_name("LOW:HIGH[:STEP]");
+    command.add_option("--follows-m", export_.following, "The dims of an input that grow with M; by default a guess")
+        ->type_name("NAME=DIM,...")
+        ->allow_extra_args(false);
+    add_arch(command);
+  }
+
   void add_bench() {
     CLI::App& command = add_command("bench", "Time the kernel against cuBLASLt's bare matmul",
                                     [this](const Call& call) { bench_command(call, bench_seconds_); });
@@ -203,6 +219,7 @@ class CommandLine {
   std::string arch_;
   bool check_ = false;
   EmitSettings emit_;
+  ExportSettings export_;
   double bench_seconds_ = 1;
   TuneSettings tune_;
   void (*cache_action_)() = list_cache_command;

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "cli/call.h"
 #include "runtime/tuner.h"
@@ -24,6 +25,17 @@ struct EmitSettings {
 
 /// An empty `output` is standard output.
 void emit_command(const Call& call, const EmitSettings& settings, const std::string& arch, const std::string& output);
+
+struct ExportSettings {
+  std::string symbol;
+  /// LOW:HIGH[:STEP], or empty.
+  std::string range;
+  /// Each is NAME=DIM,DIM.
+  std::vector<std::string> following;
+};
+
+void export_command(const Call& call, const ExportSettings& settings, const std::string& arch,
+                    const std::string& folder);
 
 void bench_command(const Call& call, double seconds);
 void tune_command(const Call& call, const TuneSettings& settings);

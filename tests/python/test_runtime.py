@@ -98,16 +98,14 @@ def test_a_forked_process_is_told_to_spawn(in_new_process):
     in_new_process(fork_after_a_call)
 
 
-def described(tensor):
-    """For calls that the twin's adapter cannot serve, since it knows one call at a time."""
-    twin.library().twin_add_memory(tensor.data_ptr(), tensor.nbytes, True)
-    return _core.Tensor(tensor.data_ptr(), _core.DTYPES.index("bfloat16"), tensor.shape, tensor.stride(), 0)
+def use_stream(handle):
+    """Also keeps the twin from forgetting the tensors of earlier calls."""
+    _adapters.adapter_for(torch.Tensor).stream = lambda _device: handle
+    _core.reset_adapters()
 
 
 def eight_new_threads():
-    adapter = _adapters.adapter_for(torch.Tensor)
-    adapter.read = adapter.write = lambda value, _name: described(value)
-    _core.reset_adapters()
+    use_stream(0)
     fused, barrier = epifuse.fuse("def f(accum, x, i): return accum + x * i"), threading.Barrier(8)
     calls = [(*operands(), i, torch.empty(24, 32, dtype=torch.bfloat16)) for i in range(8)]
 
@@ -131,8 +129,7 @@ def test_eight_new_threads_compile_once_and_leave_no_context(in_new_process):
 
 def cold_capture():
     driver, stream, graph, replayable = twin.library(), ctypes.c_void_p(64), ctypes.c_void_p(), ctypes.c_void_p()
-    _adapters.adapter_for(torch.Tensor).stream = lambda _device: stream.value
-    _core.reset_adapters()
+    use_stream(stream.value)
     a, b, x = operands(m=17)
     assert driver.cuStreamBeginCapture_v2(stream, 0) == 0
     result = epifuse.fuse(ADD, tune=True)(a, b, x)
@@ -161,12 +158,22 @@ def test_a_second_process_compiles_nothing(in_new_process):
     assert in_new_process(many_row_counts) == 0
 
 
+@pytest.mark.parametrize(("n", "k"), [(4096, 4096), (512, 256)])
+def test_every_m_up_to_4096_takes_at_most_32_kernels(n, k):
+    def matrix(rows, columns):
+        return _core.Tensor(0, _core.DTYPES.index("bfloat16"), (rows, columns), (columns, 1), 0)
+
+    program = epifuse.fuse(ADD)._program
+    calls = ((matrix(m, k), matrix(k, n), matrix(1, n)) for m in range(1, 4097))
+    assert len({program.emit(call, {}, _core.Target.cuda, "sm_90a") for call in calls}) <= 32
+
+
 def tune_in_place(text, m, log):
     """The launches and compiles of the first call, the log, and what `explain` says with and without tuning."""
     a, b, x = operands(m, n=64)
     want = a @ b + x
     tuned = epifuse.fuse(text, tune=True, backend="portable")
-    with log.open("w") as file, environment(EPIFUSE_LOG="tune"):
+    with log.open("w") as file, environment(EPIFUSE_LOG="tune", EPIFUSE_TWIN_TURN_MICROSECONDS=50):
         os.dup2(file.fileno(), 2)
         tuned(a, b, x, out=(x,))
     assert torch.equal(x, want)

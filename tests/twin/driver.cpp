@@ -350,9 +350,9 @@ Result cuEventRecord(Event event, Stream stream) {
   return enqueue(stream, [=] { *static_cast<std::uint64_t*>(event) = state().time; });
 }
 
-/// A warp's turn counts as a microsecond.
+/// A warp's turn counts as a microsecond, or as more where a test wants the tuner's budget spent sooner.
 Result cuEventElapsedTime(float* milliseconds, Event start, Event end) {
-  return give(milliseconds,
-              static_cast<float>(*static_cast<std::uint64_t*>(end) - *static_cast<std::uint64_t*>(start)) / 1000);
+  const std::uint64_t turns = *static_cast<std::uint64_t*>(end) - *static_cast<std::uint64_t*>(start);
+  return give(milliseconds, static_cast<float>(turns * setting("EPIFUSE_TWIN_TURN_MICROSECONDS", 1)) / 1000);
 }
 }
