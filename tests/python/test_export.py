@@ -1,5 +1,6 @@
 """`epifuse export`: its files are compiled as plain C, and run on the host twin and on a GPU."""
 
+import ctypes
 import os
 import re
 import shlex
@@ -66,7 +67,9 @@ def test_plain_c_on_the_twin():
 
 @pytest.mark.gpu
 def test_plain_c_on_a_gpu():
-    run_plain_c(520, 328, "2:1100", [2, 131, 1100], ["-l:libcuda.so.1"])
+    ctypes.CDLL("libcuda.so.1")  # in a container the loader may find it where the linker does not
+    driver = re.search(r"/\S*/libcuda\.so\S*", Path("/proc/self/maps").read_text())[0]
+    run_plain_c(520, 328, "2:1100", [2, 131, 1100], [driver])
 
 
 @pytest.mark.usefixtures("_on_twin")
