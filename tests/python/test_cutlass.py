@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import os
 import re
 import shlex
 import subprocess
@@ -14,6 +15,7 @@ import torch
 
 import epifuse
 import run
+import twin
 from spec import Call, K, M, N, Program, bf16, boolean, e4m3, f16, f32, f64, gemm, i32, i64
 
 CASES = {case.name: case for case in run.load(Path(run.__file__).parent).values() if isinstance(case, Program)} | {
@@ -72,8 +74,7 @@ CASES = {case.name: case for case in run.load(Path(run.__file__).parent).values(
 
 def toolchain():
     """nvcc and CUTLASS's folder, as `epifuse info` finds them."""
-    said = subprocess.run([sys.executable, "-m", "epifuse", "info"], capture_output=True, text=True, check=True).stdout
-    found = dict(re.findall(r"^(nvcc|CUTLASS) +(.*)", said, re.MULTILINE))
+    found = dict(re.findall(r"^(nvcc|CUTLASS) +(.*)", command("info"), re.MULTILINE))
     for what in found.values():
         if what.startswith("not available"):
             pytest.skip(what)
@@ -90,11 +91,15 @@ def visitors_of(source):
     return re.findall(r"= fusion::Sm90(\w+)", source)
 
 
-def emit(program, words, status=0):
-    command = [sys.executable, "-m", "epifuse", "emit", "-", "--target", "cutlass", *shlex.split(words)]
-    done = subprocess.run(command, input=program, capture_output=True, text=True)
+def command(words, program="", status=0, env=None):
+    arguments = [sys.executable, "-m", "epifuse", *shlex.split(words)]
+    done = subprocess.run(arguments, input=program, capture_output=True, text=True, env=env)
     assert done.returncode == status, done.stderr
     return done.stderr if status else done.stdout
+
+
+def emit(program, words, status=0):
+    return command(f"emit - --target cutlass {words}", program, status)
 
 
 # Cases with a call that EVT cannot express, and a word of the reason.
@@ -232,8 +237,8 @@ def nvcc(source, folder, *flags):
     compiler, headers = toolchain()
     (folder / "kernel.cu").write_text(source)
     common = ["-std=c++17", "-DNDEBUG", "--expt-relaxed-constexpr", "-gencode=arch=compute_90a,code=sm_90a"]
-    command = [compiler, *common, "-I", headers, *flags, "kernel.cu", "-o", "kernel"]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    words = [compiler, *common, "-I", headers, *flags, "kernel.cu", "-o", "kernel"]
+    done = subprocess.run(words, cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[:4000]
     assert "serialized" not in done.stderr
     return folder / "kernel"
@@ -256,10 +261,50 @@ def test_a_source_builds_and_its_entry_checks_its_arguments(tmp_path, monkeypatc
 
 def test_every_visitor_compiles_with_no_float_atomics(tmp_path, monkeypatch):
     monkeypatch.setenv("EPIFUSE_CUTLASS", "tile=64x64,cluster=1x1")
-    assert nvcc(source_of("every_visitor"), tmp_path, "-cubin", "--keep").read_bytes().startswith(b"\x7fELF")
+    assert nvcc(source_of("every_visitor"), tmp_path, "-c", "--keep").read_bytes().startswith(b"\x7fELF")
     atomics = re.findall(r"\b(?:atom|red)\.\S+", (tmp_path / "kernel.ptx").read_text())
     assert atomics
     assert all(atomic.endswith("u32") for atomic in atomics)
+
+
+# Stands in for nvcc and the kernel: the library prints the arguments as the source's own struct lays them out.
+FAKE_NVCC = r"""#!/bin/bash
+[ "$1" = --version ] && exit
+echo built >> "$0.log"
+{ echo '#include <stdint.h>'; echo '#include <stdio.h>'
+  sed -n '/^#ifndef EPIFUSE_TENSOR/,/^} epifuse_gemm_arguments/p' "$3"
+  cat <<'END'
+int epifuse_gemm_workspace_bytes(const void* args, size_t* bytes) { *bytes = 96; return 0; }
+const char* epifuse_gemm_error(int status) { return "too tall"; }
+int epifuse_gemm(const epifuse_gemm_arguments* x, void* workspace, size_t bytes, void* stream) {
+  printf("%ld %ld %ld %ld; %ld %ld; %ld %ld; %g %ld; %ld; %d\n", x->m, x->n, x->k, x->batch, x->b.strides[0],
+         x->b.strides[1], (long)x->in_v.data % 256, x->in_v.strides[1], x->in_s, x->in_i, x->max_sms,
+         workspace && bytes == 96);
+  return x->m > 100;
+}
+END
+} | cc -shared -fPIC -x c - -o "$5"
+"""
+
+
+def test_the_back_end_builds_once_and_fills_in_the_arguments(tmp_path):
+    for name, text in {"bin/nvcc": FAKE_NVCC, "include/cutlass/cutlass.h": ""}.items():
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(text)
+    (tmp_path / "bin/nvcc").chmod(0o700)
+    twin.library()
+    paths = {"CUDA_HOME": tmp_path, "CUTLASS_PATH": tmp_path, "EPIFUSE_CACHE_DIR": tmp_path / "cache"}
+
+    def run_with(a, status=0, **env):
+        program = "def f(accum, v, s, i):\n    return (accum * s + v[8::2]).to(int32) + i"
+        words = f"run - {a} f16:16x24:T v=f32:56 s=-1.5 i=7 --backend cutlass --max-sms 6"
+        return command(words, program, status, os.environ | paths | {"EPIFUSE_DRIVER": twin.PATH} | env)
+
+    assert "40 24 16 3; 16 1; 32 2; -1.5 7; 6; 1" in run_with("f16:3x40x16")
+    assert "could not run: too tall" in run_with("f16:200x16", status=1)
+    assert (tmp_path / "bin/nvcc.log").read_text() == "built\n"
+    assert "pip install --no-deps nvidia-cutlass" in run_with("f16:8x16", status=1, CUTLASS_PATH=tmp_path / "bin")
+    assert "for Hopper" in run_with("f16:8x16", status=1, EPIFUSE_TWIN_CAPABILITY="80")
 
 
 # Each is one build: the case, which of its calls, and the configuration. Run them with `pytest -n 20 -m gpu`.

@@ -21,7 +21,9 @@ constexpr int kStoreStages = 2;
 std::optional<std::string_view> tma_layout(const Access& access, std::int64_t rows, std::int64_t columns) {
   const auto is_aligned = [&](std::int64_t count) { return count >= 0 && count * bytes_of(access.dtype) % 16 == 0; };
   const auto [row_stride, column_stride, batch_stride] = access.strides;
-  if (access.misalignment != 0 || !is_aligned(batch_stride) || bytes_of(access.dtype) > 4) return std::nullopt;
+  // CUTLASS has no tensor map for int16, and 8-byte elements would take too much shared memory.
+  if (access.dtype == DType::Int16 || bytes_of(access.dtype) > 4) return std::nullopt;
+  if (access.misalignment != 0 || !is_aligned(batch_stride)) return std::nullopt;
   if (column_stride == 1 && is_aligned(row_stride) && is_aligned(columns)) return "RowMajor";
   if (row_stride == 1 && is_aligned(column_stride) && is_aligned(rows)) return "ColumnMajor";
   return std::nullopt;

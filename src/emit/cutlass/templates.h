@@ -147,13 +147,15 @@ using Epilogue = cutlass::epilogue::collective::CollectiveBuilder<
     cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, TileShape, ClusterShape, Subtile, ElementAccumulator, float,
     ElementC, LayoutC, kPer16Bytes<ElementC>, ElementD, LayoutD, kPer16Bytes<ElementD>, EpilogueSchedule,
     Fusion>::CollectiveOp;
+// The main loop takes what shared memory is left, less room for the kernel's own barriers and padding.
+using Stages = cutlass::gemm::collective::StageCountAutoCarveout<sizeof(Epilogue::SharedStorage) + 1024>;
 using Mainloop = cutlass::gemm::collective::CollectiveBuilder<
     cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, ElementA, LayoutA, kPer16Bytes<ElementA>, ElementB, LayoutB,
-    kPer16Bytes<ElementB>, ElementAccumulator, TileShape, ClusterShape,
-    cutlass::gemm::collective::StageCountAutoCarveout<sizeof(Epilogue::SharedStorage)>, MainloopSchedule>::CollectiveOp;
+    kPer16Bytes<ElementB>, ElementAccumulator, TileShape, ClusterShape, Stages, MainloopSchedule>::CollectiveOp;
 using Kernel = cutlass::gemm::kernel::GemmUniversal<cute::Shape<int, int, int, int>, Mainloop, Epilogue, TileScheduler>;
 using Gemm = cutlass::gemm::device::GemmUniversalAdapter<Kernel>;
 using cutlass::Status;
+static_assert(Kernel::SharedStorageSize <= 227 * 1024);
 
 inline bool sizes_fit(const Arguments& args) {{
   const auto is_size = [](int64_t size) {{ return size > 0 && size <= INT32_MAX; }};
@@ -205,9 +207,9 @@ inline Status launch(const Arguments& args, void* workspace, size_t workspace_by
 
   float* const scratch = static_cast<float*>(workspace);
   const Gemm::Arguments arguments = gemm_arguments(args, scratch);
-  Status status = Gemm::can_implement(arguments);
-  if (status == Status::kSuccess) status = Gemm().run(arguments, static_cast<char*>(workspace) + scratch_bytes(args), stream);
-  if (status != Status::kSuccess) return status;
+  void* const rest = static_cast<char*>(workspace) + scratch_bytes(args);
+  if (const Status status = Gemm::can_implement(arguments); status != Status::kSuccess) return status;
+  if (const Status status = Gemm().run(arguments, rest, stream); status != Status::kSuccess) return status;
 {finish}  return cudaGetLastError() == cudaSuccess ? Status::kSuccess : Status::kErrorInternal;
 }}
 )cuda";

@@ -13,9 +13,11 @@ namespace {
 /// Repeating wide integers' work can double it at each step.
 constexpr std::size_t kMostVisitors = 1000;
 
+/// A load's unused default is spelt out: nvcc drops a `{}` for a 16-bit float when it rewrites the list for the host.
 std::string tensor_arguments(const Access& access, const Path& path, bool with_default) {
-  return fmt::format("{{pointer<{1}>(args.{0}), {2}strides<{3}>(args.{0})}}", access.field, element_type(access.dtype),
-                     with_default ? "{}, " : "", path.stride_type);
+  const std::string_view element = element_type(access.dtype);
+  return fmt::format("{{pointer<{1}>(args.{0}), {2}strides<{3}>(args.{0})}}", access.field, element,
+                     with_default ? fmt::format("{}(0), ", element) : "", path.stride_type);
 }
 
 Visitor load_visitor(const Access& input, const Path& path) {
@@ -40,8 +42,9 @@ Visitor load_visitor(const Access& input, const Path& path) {
     case Route::Scalar:
       break;
   }
-  return {"Scalar", fmt::format("fusion::Sm90ScalarBroadcast<{}, Scalar>", element),
-          fmt::format("{{{{}}, {{pointer<{1}>(args.{0})}}, {{strides<Scalar>(args.{0})}}}}", input.field, element)};
+  return {
+      "Scalar", fmt::format("fusion::Sm90ScalarBroadcast<{}, Scalar>", element),
+      fmt::format("{{{{{1}(0)}}, {{pointer<{1}>(args.{0})}}, {{strides<Scalar>(args.{0})}}}}", input.field, element)};
 }
 
 Visitor store_visitor(const Access& output, const Path& path) {
