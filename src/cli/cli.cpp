@@ -2,6 +2,7 @@
 #include "cli/cli.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <CLI/CLI.hpp>
 #include <cstdio>
@@ -39,7 +40,9 @@ CLI::Option* add_choice(CLI::App& command, const std::string& flag, Value& value
   names.reserve(choices.size());
   for (const auto& choice : choices) names.push_back(choice.first);
   const auto set = [&value, by_name](const std::string& name) { value = by_name.at(name); };
-  return command.add_option_function<std::string>(flag, set, help)->check(CLI::IsMember(names))->type_name("");
+  return command.add_option_function<std::string>(flag, set, help)
+      ->check(CLI::IsMember(names).description(""))
+      ->type_name(fmt::to_string(fmt::join(names, "|")));
 }
 
 class CommandLine {
@@ -84,25 +87,27 @@ class CommandLine {
     command.add_option("B", request_.b, "The right operand, shaped as in A @ B")->required();
     command.add_option("INPUTS", request_.inputs, "NAME=OPERAND for each parameter of the function but accum");
     for (CLI::Option* positional : command.get_options()) positional->type_name("");
-    add_options(*command.add_option_group("Kernel options"));
+    command.option_defaults()->group("Kernel options");
+    add_options(command);
+    command.option_defaults()->group("Options");
     command.callback([this, action = std::move(action)] { action(Call(request_)); });
     return command;
   }
 
-  void add_options(CLI::App& group) {
+  void add_options(CLI::App& command) {
     Options& options = request_.options;
     const auto set_out_dtype = [&options](const std::string& name) {
       options.out_dtype = parse_dtype(name);
       if (!options.out_dtype) refuse("--out-dtype: '{}' is not a type, such as f32 or bfloat16", name);
     };
-    group.add_option_function<std::string>("--out-dtype", set_out_dtype, "The type of outputs that are not cast")
+    command.add_option_function<std::string>("--out-dtype", set_out_dtype, "The type of outputs that are not cast")
         ->type_name("TYPE");
-    group.add_flag("--fast-accum", options.fast_accum, "Leave fp8 sums in the tensor cores");
-    group.add_flag("--tf32", options.tf32, "Round float32 operands to tf32");
-    group.add_flag("--tune", options.tune, "Use the tuner's choice; a run tunes first if there is none");
-    group.add_option("--max-sms", options.max_sms, "The most multiprocessors to occupy; 0 is all")
+    command.add_flag("--fast-accum", options.fast_accum, "Leave fp8 sums in the tensor cores");
+    command.add_flag("--tf32", options.tf32, "Round float32 operands to tf32");
+    command.add_flag("--tune", options.tune, "Use the tuner's choice; a run tunes first if there is none");
+    command.add_option("--max-sms", options.max_sms, "The most multiprocessors to occupy; 0 is all")
         ->check(CLI::Range(0, std::numeric_limits<int>::max()).description(""));
-    add_choice(group, "--backend", options.backend,
+    add_choice(command, "--backend", options.backend,
                {{"auto", Backend::Auto},
                 {"hopper", Backend::Hopper},
                 {"portable", Backend::Portable},
@@ -149,20 +154,21 @@ class CommandLine {
                "What to print; by default cuda");
     command.add_option("-o,--output", output_, "Where to write it; by default standard output")->type_name("FILE");
     add_arch(command);
-    add_cutlass_options(*command.add_option_group("CUTLASS options"));
+    command.option_defaults()->group("CUTLASS options");
+    add_cutlass_options(command);
   }
 
-  void add_cutlass_options(CLI::App& group) {
+  void add_cutlass_options(CLI::App& command) {
     const auto add = [&](const std::string& key, const std::string& form, const std::string& help) {
       const auto choose = [this, key](const std::string& value) { emit_.choices += fmt::format("{}={},", key, value); };
-      group.add_option_function<std::string>("--" + key, choose, help)->type_name(form);
+      command.add_option_function<std::string>("--" + key, choose, help)->type_name(form);
     };
     add("tile", "MxN", "By default 128x128");
     add("cluster", "MxN", "By default 2x1");
     add("schedule", "NAME", "cooperative, ping-pong or stream-k");
-    group.add_option("--name", emit_.symbol, "The name of the C entry; by default epifuse_gemm")->type_name("SYMBOL");
-    group.add_flag("--visitors-only", emit_.visitors_only,
-                   "Only the visitors and their arguments, for your own kernel");
+    command.add_option("--name", emit_.symbol, "The name of the C entry; by default epifuse_gemm")->type_name("SYMBOL");
+    command.add_flag("--visitors-only", emit_.visitors_only,
+                     "Only the visitors and their arguments, for your own kernel");
   }
 
   void add_export() {

@@ -7,6 +7,7 @@
 #include "cli/commands.h"
 #include "cli/input_error.h"
 #include "cli/output_file.h"
+#include "export/c_interface.h"
 
 namespace epifuse::cli {
 namespace {
@@ -24,7 +25,7 @@ evt::Kernel cutlass_kernel(const Call& call, const Problem& problem, const std::
 
 std::string cutlass_source(const Call& call, const EmitSettings& settings, const std::string& arch) {
   const std::string symbol = settings.symbol.empty() ? std::string(evt::kDefaultSymbol) : settings.symbol;
-  if (!evt::is_symbol(symbol)) refuse("--name: '{}' cannot name a C function; try one like my_gemm", symbol);
+  aot::check_symbol(symbol);
   const Problem problem = call.problem(call.layouts());
   const evt::Kernel kernel = cutlass_kernel(call, problem, arch, settings.choices);
   return (settings.visitors_only ? kernel.visitors(symbol) : kernel.source(symbol)) +

@@ -208,7 +208,7 @@ def test_fp8_is_promoted_by_default():
         ("--tile 256x256", "fit in registers"),
         ("--tile 64x64 --schedule stream-k", "only ping-pong"),
         ("--cluster two", "MxN"),
-        ("--name 'a; b'", "cannot name a C function"),
+        ("--name 'a; b'", "C identifier"),
         ("--arch sm_80", "sm_90a"),
     ],
 )

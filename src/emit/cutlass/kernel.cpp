@@ -83,10 +83,6 @@ std::string print_gemm(const Epilogue& epilogue, const Routes& routes) {
 
 }  // namespace
 
-bool is_symbol(std::string_view name) {
-  return !name.empty() && (name[0] < '0' || name[0] > '9') && harmless(name) == name;
-}
-
 Kernel::Kernel(const Problem& problem, std::span<const std::string> parameters, const Config& config)
     : epilogue_(flatten(problem, parameters)), config_(config), routes_(plan_routes(epilogue_, config)) {}
 

@@ -15,9 +15,6 @@ namespace epifuse::evt {
 
 constexpr std::string_view kDefaultSymbol = "epifuse_gemm";
 
-/// Whether a user's name for the entry is an identifier of plain letters, digits and underscores.
-bool is_symbol(std::string_view name);
-
 class Kernel {
  public:
   /// `parameters` names the problem's inputs. Throws a ProgramError or OperandError for what CUTLASS cannot express.
