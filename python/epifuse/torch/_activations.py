@@ -20,7 +20,7 @@ from epifuse.torch._nodes import arguments, fake, op_name, same_shape
 
 _POINTS = (-60.0, -2.3, -0.4, 0.0, 1e-4, 0.7, 1.9, 60.0)
 _TOLERANCE = 1e-5  # relative; it lets constants be cut short
-_MOST_CURVES = 12  # for a node, which bounds the work on long chains
+_MOST_CURVES = 32  # for a node, which bounds the work on long chains
 
 
 def _sigmoid(x: float) -> float:
@@ -129,26 +129,32 @@ class Activations:
                 with contextlib.suppress(ArithmeticError, ValueError):
                     curves[basis] = list(map(_SMOOTH[name], *columns))
         if name == "mul" and len(tensors) == 2:
-            curves |= self._scaled(tensors[0], tensors[1]) | self._scaled(tensors[1], tensors[0])
+            for left, right in (tensors, tensors[::-1]):
+                curves = self._extended(left, right) | curves | self._scaled(left, right)
         return curves
 
-    def _scaled(self, factor: Node, curve: Node) -> _Curves:
-        """`factor * curve`, where the factor is anything, or is itself a multiple of a curve of the same tensor."""
-        products: _Curves = {}
-        # A factor that is a constant multiple of another tensor counts as that tensor.
-        multiples = {
-            basis.x: values[-1] / _POINTS[-1]
-            for basis, values in self._of(factor).items()
-            if not basis.factor
-            and all(math.isclose(v, x * values[-1] / _POINTS[-1]) for v, x in zip(values, _POINTS, strict=True))
+    def _extended(self, product: Node, curve: Node) -> _Curves:
+        """`(factor * f(x)) * g(x)`"""
+        others = self._of(curve)
+        return {
+            basis: list(map(operator.mul, values, others[_Basis(basis.x)]))
+            for basis, values in self._of(product).items()
+            if basis.factor and _Basis(basis.x) in others
         }
-        for basis, values in self._of(curve).items():
-            if not basis.factor:
-                products |= {_Basis(basis.x, node): [scale * v for v in values] for node, scale in multiples.items()}
-        for basis, values in self._of(factor).items():
-            if basis.factor and (other := self._of(curve).get(_Basis(basis.x))):
-                products[basis] = list(map(operator.mul, values, other))
-        return products
+
+    def _scaled(self, factor: Node, curve: Node) -> _Curves:
+        """`factor * f(x)`, where a constant multiple of a tensor counts as that tensor too."""
+        return {
+            _Basis(basis.x, source.x): [line[-1] / _POINTS[-1] * value for value in values]
+            for source, line in self._of(factor).items()
+            if not source.factor and _is_proportional(line)
+            for basis, values in self._of(curve).items()
+            if not basis.factor
+        }
+
+
+def _is_proportional(values: Sequence[float]) -> bool:
+    return all(math.isclose(value, x * values[-1] / _POINTS[-1]) for value, x in zip(values, _POINTS, strict=True))
 
 
 def _is_linear(name: str, operands: list[Any]) -> bool:

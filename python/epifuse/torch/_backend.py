@@ -22,7 +22,7 @@ from epifuse.torch._nodes import op_name
 from epifuse.torch._op import log
 from epifuse.torch._planner import Planner
 from epifuse.torch._report import Decision
-from epifuse.torch._rewrite import apply_fusions
+from epifuse.torch._rewrite import apply_fusions, remove_dead_work
 from epifuse.torch._settings import Settings, read_options
 
 _HOOK = "post_grad_custom_post_pass"
@@ -57,6 +57,7 @@ class FusionPass(CustomGraphPass):
         if not any(op_name(node) in MATMULS for node in graph.nodes):
             return []
         try:
+            remove_dead_work(graph)  # Inductor's rewrites leave some, which would look like readers
             push_through_cats(graph, self._settings.force)
         except Exception:
             _abandon(graph, "pushing work through cats")
@@ -72,7 +73,7 @@ class FusionPass(CustomGraphPass):
 def _abandon(graph: Graph, step: str) -> None:
     """A step adds nodes first and switches to them last, so after a failure they are dead code."""
     log.warning("Not %s, after an internal error", step, exc_info=True)
-    graph.eliminate_dead_code()
+    remove_dead_work(graph)
 
 
 @functools.cache

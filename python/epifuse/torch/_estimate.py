@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from dataclasses import dataclass
 
 import torch
@@ -12,7 +13,7 @@ from epifuse.torch._flow import Value
 from epifuse.torch._forms import Kind
 from epifuse.torch._matmuls import Matmul
 from epifuse.torch._nodes import count, fake, hint, static, stored_bytes
-from epifuse.torch._region import Reach, Region, dense_bytes, is_read_by_loop, is_wanted, reduced_length, whole_of
+from epifuse.torch._region import Demand, Reach, Region, demand, dense_bytes, reduced_length
 
 # An H100's, as sustained; in microseconds. Other GPUs differ mostly by a common factor.
 _BYTES_IN_A_MICROSECOND = 2.7e6
@@ -61,8 +62,9 @@ def saving(region: Region, gpu: Gpu) -> float:
 
     arithmetic = sum(map(_instructions, work)) / _INSTRUCTIONS_IN_A_MICROSECOND
     saved -= 0.1 * arithmetic + max(0, arithmetic - _product_time(matmul))  # most of it hides behind the next tile
-    if any(is_read_by_loop(value, reach) for value in reach.members):
-        saved += 0.5 * arithmetic  # the loop stays, with less to do
+    if any(demand(value, reach) & Demand.NEAR_LOOP for value in reach.members):
+        if any(stop.looped and stop.turn == reach.matmul.turn for stop in reach.stops):  # no later matmul takes it
+            saved += 0.5 * arithmetic  # the loop stays, with less to do
     elif any(value.is_in_memory for value in work):
         saved += _LAUNCH * (1 + bool(reductions))
     return saved + _product_saving(matmul, gpu)
@@ -80,7 +82,8 @@ def _time_to_store(operand: Value) -> float:
     write = stored_bytes(operand.node) / _BYTES_IN_A_MICROSECOND
     while operand.is_view:
         operand = operand.operands[0]
-    return write if len(list(operand.readers())) > 1 else 2 * write + _LAUNCH
+    # In a residual stream that write is the price of a start: the next layer finds its input stored.
+    return write / 2 if len(list(operand.readers())) > 1 else 2 * write + _LAUNCH
 
 
 def pays_to_reduce(reduction: Value) -> bool:
@@ -111,46 +114,38 @@ def _second_pass(reduction: Value) -> float:
     return share * 2 * count(reduction.operands[0].node) / _BYTES_IN_A_MICROSECOND
 
 
+def _traffic(stored: Value, wanted: Demand) -> int:
+    """The bytes that storing a value moves, beyond those of a result that has to be in memory anyway."""
+    near = bool(wanted & Demand.NEAR_LOOP)
+    needed = wanted & (Demand.MEMORY | Demand.CAT) or (near and wanted & Demand.FAR_LOOP)
+    return dense_bytes(stored) * (near if needed else 2)
+
+
 def _traffic_unfused(reach: Reach) -> int:
-    """Bytes. Inputs, and results that are wanted in memory, move the same either way and count in neither."""
     product = reach.matmul
-    if not any(reader.looped for reader in product.readers()):
-        return 0
-    kept = any(
-        is_wanted(value, reach) and not _only_joined(value) for value in reach.members if whole_of(value) is product
-    )
-    return dense_bytes(product) * (1 if kept else 2)
-
-
-def _only_joined(value: Value) -> bool:
-    return all(reader.kind is Kind.CAT for reader in value.readers())
+    wanted = _demand_of_views(product, reach)
+    if any(value is not product and not value.is_view for value in reach.members):
+        wanted |= Demand.NEAR_LOOP
+    if Demand.CAT in wanted and Demand.CAT not in demand(
+        product, reach
+    ):  # the library writes into no cat through a view
+        wanted = wanted & ~Demand.CAT | Demand.NEAR_LOOP
+    return _traffic(product, wanted)
 
 
 def _traffic_fused(region: Region) -> int:
     reach = region.reach
-    wanted = {whole_of(value) for value in reach.members if is_wanted(value, reach)}
-    total = 0
-    for output in region.outputs:
-        read = any(_is_left(reader, region) for reader in output.readers())
-        total += dense_bytes(output) * (read + (whole_of(output) not in wanted and read))
-    return total
+    redone: set[Value] = set()  # the loops that stay read these, or compute them
+    for value in reversed(reach.members):
+        if demand(value, reach) & Demand.NEAR_LOOP or any(x in redone and x not in region.outputs for x in value.users):
+            redone.add(value)
+    near = {output: Demand.NEAR_LOOP if output in redone else Demand.NONE for output in region.outputs}
+    return sum(_traffic(output, _demand_of_views(output, reach) | near[output]) for output in region.outputs)
 
 
-def _is_left(value: Value, region: Region) -> bool:
-    """Whether a loop of Inductor's still computes it."""
-    if value in region.outputs or not value.looped or (value.kind is Kind.CAT and value not in region.reach.members):
-        return False
-    if value not in region.reach.members:
-        return value.depth <= max(operand.depth for operand in value.operands if operand in region.reach.members)
-    seen, waiting = {value}, [value]
-    while waiting:
-        for user in waiting.pop().users:
-            if user not in region.reach.members:
-                return True
-            if user not in seen and user not in region.outputs:
-                seen.add(user)
-                waiting.append(user)
-    return False
+def _demand_of_views(value: Value, reach: Reach) -> Demand:
+    views = (_demand_of_views(user, reach) for user in value.users if user.is_view and user in reach.members)
+    return functools.reduce(operator.or_, views, demand(value, reach))
 
 
 def _product_time(matmul: Matmul) -> float:

@@ -123,7 +123,7 @@ class Flow:
             elif form := activations.describe(node) or describe_logsumexp(node) or describe(node):
                 value.form, operands = form, form.operands
             value.operands = [self.values[operand] for operand in dict.fromkeys(operands)]
-            value.looped = value.form is not None or _is_looped(node)
+            value.looped = value.form is not None or is_looped(node)
             value.depth = max((operand.depth for operand in value.operands), default=0)
             value.depth += is_tensor(node) and not value.looped and bool(value.operands)
 
@@ -154,9 +154,9 @@ def _is_root(node: Node) -> bool:
     return node.op == "output" or op_name(node).startswith("sym_") or (node.op == "call_function" and not node.users)
 
 
-def _is_looped(node: Node) -> bool:
+def is_looped(node: Node) -> bool:
     if op_name(node) == "getitem":
-        return _is_looped(node.all_input_nodes[0])
+        return is_looped(node.all_input_nodes[0])
     if not op_name(node) or _has_side_effect(node):
         return False
     return op_name(node) in _LOOPED or torch.Tag.pointwise in getattr(node.target, "tags", ())

@@ -326,3 +326,4 @@ _RULES: dict[str, Rule] = {
     "max": _reduce("amax"),
     "min": _reduce("amin"),
 }
+DESCRIBED = frozenset(_RULES)

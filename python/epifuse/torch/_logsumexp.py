@@ -95,7 +95,7 @@ def _is_unmasked(x: Node) -> bool:
         if form is None or len(form.operands) != 1:
             return False
         x = form.operands[0]
-    return True
+    return op_name(x) not in ("addmm", "baddbmm") or fake(arguments(x)["self"]).dim() <= 1
 
 
 def _log_of_shifted_sum(node: Node) -> Form | None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
+from typing import Any
 
 import sympy
 import torch
@@ -14,12 +16,14 @@ from epifuse.torch._estimate import gpu_of, pays_to_reduce, saving, uses_tf32
 from epifuse.torch._flow import Flow, Value
 from epifuse.torch._forms import Kind
 from epifuse.torch._matmuls import Unsupported
-from epifuse.torch._nodes import fake, hint, is_tensor, op_name
-from epifuse.torch._op import launcher, log, make_spec
+from epifuse.torch._nodes import count, fake, hint, is_tensor, op_name
+from epifuse.torch._op import Launcher, launcher, log, make_spec
 from epifuse.torch._printer import Printed, print_region
 from epifuse.torch._region import Reach, Region, grow, select
 from epifuse.torch._report import Decision
 from epifuse.torch._settings import Settings
+
+_LEAST_SAVING = 0.5  # microseconds; less is within the estimate's error
 
 
 @dataclass(frozen=True)
@@ -87,7 +91,7 @@ class Planner:
         if gpu is None:
             return False, f"epifuse has no fast kernel for {device}"
         saved = saving(region, gpu)
-        return saved > 0, f"fusing {'saves' if saved > 0 else 'would cost'} about {abs(saved):.1f} us"
+        return saved > _LEAST_SAVING, f"fusing {'saves' if saved > 0 else 'would cost'} about {abs(saved):.1f} us"
 
     def _largest_region(self, matmul: Value) -> tuple[Region, Printed, Fusion]:
         """Gives up a value at a time, for as long as the compiler refuses the program."""
@@ -122,11 +126,25 @@ class Planner:
         tensors = [matmul.a, matmul.b, *(value.node for value in region.inputs)]
         sizes = [self._sizes[symbol] for symbol in printed.symbols]
         arguments = (*map(_layout_of, tensors), *(hint(source.size) for source in sizes))
-        outputs = launcher(spec).fused._program.outputs(arguments, {})
-        for (name, _, shape), value in zip(outputs, region.outputs, strict=True):
-            if list(shape) != list(map(hint, fake(value.node).shape)):
-                raise AssertionError(f"{name} has the shape {shape}, unlike {value}, in\n{printed.text}")
+        _ask_compiler(launcher(spec), arguments, region, fast_only=not self._settings.force)
         return Fusion(matmul.node, spec, tensors, sizes, [value.node for value in region.outputs])
+
+
+def _ask_compiler(op: Launcher, arguments: tuple[Any, ...], region: Region, fast_only: bool) -> None:
+    outputs = op.fused._program.outputs(arguments, {})
+    for (name, _, shape), value in zip(outputs, region.outputs, strict=True):
+        if list(shape) != list(map(hint, fake(value.node).shape)):
+            raise AssertionError(f"{name} has the shape {shape}, unlike {value}, in\n{op.text}")
+    if not fast_only or all(value.is_view for value in region.body if not value.matmul):
+        return
+    # The compiler takes any view, but some only by way of memory, or with stores that are scattered.
+    with unset_fake_temporarily():
+        out = op.allocate(arguments[0], arguments[2 + len(region.inputs) :])
+    plan = op.fused._program.explain(arguments, {"out": tuple(out)}, "sm_90a")
+    product = count(region.reach.matmul.node)
+    large = [name for (name, _, shape) in outputs if 8 * math.prod(shape) > product]
+    if "stores a temporary" in plan or any(f"stores {name} by plain writes" in plan for name in large):
+        raise Unsupported("it would run by a slow route")
 
 
 def _unprofitable_reductions(reach: Reach) -> list[Value]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import heapq
 import math
 from collections.abc import Collection, Mapping
@@ -104,22 +105,30 @@ def _is_constant(value: Value) -> bool:
     return value.form is not None and not value.operands
 
 
-def is_wanted(value: Value, reach: Reach) -> bool:
-    """Whether it has to be in memory anyway: for a library call, the graph's result, a cat, or a distant loop."""
-    return any(
-        not user.looped or user.kind is Kind.CAT or user.depth > value.depth
-        for user in value.users
-        if user not in reach.members
-    )
+class Demand(enum.Flag):
+    """Who reads a value outside the region."""
+
+    NONE = 0
+    MEMORY = enum.auto()  # a library call, or the graph's caller
+    CAT = enum.auto()
+    NEAR_LOOP = enum.auto()  # a kernel of Inductor's, which could as well compute it from an earlier value
+    FAR_LOOP = enum.auto()  # one that runs after a later library call
+    STORE = MEMORY | CAT | FAR_LOOP
 
 
-def is_read_by_loop(value: Value, reach: Reach) -> bool:
-    """Whether a kernel of Inductor's reads it, which could as well compute it from an earlier value."""
-    return any(
-        user.looped and user.kind is not Kind.CAT and user.depth <= value.depth
-        for user in value.users
-        if user not in reach.members
-    )
+def demand(value: Value, reach: Reach) -> Demand:
+    total = Demand.NONE
+    for user in value.users:
+        if user in reach.members:
+            continue
+        for reader in user.readers() if user.is_view else [user]:
+            if not reader.looped:
+                total |= Demand.MEMORY
+            elif reader.kind is Kind.CAT:
+                total |= Demand.CAT
+            else:
+                total |= Demand.FAR_LOOP if reader.depth > value.depth else Demand.NEAR_LOOP
+    return total
 
 
 def whole_of(value: Value) -> Value:
@@ -135,7 +144,7 @@ def dense_bytes(value: Value) -> int:
 
 def select(reach: Reach, banned: Collection[Value], everything: bool) -> Region:
     """The region that moves the fewest bytes. With `everything`, work on inputs joins it whatever that costs."""
-    wanted = [value for value in reach.members if is_wanted(value, reach)]
+    wanted = [value for value in reach.members if demand(value, reach) & Demand.STORE]
     outputs = _stored([*wanted, *_cheapest_cut(reach, {whole_of(value) for value in wanted})], reach)
     body = _needed(outputs, reach.members)
     inputs: dict[Value, None] = {}
@@ -149,7 +158,7 @@ def select(reach: Reach, banned: Collection[Value], everything: bool) -> Region:
 
 def _cheapest_cut(reach: Reach, stored_anyway: set[Value]) -> list[Value]:
     """The values to hand to Inductor's loops, which redo whatever lies after them. Of equal cuts, the latest."""
-    read = [value for value in reach.members if is_read_by_loop(value, reach)]
+    read = [value for value in reach.members if demand(value, reach) & Demand.NEAR_LOOP]
     if not read:
         return []
     import networkx  # PyTorch requires it; it is slow to import

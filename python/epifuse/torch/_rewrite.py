@@ -11,9 +11,14 @@ from torch._inductor.pattern_matcher import stable_topological_sort
 from torch._inductor.virtualized import V
 from torch.fx import Graph, Node
 
+from epifuse.torch._flow import is_looped
+from epifuse.torch._forms import DESCRIBED
+from epifuse.torch._matmuls import MATMULS
+from epifuse.torch._nodes import op_name
 from epifuse.torch._op import GEMM
 from epifuse.torch._planner import Fusion, SizeSource
 
+_PURE = {*DESCRIBED, *MATMULS, "split", "split_with_sizes", "unbind"}
 _PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "seq_nr", "custom")
 
 
@@ -33,11 +38,13 @@ def replace(graph: Graph, replacements: dict[Node, Node]) -> None:
     for old, new in replacements.items():
         old.replace_all_uses_with(new)
     stable_topological_sort(graph)
-    unused = list(replacements)
-    while unused:
-        node = unused.pop()
-        if not node.users and not node._erased and node.op == "call_function" and not node.is_impure():
-            unused += node.all_input_nodes
+    remove_dead_work(graph)
+
+
+def remove_dead_work(graph: Graph) -> None:
+    """Unlike FX's own sweep, it spares every op that we do not know to be free of effects."""
+    for node in reversed(graph.nodes):
+        if not node.users and (node.target is GEMM or op_name(node) in _PURE or is_looped(node)):
             graph.erase_node(node)
 
 
