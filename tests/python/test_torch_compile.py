@@ -1,0 +1,291 @@
+"""torch.compile(backend="epifuse") from end to end, through Inductor's code generation."""
+
+import json
+import logging
+import os
+import subprocess
+import sys
+import textwrap
+from unittest import mock
+
+import models_cases
+import pytest
+import race
+import torch
+import torch.nn.functional as F
+import workloads
+from torch._inductor import config
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.scheduler import Scheduler
+from torch._inductor.utils import run_and_get_code
+from torch_helpers import FORCE, assert_as_good_as_eager, no_warnings, normal, scaled_mm_on_cpu, step
+
+import epifuse
+import epifuse.torch
+import run
+from epifuse.torch._backend import inductor_options
+
+# Probing the CPU's vector instructions and precompiling headers take longer than all of these tests.
+QUICK_CPP = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
+
+
+@pytest.fixture(autouse=True)
+def _fresh():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    with (
+        config.patch(QUICK_CPP | {"fx_graph_cache": False}),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+        no_warnings(),
+    ):
+        yield
+
+
+def compiled(fn, **options):
+    return torch.compile(fn, backend="epifuse", fullgraph=True, options=FORCE | options)
+
+
+def pair(device="cpu", m=64, n=96, k=32, dtype=torch.bfloat16):
+    return normal(m, k, dtype=dtype).to(device), normal(k, n, dtype=dtype, scale=k**-0.5).to(device)
+
+
+def relu_of_product(a, b):
+    return (a @ b).relu()
+
+
+@pytest.mark.parametrize("case", models_cases.CASES, ids=lambda case: case.name)
+def test_acceptance(case, device):
+    with scaled_mm_on_cpu():
+        run.check_model(case, device)
+
+
+def test_parts_of_a_cat_are_written_in_place(device):
+    def fn(a, b, c):
+        (q1, v1), (q2, v2) = ((x @ b).view(2, -1, 96).chunk(2, -1) for x in (a, c))
+        return torch.cat([q1, q2], 1).tanh(), torch.cat([v1, v2], 1)
+
+    arguments = *pair(device), normal(16, 32).to(device)
+    results, (code,) = run_and_get_code(compiled(fn), *arguments)
+    assert_as_good_as_eager(results, fn, arguments)
+    assert "async_compile.cpp" not in code
+    assert "async_compile.triton" not in code
+    assert code.count("# alias") == 4
+
+
+def test_graph_partitions_get_their_sizes_and_results():
+    """With CUDA graphs, Inductor cuts its code into functions around what cannot be captured."""
+
+    def fn(a, b):
+        y = (a @ b).view(2, -1, 96)
+        return y.relu().sort().values @ b.T, y * 2
+
+    def should_partition(scheduler, node, *_):
+        return "a sort" if "sort" in str(getattr(node.node, "op_overload", "")) else None
+
+    a, b = pair()
+    with mock.patch.object(Scheduler, "should_partition", should_partition):
+        fast = torch.compile(fn, backend="epifuse", dynamic=True, options=FORCE | {"graph_partition": True})
+        results, (code,) = run_and_get_code(fast, a, b)
+    assert "def partition_1" in code
+    assert_as_good_as_eager(results, fn, (a, b))
+    assert_as_good_as_eager(fast(a[:10], b), fn, (a[:10], b))
+
+
+def test_a_users_own_pass_runs_first():
+    class SwapActivation(CustomGraphPass):
+        def __call__(self, graph):
+            for node in graph.find_nodes(op="call_function", target=torch.ops.aten.relu.default):
+                node.target = torch.ops.aten.abs.default
+
+        def uuid(self):
+            return "swap"
+
+    a, b = pair(dtype=torch.float32)
+    with config.patch(post_grad_custom_post_pass=SwapActivation()):
+        torch.testing.assert_close(compiled(relu_of_product)(a, b), (a @ b).abs())
+
+    def key(**options):
+        return inductor_options(None, options)["post_grad_custom_post_pass"].uuid()
+
+    assert len({key(), key(**FORCE), key(post_grad_custom_post_pass=SwapActivation())}) == 3
+    assert key(post_grad_custom_post_pass=lambda graph: None) is None
+
+
+def test_options_reach_the_op():
+    _, (code,) = run_and_get_code(compiled(relu_of_product, **{"epifuse.max_sms": 100, "max_autotune": True}), *pair())
+    assert '"tune": true, "max_sms": 100' in code
+
+
+@pytest.mark.parametrize("options", [{"epifuse.fast": True}, {"epifuse.max_sms": -1}, {"epifuse.force": "yes"}])
+def test_a_bad_option_is_named(options):
+    with pytest.raises(Exception, match=next(iter(options))):
+        compiled(relu_of_product, **options)(*pair())
+
+
+def test_modes_are_inductors():
+    assert inductor_options("reduce-overhead", None)["triton.cudagraphs"]
+    assert inductor_options("max-autotune-no-cudagraphs", None)["max_autotune"]
+
+
+def test_autocast(device):
+    layer, x = torch.nn.Linear(32, 64, device=device), torch.randn(16, 32, device=device, requires_grad=True)
+
+    def fn(x):
+        with torch.autocast(device, torch.bfloat16):
+            return F.gelu(layer(x))
+
+    for got, want in zip(step(compiled(fn), [x], layer), step(fn, [x], layer), strict=True):
+        torch.testing.assert_close(got, want, rtol=0.02, atol=0.05)
+
+
+def test_inference_mode():
+    arguments = pair()
+    with torch.inference_mode():
+        assert_as_good_as_eager([compiled(relu_of_product)(*arguments)], relu_of_product, arguments)
+
+
+def test_explain_and_the_log(caplog):
+    def fn(a, b):
+        y = F.gelu(a @ b).sort().values
+        torch._dynamo.graph_break()
+        return y @ b.T
+
+    a, b = pair()
+    report = epifuse.torch.explain(fn, a.requires_grad_(), b, options=FORCE)
+    assert len(report.decisions) == 4
+    for words in ["F.gelu(accum)", "stops at sort", "4 of 4 matmuls fused"]:
+        assert words in str(report)
+    with caplog.at_level(logging.INFO, "epifuse.torch"):
+        compiled(relu_of_product)(*pair())
+    assert "torch.relu(accum)" in caplog.text
+
+
+def python(script, tmp_path, *arguments):
+    (tmp_path / "script.py").write_text(textwrap.dedent(script))
+    caches = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor"), "EPIFUSE_CACHE_DIR": str(tmp_path / "epifuse")}
+    command = [sys.executable, tmp_path / "script.py", *arguments]
+    environment = os.environ | caches | {"GLOO_SOCKET_IFNAME": "lo"}
+    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
+
+
+def last_line(process):
+    try:
+        output, _ = process.communicate(timeout=400)
+    finally:
+        process.kill()
+    assert process.returncode == 0
+    return json.loads(output.splitlines()[-1])
+
+
+CACHED = f"""
+    import json, torch
+    from torch._dynamo.utils import counters
+    fn = torch.compile(lambda a, b: (a @ b).relu(), backend="epifuse", dynamic=True, options={FORCE | QUICK_CPP})
+    a, b = torch.randn(20, 8), torch.randn(8, 12)
+    torch.testing.assert_close(fn(a, b), (a @ b).relu())
+    with torch.profiler.profile() as profile:
+        fn(a, b)
+    ops = [event.name for event in profile.events() if event.name.startswith("epifuse::")]
+    print(json.dumps([counters["inductor"]["fxgraph_cache_hit"], ops]))
+"""
+
+
+def test_a_second_process_runs_the_cached_graph(tmp_path):
+    assert last_line(python(CACHED, tmp_path)) == [0, ["epifuse::gemm_relu"]]
+    assert last_line(python(CACHED, tmp_path)) == [1, ["epifuse::gemm_relu"]]
+
+
+RANK = f"""
+    import copy, json, sys, torch, torch.distributed as dist
+    from torch import nn
+    from torch.distributed.fsdp import fully_shard
+
+    class Mlp(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.up, self.down = nn.Linear(16, 32), nn.Linear(32, 16, bias=False)
+
+        def forward(self, x):
+            return self.down(nn.functional.gelu(self.up(x)))
+
+    rank = int(sys.argv[1])
+    dist.init_process_group("gloo", init_method="file://" + sys.argv[2], rank=rank, world_size=2)
+    torch.manual_seed(0)
+    model, batches, seeds = Mlp(), torch.randn(2, 8, 16), torch.randn(2, 8, 16)
+    wanted = torch.autograd.grad(model(batches), list(model.parameters()), seeds)
+
+    def ops_in_a_step(parallel, whole):
+        parallel(batches[rank]).backward(seeds[rank])
+        with torch.profiler.profile() as profile:
+            parallel(batches[rank]).backward(seeds[rank])
+        # Two steps of the mean over two ranks.
+        torch.testing.assert_close([whole(p.grad) for p in parallel.parameters()], list(wanted))
+        return sum(event.name.startswith("epifuse::") for event in profile.events())
+
+    settings = dict(backend="epifuse", options={FORCE | QUICK_CPP})
+    ddp = torch.compile(nn.parallel.DistributedDataParallel(copy.deepcopy(model)), **settings)
+    sharded = torch.compile(fully_shard(model, mesh=dist.init_device_mesh("cpu", (2,))), **settings)
+    print(json.dumps([ops_in_a_step(ddp, lambda grad: grad), ops_in_a_step(sharded, lambda grad: grad.full_tensor())]))
+    dist.destroy_process_group()
+"""
+
+
+def test_ddp_and_fsdp2_on_two_ranks(tmp_path):
+    ranks = [python(RANK, tmp_path, str(rank), tmp_path / "store") for rank in range(2)]
+    try:
+        assert [last_line(rank) for rank in ranks] == [[5, 5], [5, 5]]
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+@pytest.mark.gpu
+def test_cuda_graphs_and_new_sizes():
+    model = torch.nn.Sequential(torch.nn.Linear(512, 4096), torch.nn.GELU(), torch.nn.Linear(4096, 512))
+    model = model.to("cuda", torch.bfloat16)
+    fast = torch.compile(model, backend="epifuse", mode="reduce-overhead", dynamic=True)
+    assert any(decision.fused for decision in epifuse.torch.explain(model, normal(4096, 512).cuda()).decisions)
+    for rows in (4096, 4096, 4096, 1000, 1000, 1000):
+        x = normal(rows, 512).cuda().requires_grad_()
+        torch.compiler.cudagraph_mark_step_begin()
+        assert_as_good_as_eager([y.clone() for y in step(fast, [x], model)], model, [x])
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("precision", "close"), [("highest", True), ("high", False)])
+def test_float32_precision_is_pytorchs(precision, close):
+    a, b = pair("cuda", 256, 256, 256, torch.float32)
+    torch.set_float32_matmul_precision(precision)
+    try:
+        error = (compiled(relu_of_product)(a, b) - relu_of_product(a.double(), b.double())).abs().max()
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert error < 1e-5 if close else 1e-5 < error < 1e-2
+
+
+@pytest.mark.gpu
+def test_an_odd_vocabulary_is_not_padded():
+    arguments = pair("cuda", 2048, 5001, 768)
+    fn = torch.compile(workloads.softcap, backend="epifuse", options={"force_shape_pad": True})
+    result, (code,) = run_and_get_code(fn, *arguments)
+    assert_as_good_as_eager([result], workloads.softcap, arguments)
+    assert "epifuse" in code
+    assert "constant_pad_nd" not in code
+
+
+@pytest.mark.gpu
+def test_torchao_rowwise_fp8_linear_and_gelu_are_one_op():
+    quantization = pytest.importorskip("torchao.quantization")
+    model = torch.nn.Sequential(torch.nn.Linear(1024, 4096), torch.nn.GELU()).to("cuda", torch.bfloat16)
+    x = normal(4096, 1024).cuda()
+    with torch.no_grad():
+        exact = F.gelu(F.linear(x.float(), model[0].weight.float(), model[0].bias.float()))
+        recipe = quantization.Float8DynamicActivationFloat8WeightConfig(granularity=quantization.PerRow())
+        quantization.quantize_(model, recipe)
+        (decision,) = epifuse.torch.explain(model, x).decisions
+        assert decision.fused
+        assert "F.gelu" in decision.program
+        fast = torch.compile(model, backend="epifuse")
+        assert race.fault(fast(x), model(x), exact) is None
+        assert race.fused_ops(fast, [x]) == 1

@@ -1,0 +1,264 @@
+"""What the torch.compile pass takes into a region, and that the graph still gives eager's results."""
+
+import dataclasses
+import math
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+import workloads
+from torch_helpers import FORCE, assert_as_good_as_eager, normal, plan, scaled_mm_on_cpu, step, work_left
+
+import epifuse.torch
+from epifuse.torch import _planner
+from epifuse.torch._explain import DryRun
+
+M, N, K = 24, 320, 16  # N is too wide for a reduction to feed back
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+def pair(dtype=torch.bfloat16, grad=False, n=N):
+    return normal(M, K, dtype=dtype, grad=grad), normal(K, n, dtype=dtype, scale=K**-0.5, grad=grad)
+
+
+def programs(record):
+    return "".join(decision.program for decision in record.decisions if decision.fused)
+
+
+def assert_whole(record, ops=1):
+    assert [decision.fused for decision in record.decisions] == [True] * ops
+    assert [work_left(graph) for graph in record.graphs] == [[]] * len(record.graphs)
+
+
+@pytest.mark.parametrize("workload", {w.fn: w for w in workloads.WORKLOADS}.values(), ids=lambda w: w.name)
+def test_a_speed_workload_is_one_op(workload):
+    with scaled_mm_on_cpu():
+        assert_whole(plan(workload.fn, *dataclasses.replace(workload, mnk=(32, N, 32)).inputs("cpu")))
+
+
+def written_out_gelu(x):
+    return 0.5 * x * (1.0 + torch.tanh(math.sqrt(2.0 / math.pi) * (x + 0.044715 * torch.pow(x, 3.0))))
+
+
+@pytest.mark.parametrize(
+    ("activation", "forward", "backward"),
+    [
+        (F.gelu, "F.gelu(accum)", "gelu_backward(accum, in0)"),
+        (written_out_gelu, 'F.gelu(accum, approximate="tanh")', 'gelu_backward(accum, in0, approximate="tanh")'),
+        (F.silu, "F.silu(accum)", "silu_backward(accum, in0)"),
+    ],
+    ids=["gelu", "written_out_gelu", "silu"],
+)
+def test_activations_and_their_gradients_take_their_cheap_forms(activation, forward, backward):
+    record = plan(lambda a, b, c: activation(a @ b) @ c, *pair(grad=True), normal(N, K, scale=0.1))
+    assert forward in programs(record)
+    assert backward in programs(record)
+    assert_whole(record, ops=5)
+
+
+def test_functions_that_are_nearly_activations_are_printed_as_they_are():
+    def near_misses(a, b):
+        x = a @ b
+        return x / (1.001 + torch.exp(-x)), 1 / (1 + torch.exp(-x)) + 1e-12, x * torch.sigmoid(x.clamp(max=100))
+
+    program = programs(plan(near_misses, *pair(torch.float32)))
+    assert "silu" not in program
+    assert "1e-12" in program
+
+
+def test_swiglu_backward_writes_both_halves_itself():
+    record = plan(lambda a, b, c: workloads.swiglu(a, b) @ c, *pair(grad=True), normal(N // 2, K, scale=0.1))
+    assert "torch.cat" in programs(record)
+    assert_whole(record, ops=5)
+
+
+def test_of_two_matmuls_the_later_takes_their_product():
+    record = plan(lambda a, b, c: F.silu(a @ b) * (a @ c), *pair(), pair()[1])
+    assert "*" in record.decisions[1].program
+    assert_whole(record, ops=2)
+
+
+def test_a_gate_that_is_computed_later_is_still_an_input():
+    record = plan(lambda a, b, c: (a @ b) * (c @ b).sigmoid(), *pair(), normal(2, K)[:1])
+    assert_whole(record, ops=2)
+
+
+def test_cross_entropy_never_stores_its_logits():
+    labels = torch.randint(N, (M,)).index_fill(0, torch.tensor([3]), -100)
+    record = plan(lambda a, b: F.cross_entropy((a @ b).float(), labels), *pair())
+    (op,) = record.graphs[0].graph.find_nodes(op="call_function", target=torch.ops.epifuse.gemm.default)
+    assert max(output.numel() for output in op.meta["val"]) <= M
+
+
+def test_cross_entropy_trains():
+    labels = torch.randint(N, (M,))
+    assert "logsumexp" in programs(plan(lambda a, b: F.cross_entropy((a @ b).float(), labels), *pair(grad=True)))
+
+
+def test_log_softmax_of_a_row_that_is_all_masked():
+    mask = torch.zeros(M, N).index_fill(0, torch.tensor([2]), -1e30)
+    plan(lambda a, b: F.log_softmax(a @ b + mask, -1), *pair(torch.float32))
+
+
+def test_the_gradient_of_a_maximum_finds_it_among_the_saved_elements():
+    def fn(a, b):
+        return (a @ b).float().amax(-1)
+
+    record = plan(fn, *pair(grad=True), check=False)
+    assert "amax" in record.decisions[0].program
+    assert all(x.isfinite().all() and x.any() for x in record.results)
+
+
+def test_softmax_is_fused_only_over_narrow_rows():
+    assert_whole(plan(lambda a, b: (a @ b).softmax(-1), *pair(n=40)))
+    record = plan(lambda a, b: (a @ b * 0.5).softmax(-1), *pair())
+    assert "exp" in work_left(record.graphs[0])
+    assert any("feeds back" in stop for stop in record.decisions[0].stops)
+
+
+def test_norms_and_rope_by_head():
+    def fn(a, b, weight, cos, sin):
+        q, k, v = (a @ b).view(2, M // 2, -1).split([192, 64, 64], -1)
+        q = F.rms_norm(q.unflatten(-1, (-1, 32)), (32,), weight, 1e-6).transpose(1, 2)
+        k = F.layer_norm(k.unflatten(-1, (-1, 32)), (32,), weight).transpose(1, 2)
+        rotated = (x * cos + torch.cat((-x[..., 16:], x[..., :16]), -1) * sin for x in (q, k))
+        return *rotated, v * 2
+
+    assert_whole(plan(fn, *pair(), normal(32), normal(M // 2, 32), normal(M // 2, 32)))
+
+
+def test_masks_positions_and_integers():
+    def fn(a, b, lengths, flags):
+        x = a @ b
+        keep = (torch.arange(N) < lengths[:, None]) & torch.logical_not(flags)
+        return x.masked_fill(~keep, -math.inf), (x > 100).sum(0), torch.where(keep, lengths[:, None] // 3, 7) + (x > 99)
+
+    assert_whole(plan(fn, *pair(), torch.randint(N, (M,)), torch.randint(2, (N,))))
+
+
+def test_int8_product_with_scales():
+    a, b = (torch.randint(-99, 99, shape, dtype=torch.int8) for shape in [(M, K), (K, N)])
+    record = plan(lambda a, b, s: (torch._int_mm(a, b) * s).relu(), a, b, torch.rand(N))
+    assert_whole(record)
+
+
+def test_baddbmm_with_its_factors():
+    operands = normal(M, N), normal(3, M, K), normal(1, K, N).expand(3, -1, -1)
+    assert_whole(plan(lambda c, a, b: torch.baddbmm(c, a, b, beta=0.5, alpha=-2).tanh(), *operands))
+
+
+def test_scaled_mm_v2_by_rows():
+    rows = [F.ScalingType.RowWise.value]
+
+    def fn(a, b, sa, sb):
+        return torch.ops.aten._scaled_mm_v2(a, b, [sa], rows, [], [sb], rows, [], None, torch.bfloat16).relu()
+
+    a, b, sa, sb = dataclasses.replace(workloads.WORKLOADS[-1], mnk=(32, N, 32)).inputs("cpu")[:4]
+    record = plan(fn, a, b, sa, sb, check=False)
+    assert_whole(record)
+    torch.testing.assert_close(record.results[0], (a.float() @ b.float() * sa * sb).relu().bfloat16())
+
+
+def test_quantising_to_fp8_is_kept_and_other_roundings_are_not():
+    def fn(a, b):
+        return ((a @ b) * 3).to(torch.float8_e4m3fn).to(torch.bfloat16) + 1
+
+    a, b = (torch.randint(-3, 4, shape).bfloat16() for shape in [(M, K), (K, N)])
+    record = plan(fn, a, b, check=False)
+    assert torch.equal(record.results[0], fn(a, b))
+    assert "bfloat16" not in programs(record)
+
+
+def test_emulate_precision_casts_rounds_as_eager_does():
+    def fn(a, b, c):
+        return (a @ b * 1.125 + c) * c - 0.375
+
+    a, b = (torch.randint(-30, 40, shape).bfloat16() for shape in [(M, K), (K, N)])
+    c = normal(M, N)
+    record = plan(fn, a, b, c, options=FORCE | {"emulate_precision_casts": True}, check=False)
+    assert_whole(record)
+    assert torch.equal(record.results[0], fn(a, b, c))
+
+
+def test_outputs_keep_their_strides_and_their_aliases():
+    def fn(a, b):
+        y = (a @ b).relu()
+        return y[:, 8:40], y.T, y.T * 2, y.view(4, 6, N).permute(2, 0, 1).contiguous(), y[:1].expand(3, -1)
+
+    record = plan(fn, *pair())
+    assert_whole(record)
+    assert record.results[0].untyped_storage().data_ptr() == record.results[1].untyped_storage().data_ptr()
+
+
+def test_an_input_is_read_before_it_is_overwritten():
+    def fn(a, b, x):
+        y = a @ b
+        a.zero_()
+        before = y + x
+        x.add_(y)
+        return before, y * x
+
+    arguments = [*pair(torch.float32), torch.randn(M, N)]
+    copies = [x.clone() for x in arguments]
+    record = plan(fn, *arguments, check=False)
+    torch.testing.assert_close([*record.results, *arguments], [*fn(*copies), *copies])
+
+
+def test_padding_of_the_result_is_undone():
+    def padded(bias, a, b):  # what Inductor's pad_mm leaves on a GPU
+        return torch.addmm(F.pad(bias, (0, 3)), a, F.pad(b, (0, 3)))[:, :-3].relu()
+
+    record = plan(padded, normal(N - 3), *pair(n=N - 3))
+    assert "[16, 317]" in record.decisions[0].matmul
+    assert work_left(record.graphs[0]) == ["constant_pad_nd"]  # the bias's
+
+
+def test_dynamic_sizes_need_one_graph():
+    def fn(x, w, gate):
+        y = F.linear(x, w)
+        return workloads.swiglu(x, w.T) * gate[:, None], y.mean(1), y[:, 1:] * x.shape[0]
+
+    def arguments(batch, rows, n):
+        return normal(batch, rows, K), normal(2 * n, K, scale=0.2), normal(batch, n)
+
+    record = plan(fn, *arguments(3, 10, 24), dynamic=True)
+    for sizes in [(2, 130, 8), (5, 3, 300)]:
+        other = arguments(*sizes)
+        assert_as_good_as_eager(step(record.compiled, other), fn, other)
+    assert len(record.graphs) == 1
+    assert all(decision.fused for decision in record.decisions)
+
+
+def test_sizes_at_which_a_program_is_refused_still_run(caplog):
+    def fn(a, b):
+        return F.gelu(a @ b)
+
+    record, arguments = plan(fn, *pair()), pair()
+    (op,) = record.graphs[0].graph.find_nodes(op="call_function", target=torch.ops.epifuse.gemm.default)
+    with mock.patch.object(epifuse.torch._op.launcher(op.args[0]), "_run", side_effect=epifuse.ProgramError("no")):
+        assert_as_good_as_eager(step(record.compiled, arguments), fn, arguments)
+    assert "runs unfused" in caplog.text
+
+
+def test_what_is_unsupported_stays_with_inductor():
+    def fn(a, b, wide):
+        return wide @ wide, (a @ b).double().cumsum(0), (a @ b).view(torch.int32) < 0
+
+    record = plan(fn, *pair(torch.float32), torch.randn(4, 4, dtype=torch.float64))
+    assert sorted(decision.fused for decision in record.decisions) == [False, True, True]
+
+
+@pytest.mark.parametrize("broken", ["select", "Flow"])
+def test_a_bug_in_the_pass_costs_only_the_fusion(broken, caplog):
+    torch.compiler.reset()
+    record, arguments = DryRun(options=FORCE), (*pair(), normal(M, N))
+    with mock.patch.object(_planner, broken, side_effect=KeyError("planted")):
+        results = step(torch.compile(workloads.shared_relu, backend=record), arguments)
+    assert_as_good_as_eager(results, workloads.shared_relu, arguments)
+    assert "mm" in work_left(record.graphs[0])
+    assert "internal error" in caplog.text

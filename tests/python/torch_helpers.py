@@ -1,0 +1,141 @@
+"""Runs the back end's pass without Inductor's code generation, which takes seconds a graph on the CPU."""
+
+import contextlib
+import copy
+import logging
+import warnings
+from unittest import mock
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from epifuse.torch import _estimate, _planner
+from epifuse.torch._explain import DryRun
+
+FORCE = {"epifuse.force": True}
+
+
+def normal(*shape, dtype=torch.bfloat16, scale=1.0, grad=False):
+    return (torch.randn(shape) * scale).to(dtype).requires_grad_(grad)
+
+
+@contextlib.contextmanager
+def no_warnings():
+    """The back end survives its own bugs, and only logs them."""
+    handler = logging.Handler(logging.WARNING)
+    records = []
+    handler.emit = records.append
+    logging.getLogger("epifuse.torch").addHandler(handler)
+    try:
+        yield
+    finally:
+        logging.getLogger("epifuse.torch").removeHandler(handler)
+    assert not records, "\n".join(map(logging.Formatter().format, records))
+
+
+@contextlib.contextmanager
+def as_on_h100():
+    """Host tensors get the decisions that an H100's would."""
+    gpu = _estimate.Gpu(is_hopper=True, multiprocessors=132)
+    with mock.patch.object(_estimate, "gpu_of", lambda _: gpu), mock.patch.object(_planner, "gpu_of", lambda _: gpu):
+        yield
+
+
+def step(fn, args, module=None):
+    """The outputs, and then the gradients of whatever asks for one."""
+    leaves = [x for x in [*args, *(module.parameters() if module else ())] if torch.is_tensor(x) and x.requires_grad]
+    with torch.set_grad_enabled(bool(leaves)):
+        outputs = tree_leaves(fn(*args))
+    if not leaves:
+        return outputs
+    generator = torch.Generator().manual_seed(1)
+    sources = [y for y in outputs if y.requires_grad]
+    seeds = [torch.randn(y.shape, generator=generator).bfloat16().to(y) for y in sources]
+    return [*outputs, *torch.autograd.grad(sources, leaves, seeds, allow_unused=True, materialize_grads=True)]
+
+
+def widened(x):
+    if not torch.is_tensor(x) or not x.is_floating_point():
+        return x
+    return x.detach().float().requires_grad_(x.requires_grad)
+
+
+def assert_as_good_as_eager(results, fn, args):
+    """Types, shapes and strides are eager's, and the error against float32 is about eager's or less."""
+    module = fn if isinstance(fn, torch.nn.Module) else None
+    wide = copy.deepcopy(fn).float() if module else fn
+    eager, exact = step(fn, args, module), step(wide, list(map(widened, args)), module and wide)
+    for index, (got, want, truth) in enumerate(zip(results, eager, exact, strict=True)):
+        assert (got.dtype, got.shape) == (want.dtype, want.shape), index
+        steps = [(x, y) for x, y, size in zip(got.stride(), want.stride(), got.shape, strict=True) if size > 1]
+        assert all(x == y for x, y in steps), (index, got.stride(), want.stride())
+        got, want, truth = (x.detach().double() for x in (got, want, truth))
+        assert torch.equal(got.isfinite(), want.isfinite()), index
+        finite = want.isfinite()
+        if finite.any():
+            allowed = 3 * (want - truth)[finite].abs().max() + 1e-5 * truth[finite].abs().max() + 1e-7
+            assert (got - truth)[finite].abs().max() <= allowed, index
+
+
+def plan(fn, *args, options=FORCE, dynamic=False, check=True):
+    """Compiles, runs and checks `fn`, and gives the record of the decisions."""
+    torch.compiler.reset()
+    dry_run = DryRun(options=options)
+    compiled = torch.compile(fn, backend=dry_run, fullgraph=True, dynamic=dynamic)
+    with no_warnings():
+        results = step(compiled, args, fn if isinstance(fn, torch.nn.Module) else None)
+    if check:
+        assert_as_good_as_eager(results, fn, args)
+    dry_run.compiled, dry_run.results = compiled, results
+    return dry_run
+
+
+def work_left(graph):
+    """The ops of a planned graph that Inductor would have to compute."""
+    free = {
+        "gemm",
+        "getitem",
+        "reshape",
+        "view",
+        "permute",
+        "split",
+        "unsqueeze",
+        "squeeze",
+        "slice",
+        "expand",
+        "select",
+    }
+    free |= {"split_with_sizes", "unbind", "sym_size"}
+    nodes = [node for node in graph.graph.nodes if node.op == "call_function" and torch.is_tensor(node.meta.get("val"))]
+    return [name for node in nodes if (name := node.target.__name__.split(".")[0]) not in free]
+
+
+@contextlib.contextmanager
+def scaled_mm_on_cpu():
+    """PyTorch 2.11's own CPU kernel has no row-wise scales. This one also takes the float32 of a reference run."""
+
+    def scaled_mm(a, b, scale_a, scale_b, bias=None, scale_result=None, out_dtype=None, use_fast_accum=False):
+        product = a.float() @ b.float() * scale_a * scale_b + (0 if bias is None else bias)
+        return product.to(torch.float32 if a.dtype == torch.float32 else out_dtype or a.dtype)
+
+    with torch.library._scoped_library("aten", "IMPL") as library, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        library.impl("_scaled_mm", scaled_mm, "CPU")
+        yield
+
+
+def plan_for_h100(fn, *args, grad=False):
+    """The decisions at sizes that are too large to run here. Tensors from `torch.empty` take no memory."""
+    torch.compiler.reset()
+    dry_run = DryRun()
+
+    class Planned(BaseException):
+        pass
+
+    def backend(graph, inputs):
+        dry_run(graph, inputs)
+        raise Planned
+
+    with as_on_h100(), no_warnings(), torch.set_grad_enabled(grad), contextlib.suppress(Planned):
+        torch.compile(fn, backend=backend, fullgraph=True, dynamic=False)(*args)
+    return dry_run
