@@ -2,6 +2,7 @@
 #include <epifuse/program.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <iostream>
 #include <numeric>
@@ -19,7 +20,7 @@ def linear(accum, bias, scale):
 class HostAllocator final : public epifuse::Allocator {
  public:
   void* output(std::size_t /*index*/, const epifuse::OutputType& type) override {
-    const auto count = std::accumulate(type.shape.begin(), type.shape.end(), std::size_t{1}, std::multiplies());
+    const auto count = std::accumulate(type.shape.begin(), type.shape.end(), std::int64_t{1}, std::multiplies());
     return workspace(count * sizeof(float));  // Every output of this program is float32.
   }
 

@@ -36,12 +36,16 @@ std::map<std::string_view, std::string_view> split_choices(std::string_view choi
   return values;
 }
 
+bool parse_size(std::string_view text, int& size) {
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), size);
+  return error == std::errc() && end == text.data() + text.size();
+}
+
 void parse_pair(std::string_view text, int& m, int& n) {
-  const char* const end = text.data() + text.size();
-  const std::from_chars_result first = std::from_chars(text.data(), end, m);
-  const bool has_cross = first.ec == std::errc() && first.ptr != end && *first.ptr == 'x';
-  require(has_cross && std::from_chars(first.ptr + 1, end, n) == std::from_chars_result{end, std::errc()},
-          "a tile or cluster is MxN, as in 128x256 or 2x1", text);
+  const std::size_t cross = text.find('x');
+  require(
+      cross != std::string_view::npos && parse_size(text.substr(0, cross), m) && parse_size(text.substr(cross + 1), n),
+      "a tile or cluster is MxN, as in 128x256 or 2x1", text);
 }
 
 /// Promoted fp8 sums are held twice.
