@@ -12,6 +12,8 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 RELEASE := build/release
 SANITIZE := build/sanitize
 PREFIX := $(abspath build/install)
+# One name for the compiler, so that the wheel finds in ccache what `build` has compiled.
+export CXX
 export CMAKE_CXX_COMPILER_LAUNCHER ?= $(shell command -v ccache)
 CONFIGURE := $(BIN)/cmake -S . -G Ninja --log-level=WARNING
 BUILD := $(BIN)/cmake --build

@@ -47,7 +47,8 @@ class Fused:
         """
         compiler = sys.modules.get("torch.compiler")
         if compiler and compiler.is_dynamo_compiling():
-            return compiler.disable(self._program.run)(args, kwargs)  # else it would compile the adapter's methods
+            # Else it would compile the adapter's methods.
+            return compiler.disable(_core.Program.run)(self._program, args, kwargs)
         return self._program.run(args, kwargs)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
