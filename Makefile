@@ -61,8 +61,9 @@ test-package: build
 	$(BUILD) build/example
 	$(BIN)/ctest --test-dir build/example --output-on-failure --no-tests=error
 
+# PyTorch's threads spin while they wait, which starves the other workers.
 test-python: build $(VENV)/.test
-	$(BIN)/pytest -n $(JOBS) --maxprocesses 4
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n $(JOBS) --maxprocesses 4
 
 wheel: $(VENV)/.build
 	$(BIN)/uv build --wheel --python $(BIN)/python -C build-dir=build/wheel -C cmake.build-type=$(BUILD_TYPE)
