@@ -7,18 +7,20 @@
 
 namespace epifuse::device {
 
+/// A counter is in uninitialised workspace, and clearing it would cost a launch. So its low byte is a count only under
+/// this 56-bit tag, which the first part to come sets and the last removes again.
+constexpr u64 kCounterTag = 0xFFD3A6C1'7FB59E00;
+
+EPIFUSE_DEVICE void open_counter(u64* counter) {
+  const u64 found = compare_and_swap(counter, 0, kCounterTag);
+  if (found != 0 && found >> 8 != kCounterTag >> 8) compare_and_swap(counter, found, kCounterTag);
+}
+
 /// Counts one arrival, and says whether it was the last of `parts`.
-///
-/// The counter is in uninitialised workspace, and clearing it would cost a launch. So a count is believed only under
-/// this 56-bit tag, which the last arrival removes again.
 EPIFUSE_DEVICE bool arrive_last(u64* counter, u32 parts) {
-  constexpr u64 kTag = 0xFFD3A6C1'7FB59E00;
-  for (u64 seen = 0;;) {
-    const u64 count = ((seen & ~u64{0xFF}) == kTag ? seen & 0xFF : 0) + 1;
-    const u64 found = compare_and_swap(counter, seen, count == parts ? 0 : kTag | count);
-    if (found == seen) return count == parts;
-    seen = found;
-  }
+  if (increment(counter) + 1 != kCounterTag + parts) return false;
+  compare_and_swap(counter, kCounterTag + parts, 0);
+  return true;
 }
 
 /// True for the team that arrives last, whose `sums` then hold all parts, added in the order of K.
@@ -40,6 +42,7 @@ EPIFUSE_DEVICE bool gather_parts(const typename Kernel::Params& p, const Tile& t
       mine[i * kTeamThreads] = {{four[0], four[1], four[2], four[3]}};
     }
   }
+  if (place.team_thread() == 0) open_counter(p.part_counters + share);
   fence_device();
   place.sync_team();
   const u32 verdict = shared_base() + Kernel::kVerdictsAt + 4 * place.team();
@@ -48,10 +51,19 @@ EPIFUSE_DEVICE bool gather_parts(const typename Kernel::Params& p, const Tile& t
   if (load_shared<u32>(verdict) == 0) return false;
   fence_device();
 
+  // Two parts give the same bits in either order, so then this team's own need not be read back. With more
+  // than 64 sums, keeping them makes ptxas spill.
+  const bool keeps_own = Kernel::kSlabs * kPerSlab <= 16 && p.parts == 2;
+  if (!keeps_own) {
 #pragma unroll
-  for (int i = 0; i < Kernel::kSlabs * kPerSlab * 4; ++i) sums[i / (kPerSlab * 4)][i % (kPerSlab * 4)] = 0;
-#pragma unroll 1
-  for (u32 part = 0; has_rows && part < p.parts; ++part) {
+    for (int i = 0; i < Kernel::kSlabs * kPerSlab * 4; ++i) sums[i / (kPerSlab * 4)][i % (kPerSlab * 4)] = 0;
+  }
+  const u32 first = keeps_own ? 1 - tile.part : 0;
+  const u32 end = keeps_own ? first + 1 : p.parts;
+  // A small tile has registers to spare for reading several parts at once.
+  constexpr int kAtOnce = Kernel::kSlabs * kPerSlab <= 8 ? 16 / (Kernel::kSlabs * kPerSlab) : 1;
+#pragma unroll kAtOnce
+  for (u32 part = first; has_rows && part < end; ++part) {
     const Four* const theirs = parts + part * kPerPart;
 #pragma unroll
     for (int i = 0; i < Kernel::kSlabs * kPerSlab; ++i) {
