@@ -23,6 +23,11 @@ std::string BoxPrinter::map(const PlacedBox& box) {
                     transfer.is_transposed ? staging_.chunk_columns : kFragmentSide);
 }
 
+std::string BoxPrinter::streams(const PlacedBox& box) {
+  return box.transfer->is_broadcast ? "false"
+                                    : scope_.parameters.count("streams", scope_.gemm.schedule.epilogue_streams ? 1 : 0);
+}
+
 std::string BoxPrinter::declare(Code& code) {
   for (const PlacedBox& box : staging_.boxes) {
     code.line("using {} = Box<Kernel, {}, kChunk, {}, {}, {}>;", type(box), cuda_type(box.transfer->view.dtype),
@@ -41,7 +46,8 @@ std::string BoxPrinter::declare(Code& code) {
     if (box.transfer->is_store) continue;
     const std::string inside = box_origin(scope_, label(box), box.transfer->view);
     const std::string outside = origin_outside(scope_, label(box), box.transfer->view);
-    code.line("{}::fetch(delivery, {}, row.valid && column.valid ? {} : {});", type(box), map(box), inside, outside);
+    code.line("{}::fetch(delivery, {}, row.valid && column.valid ? {} : {}, {});", type(box), map(box), inside, outside,
+              streams(box));
   }
   code.line("}});");
   return "[&] { slots.start(feed); }";
@@ -80,7 +86,7 @@ void BoxPrinter::end_fragment(Code& code) const {
   for (const PlacedBox& box : staging_.boxes) {
     if (box.transfer->is_store) code.line("{}::write(slot, place.lane, step, {});", type(box), label(box));
   }
-  if (staging_.fetched_bytes > 0 && scope_.gemm.shared.slots > 1)
+  if (staging_.fetched_bytes > 0 && scope_.gemm.staging.slots > 1)
     code.line("if (step == 0) slots.refill(feed, chunk - 1);");
 }
 
@@ -102,7 +108,7 @@ void BoxPrinter::end_chunk(Code& code) {
     if (!box.transfer->is_store) continue;
     if (box.transfer->by_tma) {
       const std::string origin = box_origin(scope_, label(box), box.transfer->view);
-      sends.line("{}::send(slot, {}, {});", type(box), map(box), origin);
+      sends.line("{}::send(slot, {}, {}, {});", type(box), map(box), origin, streams(box));
     } else {
       print_copy(copies, box);
     }
@@ -117,7 +123,7 @@ void BoxPrinter::end_chunk(Code& code) {
     code.add(sends);
   }
   code.line("}});");
-  if (staging_.fetched_bytes > 0 && scope_.gemm.shared.slots == 1) code.line("slots.refill(feed, chunk);");
+  if (staging_.fetched_bytes > 0 && scope_.gemm.staging.slots == 1) code.line("slots.refill(feed, chunk);");
 }
 
 }  // namespace epifuse

@@ -29,6 +29,7 @@ class BoxPrinter {
   [[nodiscard]] std::string label(const PlacedBox& box) const;
   [[nodiscard]] std::string type(const PlacedBox& box) const { return label(box) + "_box"; }
   std::string map(const PlacedBox& box);
+  std::string streams(const PlacedBox& box);
   void print_copy(Code& code, const PlacedBox& box);
 
   SegmentScope& scope_;

@@ -133,19 +133,19 @@ std::string describe_gemm(const Plan& plan, const GemmPlan& gemm) {
   text += fmt::format("  tiles          {} x {} x {} of {} x {}, on {} blocks of {} threads\n", pass.rows.outer_count,
                       gemm.schedule.row_tiles, gemm.schedule.column_tiles, config.rows(), config.columns, gemm.blocks,
                       gemm.threads);
-  text +=
-      fmt::format("  shared memory  {}: {} stages of {}, {} warps x {} slots of {}, {} of vectors\n",
-                  in_units(shared.bytes), config.stages, in_units(config.stage_bytes()), config.warps(), shared.slots,
-                  in_units(shared.slot_bytes), in_units(std::int64_t{config.teams} * shared.vector_bytes));
-  for (std::size_t i = 0; i < gemm.segments.size(); ++i) {
+  text += fmt::format("  shared memory  {}: {} stages of {}, {} warps x {} slots of {}, {} of vectors\n",
+                      in_units(shared.bytes), config.stages, in_units(config.stage_bytes()), config.warps(),
+                      gemm.staging.slots, in_units(gemm.staging.slot_bytes),
+                      in_units(std::int64_t{config.teams} * gemm.staging.vector_bytes));
+  for (std::size_t i = 0; i < gemm.staging.segments.size(); ++i) {
     const Segment& segment = pass.pass->segments[i];
     const AxisLayout& columns = pass.columns[i];
     text += fmt::format("  epilogue       {} columns x {} tap(s){}, in chunks of {}, about {} instructions each\n",
                         columns.outer_count * columns.inner_count, segment.taps.size(),
                         segment.group_digit < 0 ? "" : fmt::format(", groups of {}", columns.inner_count),
-                        gemm.segments[i].chunk_columns, pass.traffic[i].cost);
+                        gemm.staging.segments[i].chunk_columns, pass.traffic[i].cost);
     for (const std::string& line :
-         describe_accesses(*plan.survey->problem, segment, pass.traffic[i], gemm.segments[i])) {
+         describe_accesses(*plan.survey->problem, segment, pass.traffic[i], gemm.staging.segments[i])) {
       text += fmt::format("                   {}\n", line);
     }
   }

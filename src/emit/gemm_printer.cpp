@@ -57,8 +57,11 @@ void print_constants(Code& code, const Plan& plan, const GemmPlan& gemm) {
             pass.b.is_k_major, !pass.rows.outer.empty());
   code.line("static constexpr int kTileRows = {}, kTileColumns = {}, kTeams = {}, kSlabs = {}, kCluster = {};",
             config.rows(), config.columns, config.teams, config.slabs, config.cluster());
-  code.line("static constexpr bool kHasTma = {}, kPingPong = {}, kSharesB = {}, kSplitsK = {};", survey.is_hopper(),
-            config.is_ping_pong, config.sharing == Sharing::B, config.parts > 1);
+  code.line("static constexpr bool kHasTma = {}, kPingPong = {}, kSplitsK = {};", survey.is_hopper(),
+            config.is_ping_pong, config.parts > 1);
+  code.line("static constexpr int kClusterRows = {}, kClusterColumns = {};", config.cluster_rows,
+            config.cluster_columns);
+  code.line("static constexpr bool kSlotsUseTma = {};", gemm.staging.uses_tma);
   if (survey.is_hopper()) {
     code.line("static constexpr bool kPromotes = {};", survey.main_loop == MainLoop::PromotedWgmma);
     code.line("static constexpr int kWgmmaColumns = {}, kProducerRegisters = {}, kConsumerRegisters = {};",
@@ -67,7 +70,7 @@ void print_constants(Code& code, const Plan& plan, const GemmPlan& gemm) {
   code.line("static constexpr int kStages = {}, kStageBytes = {}, kABytes = {};", config.stages, config.stage_bytes(),
             config.loaded_rows * kStepBytes);
   code.line("static constexpr int kSlotsAt = {}, kSlots = {}, kSlotBytes = {}, kVectorsAt = {}, kVectorBytes = {};",
-            shared.slots_at, shared.slots, shared.slot_bytes, shared.vectors_at, shared.vector_bytes);
+            shared.slots_at, gemm.staging.slots, gemm.staging.slot_bytes, shared.vectors_at, gemm.staging.vector_bytes);
   code.line("static constexpr int kRingBarriersAt = {}, kSlotBarriersAt = {}, kVerdictsAt = {};",
             shared.ring_barriers_at, shared.slot_barriers_at, shared.verdicts_at);
 }
@@ -85,6 +88,7 @@ void add_schedule(Parameters& parameters, const Plan& plan, const GemmPlan& gemm
   parameters.count("banded_extent", schedule.banded_extent);
   parameters.count("band_width", schedule.band_width);
   parameters.count("band_length", schedule.band_length);
+  parameters.count("run_length", schedule.run_length);
   parameters.count("items", schedule.items);
   parameters.count("whole_items", schedule.whole_items);
   parameters.count("parts", plan.config.parts);
@@ -135,18 +139,18 @@ KernelLaunch print_gemm(const Plan& plan, const GemmPlan& gemm, const std::strin
   parts.line("\nstruct Kernel::Rows {{");
   print_a_boxes(parts, first);
   parts.line("}};");
-  for (std::size_t i = 0; i < gemm.segments.size(); ++i) {
+  for (std::size_t i = 0; i < gemm.staging.segments.size(); ++i) {
     SegmentScope scope(plan, gemm, i, parameters);
     print_segment(parts, scope);
   }
-  print_dispatch(parts, gemm.segments.size());
+  print_dispatch(parts, gemm.staging.segments.size());
 
   Code code;
   parameters.finish(code, launch);
   code.line("\nstruct Kernel {{\nusing Params = {}_parts::Params;", name);
   print_constants(code, plan, gemm);
   code.line("\nstruct Rows;");
-  for (std::size_t i = 0; i < gemm.segments.size(); ++i) code.line("struct Segment{};", i);
+  for (std::size_t i = 0; i < gemm.staging.segments.size(); ++i) code.line("struct Segment{};", i);
   code.line(
       "template <class Visit>\nEPIFUSE_DEVICE static void with_segment(const Params& p, const Tile& tile, Visit "
       "visit);");
@@ -165,7 +169,7 @@ KernelLaunch print_gemm(const Plan& plan, const GemmPlan& gemm, const std::strin
                   is_hopper ? "hopper" : "portable");
   assemble(launch, preamble, code,
            fmt::format("__launch_bounds__({}, {}){}", gemm.threads, plan.config.blocks_per_sm,
-                       launch.cluster > 1 ? " __cluster_dims__(2, 1, 1)" : ""),
+                       launch.cluster > 1 ? fmt::format(" __cluster_dims__({}, 1, 1)", launch.cluster) : ""),
            body);
   return launch;
 }

@@ -1,7 +1,6 @@
 #include "emit/geometry_printer.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "ir/types.h"
 
@@ -75,7 +74,7 @@ SegmentScope::SegmentScope(const Plan& plan, const GemmPlan& gemm, std::size_t i
       gemm(gemm),
       index(index),
       parameters(parameters),
-      cells(plan, segment().body, parameters, gemm.segments.size() > 1 ? fmt::format("segment{}_", index) : "",
+      cells(plan, segment().body, parameters, gemm.staging.segments.size() > 1 ? fmt::format("segment{}_", index) : "",
             &gemm.pass->rows, &gemm.pass->columns[index]) {}
 
 std::string SegmentScope::column_tile() {
@@ -174,7 +173,7 @@ std::string tensor_map(SegmentScope& scope, const std::string& label, const BoxV
       .byte_strides = {stride(view.lines.count, view.lines.stride), stride(view.outer_count, view.outer_stride)},
       .box = {inner, lines},
       .swizzle_bytes = inner * bytes > kAlignment ? inner * bytes : 0,
-      .l2_promotion_bytes = is_operand && std::getenv("EPIFUSE_X_P128") == nullptr ? 256 : 128};
+      .l2_promotion_bytes = is_operand ? 256 : 128};
   return scope.parameters.map(scope.cells.field_name(label) + "_map", spec);
 }
 

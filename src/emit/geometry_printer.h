@@ -18,7 +18,7 @@ struct SegmentScope {
   SegmentScope(const Plan& plan, const GemmPlan& gemm, std::size_t index, Parameters& parameters);
 
   [[nodiscard]] const Segment& segment() const { return gemm.pass->pass->segments[index]; }
-  [[nodiscard]] const Staging& staging() const { return gemm.segments[index]; }
+  [[nodiscard]] const Staging& staging() const { return gemm.staging.segments[index]; }
   [[nodiscard]] const Traffic& traffic() const { return gemm.pass->traffic[index]; }
   /// The tile's number within the segment.
   std::string column_tile();

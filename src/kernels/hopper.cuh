@@ -43,30 +43,30 @@ struct Ring {
 };
 
 /// Loads an operand's part of each step of one tile. `Operand` gives kBoxes, kBoxLines and `box(p, tile, index)`.
-template <class Operand, bool kKMajor, bool kShared>
+/// The `kSharers` blocks that need the same lines take the boxes in turn.
+template <class Operand, bool kKMajor, int kSharers>
 struct OperandLoader {
   static constexpr int kBoxBytes = Operand::kBoxLines * kStepBytes;
   static constexpr int kBytes = Operand::kBoxes * kBoxBytes;
-  static constexpr int kStride = kShared ? 2 : 1;
-  static constexpr int kOwnBoxes = (Operand::kBoxes + kStride - 1) / kStride;
+  static constexpr int kOwnBoxes = (Operand::kBoxes + kSharers - 1) / kSharers;
 
   MappedLines boxes[kOwnBoxes];
   int first;
 
   template <class Params>
-  EPIFUSE_DEVICE OperandLoader(const Params& p, const Tile& tile, int rank) : first(kShared ? rank : 0) {
+  EPIFUSE_DEVICE OperandLoader(const Params& p, const Tile& tile, int rank) : first(rank % kSharers) {
 #pragma unroll
-    for (int i = 0; i < kOwnBoxes; ++i) boxes[i] = Operand::box(p, tile, first + i * kStride);
+    for (int i = 0; i < kOwnBoxes; ++i) boxes[i] = Operand::box(p, tile, first + i * kSharers);
   }
 
   EPIFUSE_DEVICE void load(u32 destination, int k, u32 barrier) const {
 #pragma unroll
     for (int i = 0; i < kOwnBoxes; ++i) {
-      const int index = first + i * kStride;
-      if (Operand::kBoxes % kStride != 0 && index == Operand::kBoxes) break;
+      const int index = first + i * kSharers;
+      if (Operand::kBoxes % kSharers != 0 && index == Operand::kBoxes) break;
       const auto [map, line, outer] = boxes[i];
       const BoxOrigin at = kKMajor ? BoxOrigin{k, line, outer} : BoxOrigin{line, k, outer};
-      if constexpr (kShared) {
+      if constexpr (kSharers > 1) {
         tma_load_multicast(destination + index * kBoxBytes, *map, at, barrier, 0b11);
       } else {
         tma_load(destination + index * kBoxBytes, *map, at, barrier);
@@ -77,14 +77,13 @@ struct OperandLoader {
 
 template <class Kernel>
 EPIFUSE_DEVICE void produce(const typename Kernel::Params& p) {
-  constexpr bool kPaired = Kernel::kCluster > 1;
   const int rank = blockIdx.x % Kernel::kCluster;
   Ring<Kernel> ring;
   for (u32 item = blockIdx.x / Kernel::kCluster; item < p.items; item += gridDim.x / Kernel::kCluster) {
     const Tile tile = locate_tile<Kernel>(p, item, rank);
-    const OperandLoader<typename Kernel::Rows, Kernel::kAIsKMajor, kPaired && !Kernel::kSharesB> a(p, tile, rank);
+    const OperandLoader<typename Kernel::Rows, Kernel::kAIsKMajor, Kernel::kClusterColumns> a(p, tile, rank);
     Kernel::with_segment(p, tile, [&]<class Segment>(Segment) {
-      const OperandLoader<Segment, Kernel::kBIsKMajor, Kernel::kSharesB> b(p, tile, rank);
+      const OperandLoader<Segment, Kernel::kBIsKMajor, Kernel::kClusterRows> b(p, tile, rank);
       if (item < gridDim.x / Kernel::kCluster) wait_for_previous_kernel();
 #pragma unroll 1
       for (u32 step = tile.first_step; step < tile.first_step + tile.steps; ++step, ring.advance()) {
@@ -97,7 +96,7 @@ EPIFUSE_DEVICE void produce(const typename Kernel::Params& p) {
     });
   }
   // The other block still arrives on this one's barriers: outlive its last arrival.
-  for (int i = 0; kPaired && i < Kernel::kStages; ++i, ring.advance()) {
+  for (int i = 0; Kernel::kCluster > 1 && i < Kernel::kStages; ++i, ring.advance()) {
     barrier_wait(ring.empty(ring.stage), ring.phase ^ 1);
   }
 }

@@ -108,6 +108,9 @@ EPIFUSE_DEVICE u64 compare_and_swap(u64* address, u64 expected, u64 desired) {
   return atomicCAS(address, expected, desired);
 }
 
+/// Returns the value before.
+EPIFUSE_DEVICE u64 increment(u64* address) { return atomicAdd(address, u64{1}); }
+
 /// Reads from L2, where another block's writes are.
 template <class T>
 EPIFUSE_DEVICE Packed<T, 4> load_coherent(const Packed<T, 4>* address) {
@@ -138,10 +141,10 @@ EPIFUSE_DEVICE void copy_async_wait() {
 /// Adds A x B, over 32 bytes of K, to four `sums` (16 rows, 8 columns). T is f16, bf16, tf32 or i8.
 template <class T, class Sum>
 EPIFUSE_DEVICE void mma(Sum* sums, const u32 (&a)[4], u32 b0, u32 b1) {
-#define EPIFUSE_MMA(shape, types, kind)                                                                        \
-  asm volatile("mma.sync.aligned." shape ".row.col." types                                                     \
-               " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                              \
-               : kind(sums[0]), kind(sums[1]), kind(sums[2]), kind(sums[3])                                    \
+#define EPIFUSE_MMA(shape, types, kind)                                           \
+  asm volatile("mma.sync.aligned." shape ".row.col." types                        \
+               " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : kind(sums[0]), kind(sums[1]), kind(sums[2]), kind(sums[3])       \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (kSame<T, f16>) {
     EPIFUSE_MMA("m16n8k16", "f32.f16.f16.f32", "+f");
@@ -174,10 +177,10 @@ EPIFUSE_DEVICE void barrier_arrive(u32 barrier) {
 
 /// Arrives on the barrier at this address in block `rank` of the cluster.
 EPIFUSE_DEVICE void barrier_arrive_on(u32 barrier, int rank) {
-  asm volatile("{.reg .b32 r; mapa.shared::cluster.u32 r, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [r];}" ::"r"(
-                   barrier),
-               "r"(rank)
-               : "memory");
+  asm volatile(
+      "{.reg .b32 r; mapa.shared::cluster.u32 r, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [r];}" ::"r"(barrier),
+      "r"(rank)
+      : "memory");
 }
 
 /// Waits until the phase of this parity is over. With EPIFUSE_WATCHDOG defined, a hang becomes a launch error.
@@ -211,7 +214,8 @@ EPIFUSE_DEVICE void tma_load(u32 destination, const TensorMap& map, BoxOrigin at
       : "memory");
 }
 
-/// Delivers the box, and its count of bytes, to the same addresses in each block of the cluster that `blocks` has a bit for.
+/// Delivers the box, and its count of bytes, to the same addresses in each block of the cluster that `blocks` has a bit
+/// for.
 EPIFUSE_DEVICE void tma_load_multicast(u32 destination, const TensorMap& map, BoxOrigin at, u32 barrier, u16 blocks) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
@@ -231,6 +235,30 @@ EPIFUSE_DEVICE void tma_store(const TensorMap& map, BoxOrigin at, u32 source) {
   asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map), "r"(at.x),
                "r"(at.y), "r"(at.z), "r"(source)
                : "memory");
+}
+
+// The same for data that is touched once, which should be the first to leave L2 again. They are not for A and B: with a
+// policy, even the normal one, neighbouring multiprocessors' reads of the same lines are no longer served as one.
+
+EPIFUSE_DEVICE u64 evict_first() {
+  u64 policy = 0;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+EPIFUSE_DEVICE void tma_load_streaming(u32 destination, const TensorMap& map, BoxOrigin at, u32 barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(destination),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier), "l"(evict_first())
+      : "memory");
+}
+
+EPIFUSE_DEVICE void tma_store_streaming(const TensorMap& map, BoxOrigin at, u32 source) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], %5;" ::"l"(&map),
+      "r"(at.x), "r"(at.y), "r"(at.z), "r"(source), "l"(evict_first())
+      : "memory");
 }
 
 /// Closes this thread's group of stores.

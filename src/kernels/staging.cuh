@@ -104,39 +104,64 @@ struct Box {
     if constexpr (kAsMatrices) store_matrices<kTransposed>(matrix_address(slot, lane, column), matrices);
   }
 
-  EPIFUSE_DEVICE static void fetch(Delivery delivery, const TensorMap& map, BoxOrigin at) {
+  EPIFUSE_DEVICE static void fetch(Delivery delivery, const TensorMap& map, BoxOrigin at, bool streams) {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel, at.x += kPanelWidth / sizeof(T)) {
-      if (delivery.to_slot) {
-        tma_load(delivery.slot + kOffset + panel * kLines * kPanelWidth, map, at, delivery.barrier);
-      } else {
+      const u32 destination = delivery.slot + kOffset + panel * kLines * kPanelWidth;
+      if (!delivery.to_slot) {
         tma_prefetch(map, at);
+      } else if (streams) {
+        tma_load_streaming(destination, map, at, delivery.barrier);
+      } else {
+        tma_load(destination, map, at, delivery.barrier);
       }
     }
   }
 
-  EPIFUSE_DEVICE static void send(u32 slot, const TensorMap& map, BoxOrigin at) {
+  EPIFUSE_DEVICE static void send(u32 slot, const TensorMap& map, BoxOrigin at, bool streams) {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel, at.x += kPanelWidth / sizeof(T)) {
-      tma_store(map, at, slot + kOffset + panel * kLines * kPanelWidth);
+      const u32 source = slot + kOffset + panel * kLines * kPanelWidth;
+      streams ? tma_store_streaming(map, at, source) : tma_store(map, at, source);
     }
   }
 
-  /// Stores the box by coalesced writes of `kRun` elements. `locate(row, column)` is a cell's Destination.
+  /// Stores the box by coalesced writes of `kRun` elements. `locate(row, column)` is a cell's Destination, whose
+  /// address is a sum of a part for the row and a part for the column. So each is worked out just once.
   template <int kRun, class Locate>
   EPIFUSE_DEVICE static void copy_out(u32 slot, int lane, Locate locate) {
-    constexpr int kRuns = kLineElements / kRun;
-    constexpr int kLineLanes = kRuns < 32 ? kRuns : 32;
-#pragma unroll 4
-    for (int first = 0; first < kLines; first += 32 / kLineLanes) {
-      const int line = first + lane / kLineLanes;
+    constexpr int kLineLanes = kLineElements / kRun < 32 ? kLineElements / kRun : 32;
+    constexpr int kRounds = kLineElements / kRun / kLineLanes;
+    const auto place = [&](int line, int element) {
+      return kTransposed ? locate(element, line) : locate(line, element / kLanes);
+    };
+    T* const corner = place(0, 0).address;
+    Destination<T> in_first_line[kRounds];
 #pragma unroll
-      for (int run = 0; run < kRuns; run += kLineLanes) {
-        const int element = (run + lane % kLineLanes) * kRun;
-        if (kLines * kLineLanes < 32 && line >= kLines) break;
-        const auto elements = load_shared<Packed<T, kRun>>(address(slot, line, element));
-        const Destination<T> cell = kTransposed ? locate(element, line) : locate(line, element / kLanes);
-        if (cell.exists) *reinterpret_cast<Packed<T, kRun>*>(cell.address + element % kLanes) = elements;
+    for (int round = 0; round < kRounds; ++round) {
+      const int element = (round * kLineLanes + lane % kLineLanes) * kRun;
+      in_first_line[round] = place(0, element);
+      in_first_line[round].address += element % kLanes;
+    }
+#pragma unroll
+    for (int block = 0; block < kLines; block += 32) {
+      constexpr i64 kNoLine = i64{1} << 62;
+      const Destination<T> own_line = place(block + lane % kLines, 0);
+      const i64 own_offset =
+          own_line.exists && block + lane < kLines ? (own_line.address - corner) * i64{sizeof(T)} : kNoLine;
+#pragma unroll
+      for (int first = 0; first < 32 && first < kLines; first += 32 / kLineLanes) {
+        const int line = first + lane / kLineLanes;
+        const i64 offset = shuffle(own_offset, line);
+#pragma unroll
+        for (int round = 0; round < kRounds; ++round) {
+          const int element = (round * kLineLanes + lane % kLineLanes) * kRun;
+          const auto elements = load_shared<Packed<T, kRun>>(address(slot, (block + line) % kLines, element));
+          if (offset < kNoLine && in_first_line[round].exists) {
+            *reinterpret_cast<Packed<T, kRun>*>(reinterpret_cast<char*>(in_first_line[round].address) + offset) =
+                elements;
+          }
+        }
       }
     }
   }
@@ -220,7 +245,7 @@ struct Slots {
 
   /// The current slot, for a chunk with no inputs, once its last contents are stored.
   EPIFUSE_DEVICE u32 await_free() const {
-    if constexpr (Kernel::kHasTma) {
+    if constexpr (Kernel::kSlotsUseTma) {
       if (place.lane == 0) tma_store_wait<kCount - 1>();
     }
     sync_warp();
@@ -230,9 +255,9 @@ struct Slots {
   /// Ends a chunk: lane 0 calls `send` once TMA can see what the warp wrote.
   template <class Send>
   EPIFUSE_DEVICE void finish(Send send) {
-    if constexpr (Kernel::kHasTma) fence_async_shared();
+    if constexpr (Kernel::kSlotsUseTma) fence_async_shared();
     sync_warp();
-    if constexpr (Kernel::kHasTma) {
+    if constexpr (Kernel::kSlotsUseTma) {
       if (place.lane == 0) {
         send();
         tma_store_commit();

@@ -20,7 +20,7 @@ struct Tile {
   u32 batch;
   u32 row;     // in tiles, within the batch
   u32 column;  // in tiles, over all segments
-  /// False for the tile past the edge that only keeps its cluster whole.
+  /// False for a tile past the edge that only keeps its cluster whole.
   bool exists;
   u32 first_step;
   u32 steps;
@@ -45,18 +45,18 @@ EPIFUSE_DEVICE Tile locate_tile(const typename Kernel::Params& p, u32 item, u32 
   const u32 band = item / (p.band_width * p.band_length);
   const u32 within = item % (p.band_width * p.band_length);
   const u32 width = smaller(p.band_width, p.banded_extent - band * p.band_width);
-  const u32 across = band * p.band_width + within % width;
+  const u32 run_start = within / (width * p.run_length) * p.run_length;
+  const u32 run_length = smaller(p.run_length, p.band_length - run_start);
+  const u32 in_runs = within - run_start * width;
+  const u32 across = band * p.band_width + in_runs / run_length;
+  const u32 forwards = run_start + in_runs % run_length;
   // Odd bands run backwards, and so start on what the band before left in L2.
-  const u32 along = band % 2 == 0 ? within / width : p.band_length - 1 - within / width;
+  const u32 along = band % 2 == 0 ? forwards : p.band_length - 1 - forwards;
   const u32 row = p.bands_of_rows ? across : along;
   const u32 column = p.bands_of_rows ? along : across;
   tile.batch = Kernel::kBatched ? row / p.cluster_rows : 0;
-  tile.row = row - tile.batch * p.cluster_rows;
-  tile.column = column;
-  if constexpr (Kernel::kCluster > 1) {
-    u32& paired = Kernel::kSharesB ? tile.row : tile.column;
-    paired = paired * Kernel::kCluster + rank;
-  }
+  tile.row = (row - tile.batch * p.cluster_rows) * Kernel::kClusterRows + rank % Kernel::kClusterRows;
+  tile.column = column * Kernel::kClusterColumns + rank / Kernel::kClusterRows;
   tile.exists = Kernel::kCluster == 1 || (tile.row < p.row_tiles && tile.column < p.column_tiles);
   return tile;
 }

@@ -9,6 +9,7 @@
 
 #include "ir/types.h"
 #include "plan/schedule.h"
+#include "plan/staging.h"
 
 namespace epifuse {
 namespace {
@@ -34,10 +35,14 @@ constexpr auto kPortableTiles = std::to_array<Config>({
 // clang-format on
 
 /// The ring is offered as deep as leaves the epilogue each of these, for each warp.
-constexpr std::array<int, 3> kStagingForAWarp = {2304, 4352, 8192};
+constexpr std::array<int, 4> kStagingForAWarp = {2304, 4352, 8192, 12288};
 constexpr int kMostStages = 24;
 constexpr int kMostPortableStages = 4;
+/// Clusters of four fit on only about 120 of an H100's 132 multiprocessors, and were slower on every aligned shape
+/// tried.
+constexpr int kLargestCluster = 2;
 constexpr int kMostParts = 32;
+constexpr std::int64_t kMostWavesWorthSplitting = 24;
 constexpr std::int64_t kFewestStepsInAPart = 4;
 
 std::span<const Config> tiles_for(MainLoop main_loop) {
@@ -62,18 +67,35 @@ bool fits(const Survey& survey, const Config& tile) {
 
 /// wgmma always takes 64 rows, but those past A's own may hold anything: a stage's B serves for them.
 int rows_to_load(const Survey& survey, const Config& tile) {
-  constexpr int kFewRows = 16;
-  const bool has_few = std::ranges::all_of(
-      survey.passes, [](const PassSurvey& pass) { return pass.a.is_k_major && pass.rows.inner_count <= kFewRows; });
-  return survey.is_hopper() && has_few && tile.rows() == kSlabRows ? kFewRows : tile.rows();
+  std::int64_t rows = kFragmentSide;
+  for (const PassSurvey& pass : survey.passes)
+    rows = std::max(rows, pass.a.is_k_major ? pass.rows.inner_count : kSlabRows);
+  const bool is_short = survey.is_hopper() && tile.rows() == kSlabRows && rows <= kSlabRows / 2;
+  return is_short ? static_cast<int>(round_up(rows, kFragmentSide)) : tile.rows();
 }
 
-std::set<int> stage_counts(const Survey& survey, const Config& config) {
+/// The deepest ring, and each shallower one that gives the epilogue wider chunks or more of the slots that it can use.
+std::vector<int> stage_counts(const Survey& survey, Config config) {
   const int room = block_bytes(survey, config);
-  if (!survey.is_hopper()) return {std::min(room / config.stage_bytes(), kMostPortableStages)};
-  std::set<int> counts;
+  if (!survey.is_hopper()) {
+    const int count = std::min(room / config.stage_bytes(), kMostPortableStages);
+    return count >= 2 ? std::vector{count} : std::vector<int>{};
+  }
+  std::vector<int> counts;
+  int best_ease = -1;
   for (const int staging : kStagingForAWarp) {
-    counts.insert(std::min((room - staging * config.warps()) / config.stage_bytes(), kMostStages));
+    config.stages = std::min((room - staging * config.warps()) / config.stage_bytes(), kMostStages);
+    if (config.stages < 3) break;
+    int ease = 0;
+    for (const PassSurvey& pass : survey.passes) {
+      const StagingPlan plan = plan_staging(survey, pass, config);
+      for (const Staging& segment : plan.segments) {
+        ease += segment.chunk_columns + std::min(plan.slots, segment.fetched_bytes > 0 ? 3 : 2) +
+                static_cast<int>(segment.boxes.size() + segment.vectors.size());
+      }
+    }
+    if (ease > best_ease) counts.push_back(config.stages);
+    best_ease = std::max(best_ease, ease);
   }
   return counts;
 }
@@ -83,32 +105,38 @@ std::set<int> part_counts(const Survey& survey, const Config& config) {
   if (survey.passes.size() != 1) return {1};
   const Schedule schedule = make_schedule(survey, survey.passes[0], config);
   const std::int64_t left_over = schedule.items % schedule.workers;
-  if (left_over == 0) return {1};
+  if (left_over == 0 || schedule.items > kMostWavesWorthSplitting * schedule.workers) return {1};
   const int most = static_cast<int>(
       std::min({schedule.workers / left_over, survey.steps / kFewestStepsInAPart, std::int64_t{kMostParts}}));
   return {1, std::max(most / 2, 1), std::max(most, 1)};
 }
 
-std::vector<Sharing> sharings(const Survey& survey, const Config& config) {
-  std::vector<Sharing> result = {Sharing::None};
-  if (!survey.is_hopper() || survey.multiprocessors < 2 || config.blocks_per_sm > 1 || survey.passes.empty())
-    return result;
-  const Schedule schedule = make_schedule(survey, survey.passes[0], config);
-  if (schedule.row_tiles > 1) result.push_back(Sharing::B);
-  if (schedule.column_tiles > 1 && config.loaded_rows == config.rows()) result.push_back(Sharing::A);
-  return result;
+std::vector<Config> with_clusters(const Survey& survey, Config config) {
+  if (!survey.is_hopper() || config.blocks_per_sm > 1 || survey.passes.empty()) return {config};
+  const Schedule alone = make_schedule(survey, survey.passes[0], config);
+  const int most_rows = alone.row_tiles > 1 ? 2 : 1;
+  const int most_columns = alone.column_tiles > 1 && config.loaded_rows == config.rows() ? 2 : 1;
+  std::vector<Config> configs;
+  for (config.cluster_columns = 1; config.cluster_columns <= most_columns; ++config.cluster_columns) {
+    for (config.cluster_rows = 1; config.cluster_rows <= most_rows; ++config.cluster_rows) {
+      if (config.cluster() <= std::min(survey.multiprocessors, kLargestCluster)) configs.push_back(config);
+    }
+  }
+  return configs;
 }
 
 }  // namespace
 
 std::string label_of(const Survey& survey, const Config& config) {
-  constexpr std::array<std::string_view, 3> kSharings = {"", "-shareA", "-shareB"};
   const char* hopper_schedule = config.is_ping_pong ? "pingpong" : "coop";
-  return fmt::format("{}x{}-{}{}-s{}{}{}", config.rows(), config.columns,
-                     survey.is_hopper() ? hopper_schedule : "portable",
-                     config.blocks_per_sm > 1 ? fmt::format("-b{}", config.blocks_per_sm) : "", config.stages,
-                     kSharings.at(static_cast<std::size_t>(config.sharing)),
-                     config.parts > 1 ? fmt::format("-k{}", config.parts) : "");
+  std::string label =
+      fmt::format("{}x{}-{}", config.rows(), config.columns, survey.is_hopper() ? hopper_schedule : "portable");
+  if (config.blocks_per_sm > 1) label += fmt::format("-b{}", config.blocks_per_sm);
+  label += fmt::format("-s{}", config.stages);
+  if (config.cluster() > 1)
+    label += fmt::format("-share{}{}", config.cluster_columns > 1 ? "A" : "", config.cluster_rows > 1 ? "B" : "");
+  if (config.parts > 1) label += fmt::format("-k{}", config.parts);
+  return label;
 }
 
 int staging_bytes(const Survey& survey, const Config& config) {
@@ -125,18 +153,16 @@ int tap_width(const PassSurvey& pass, std::size_t segment, int tile_columns) {
 
 std::vector<Config> offered_configs(const Survey& survey) {
   std::vector<Config> configs;
-  for (Config config : tiles_for(survey.main_loop)) {
-    if (!fits(survey, config)) continue;
-    config.loaded_rows = rows_to_load(survey, config);
-    const std::set<int> stages = stage_counts(survey, config);
-    for (const Sharing sharing : sharings(survey, config)) {
-      config.sharing = sharing;
-      config.parts = 1;
+  for (Config tile : tiles_for(survey.main_loop)) {
+    if (!fits(survey, tile)) continue;
+    tile.loaded_rows = rows_to_load(survey, tile);
+    const std::vector<int> stages = stage_counts(survey, tile);
+    for (Config config : with_clusters(survey, tile)) {
       for (const int parts : part_counts(survey, config)) {
         config.parts = parts;
         for (const int count : stages) {
           config.stages = count;
-          if (count >= (survey.is_hopper() ? 3 : 2)) configs.push_back(config);
+          configs.push_back(config);
         }
       }
     }

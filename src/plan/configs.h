@@ -14,9 +14,6 @@ constexpr int kTeamWarps = 4;
 /// Set aside for barriers and the like.
 constexpr int kBarrierBytes = 1024;
 
-/// What the two blocks of a cluster load together, if there are two.
-enum class Sharing : std::uint8_t { None, A, B };
-
 struct Config {
   /// A team is four warps, and holds `slabs` times 64 rows of the tile.
   int teams = 2;
@@ -28,14 +25,16 @@ struct Config {
   /// The rows of A that a stage holds: the tile's, or fewer if A has no more.
   int loaded_rows = 0;
   int stages = 0;
-  Sharing sharing = Sharing::None;
+  /// The tiles of a cluster, one or two. Those side by side load A together, and those one above the other B.
+  int cluster_rows = 1;
+  int cluster_columns = 1;
   /// How many ways K is split for the tiles that do not fill a wave.
   int parts = 1;
 
   [[nodiscard]] int teams_in_tile() const { return is_ping_pong ? 1 : teams; }
   [[nodiscard]] int rows() const { return teams_in_tile() * slabs * kSlabRows; }
   [[nodiscard]] int warps() const { return teams * kTeamWarps; }
-  [[nodiscard]] int cluster() const { return sharing == Sharing::None ? 1 : 2; }
+  [[nodiscard]] int cluster() const { return cluster_rows * cluster_columns; }
   [[nodiscard]] int stage_bytes() const { return (loaded_rows + columns) * kStepBytes; }
 };
 

@@ -2,123 +2,203 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
+#include <tuple>
 
 #include "ir/types.h"
 #include "plan/schedule.h"
+#include "plan/staging.h"
 
 namespace epifuse {
 namespace {
 
-constexpr double kClocksPerMicrosecond = 1700;
-constexpr double kMemoryBytesPerClock = 1700;
-constexpr double kBytesPerClockForOneSm = 32;
+// All in nanoseconds, fitted to bench/configurations.py's timings on an H100. A line is 128 bytes.
 
-/// Times are in clocks.
+// A step of the main loop takes as long as the slowest of these.
+constexpr double kPerTensorClock = 0.564;
+constexpr double kPerSharedLine = 0.426;
+constexpr double kPerL2Line = 1.36;
+constexpr double kLoadLatency = 763;
+constexpr double kShortestStep = 60;
+constexpr double kPromotion = 1.18;
+constexpr double kShallowRing = 1.04;
+/// What is left of the L2 reads that neighbouring blocks have in common, and what lines cost that start off a sector.
+constexpr double kMergedLine = 0.5;
+constexpr double kMisalignedLine = 2.44;
+
+// A tile's epilogue.
+constexpr double kEpilogueStart = 150;
+constexpr double kPerIssueAlone = 0.7;
+constexpr double kPerIssueInPairs = 0.5;
+constexpr double kPerEpilogueByte = 0.0021;
+constexpr double kPerChunk = 76;
+constexpr double kPerChunkWithOneSlot = 400;
+constexpr double kPerRefill = 280;
+constexpr double kPerMissingRegister = 0.06;
+/// The share of an epilogue that still shows in ping-pong.
+constexpr double kUnhidden = 0.07;
+
+// Adding up a split tile.
+constexpr double kGatherStart = 6160;
+constexpr double kPerPart = 690;
+constexpr double kPerGatheredByte = 0.0047;
+
+// At the power cap energy is time, however the work is spread over the multiprocessors.
+constexpr double kEnergyPerTensorClock = 0.364;
+constexpr double kEnergyPerSharedLine = 0.192;
+constexpr double kEnergyPerL2Line = 0.15;
+constexpr double kEnergyPerIssue = 0.7;
+constexpr double kEnergyPerMemoryByte = 4.9e-5;
+
+constexpr double kMemoryBytesPerNanosecond = 2940;
+constexpr double kLaunch = 1490;
+constexpr double kClusterLaunch = 360;
+/// Blocks that leave room for the next kernel's let it start early.
+constexpr double kEarlyStart = 200;
+
+double real(std::int64_t value) { return static_cast<double>(value); }
+
+bool is_misaligned(const OperandPlan& operand) {
+  return operand.lines[0].sources[0].lines.stride * bytes_of(operand.dtype) % 32 != 0;
+}
+
 class Estimate {
  public:
   Estimate(const Survey& survey, const PassSurvey& pass, const Config& config)
-      : survey_(survey), pass_(pass), config_(config), schedule_(make_schedule(survey, pass, config)) {
+      : survey_(survey),
+        pass_(pass),
+        config_(config),
+        schedule_(make_schedule(survey, pass, config)),
+        multiprocessors_(survey.multiprocessors),
+        real_rows_(std::min<double>(config.rows(), real(pass.rows.inner_count))),
+        blocks_at_once_(std::min<double>(config.blocks_per_sm, std::ceil(real(schedule_.items) / multiprocessors_))) {
+    const StagingPlan staging = plan_staging(survey, pass, config);
     for (std::size_t i = 0; i < pass.traffic.size(); ++i) {
-      const double share = static_cast<double>(schedule_.segment_starts[i + 1] - schedule_.segment_starts[i]) /
-                           static_cast<double>(schedule_.column_tiles);
-      const double cells = share * config.rows() * tap_width(pass, i, config.columns);
-      tile_issues_ += cells * (pass.traffic[i].cost + 1) / 128;
-      tile_bytes_ += cells * pass.traffic[i].bytes;
-      registers_ = std::max(registers_, pass.traffic[i].registers);
-      slot_bytes_ = std::max(slot_bytes_, 1024 * pass.traffic[i].bytes);
+      const std::int64_t tiles = schedule_.segment_starts[i + 1] - schedule_.segment_starts[i];
+      add_epilogue(pass.traffic[i], staging.segments[i], staging.slots, real(tiles) / real(schedule_.column_tiles));
     }
   }
 
-  [[nodiscard]] double clocks() const {
-    const auto workers = static_cast<double>(schedule_.workers);
-    const double waves = std::ceil(static_cast<double>(schedule_.whole_items) / workers);
-    const bool splits = schedule_.items > schedule_.whole_items;
-    const double main_loop = static_cast<double>(survey_.steps) * step();
-    const double epilogue = this->epilogue();
-    const double tile =
-        config_.is_ping_pong ? std::max(main_loop, (main_loop + epilogue) / 2) + 0.15 * epilogue : main_loop + epilogue;
-    double busy = waves * tile + (config_.is_ping_pong ? epilogue : 0);
-    if (splits) busy += main_loop / config_.parts + gathering() + (config_.is_ping_pong ? 0 : epilogue);
-    const double memory = this->memory();
-    return std::pow(std::pow(busy, 4) + std::pow(memory, 4), 0.25) + (config_.cluster() > 1 ? 600 : 0);
+  /// Time on the busiest multiprocessor, memory and energy each bound it, and blend where they are close.
+  [[nodiscard]] double nanoseconds() const {
+    const double bytes = schedule_.operand_bytes + pass_.epilogue_bytes;
+    const auto cube = [](double value) { return value * value * value; };
+    return std::cbrt(cube(critical_path()) + cube(bytes / kMemoryBytesPerNanosecond) + cube(energy(bytes))) + kLaunch +
+           (config_.cluster() > 1 ? kClusterLaunch : 0) - (config_.blocks_per_sm > 1 ? kEarlyStart : 0);
   }
 
  private:
-  /// By arithmetic, not yet by measurement. A warp's patch is as kernels/portable.cuh cuts it.
+  void add_epilogue(const Traffic& traffic, const Staging& staging, int slots, double share) {
+    const double cells = config_.rows() * staging.tap_width;
+    const double issues = cells * (traffic.cost + 1) / 128;
+    const int missing_registers = std::max(0, traffic.registers + 8 - spare_registers(config_));
+    const int chunks = config_.slabs * staging.tap_width / staging.chunk_columns;
+    const double per_issue = config_.teams_in_tile() == 1 ? kPerIssueAlone : kPerIssueInPairs;
+    double time = kEpilogueStart + issues * per_issue * (1 + kPerMissingRegister * std::min(missing_registers, 48));
+    time += cells * traffic.bytes * kPerEpilogueByte + chunks * kPerChunk;
+    if (slots == 1 && std::ranges::any_of(traffic.transfers, &Transfer::by_tma)) time += chunks * kPerChunkWithOneSlot;
+    if (staging.fetched_bytes > 0) time += std::max(0, chunks - slots) * kPerRefill;
+    // What found no room in shared memory is accessed cell by cell.
+    const auto unstaged = real(std::ssize(traffic.transfers) - std::ssize(staging.boxes));
+    epilogue_ += share * (time + unstaged * cells / 128 * kDirectCost * per_issue);
+    issues_ += share * issues;
+  }
+
+  [[nodiscard]] double tensor_clocks() const { return 2.0 * config_.rows() * config_.columns / kSlabRows; }
+  [[nodiscard]] double shared_lines() const {
+    return real(config_.rows()) / kSlabRows * (kSlabRows + config_.columns) + config_.loaded_rows + config_.columns;
+  }
+  [[nodiscard]] double a_lines() const { return real_rows_ / config_.cluster_columns; }
+  [[nodiscard]] double b_lines() const { return real(config_.columns) / config_.cluster_rows; }
+
+  [[nodiscard]] double hopper_step() const {
+    const auto weight = [&](const OperandPlan& operand, bool is_common, std::int64_t neighbours) {
+      if (is_misaligned(operand)) return kMisalignedLine;
+      return is_common ? std::max(kMergedLine, 1 / real(neighbours)) : 1.0;
+    };
+    const double l2_lines = a_lines() * weight(pass_.a, schedule_.neighbours_share_a, schedule_.neighbours) +
+                            b_lines() * weight(pass_.b, !schedule_.neighbours_share_a, schedule_.neighbours);
+    const double active = std::min(1.0, real(schedule_.items * config_.cluster()) / multiprocessors_);
+    const double promotion = survey_.main_loop == MainLoop::PromotedWgmma ? kPromotion : 1;
+    return blocks_at_once_ * std::max({kPerTensorClock * tensor_clocks() * promotion, kPerSharedLine * shared_lines(),
+                                       kPerL2Line * l2_lines * active});
+  }
+
+  /// A warp's patch is as kernels/portable.cuh cuts it.
   [[nodiscard]] double portable_step() const {
     const bool is_fma = pass_.a.dtype == DType::Float32 && !survey_.is_tf32;
     const double multiplying = config_.rows() * config_.columns / (is_fma ? 3.5 : 21.0);
     const int patch_lines = std::min(16 * config_.slabs + config_.columns, 32 * config_.slabs + config_.columns / 2);
-    const double clocks =
-        0.7 * multiplying + 0.5 * config_.warps() * patch_lines + 0.8 * (config_.rows() + config_.columns);
-    const double blocks = std::min<double>(config_.blocks_per_sm,
-                                           std::ceil(static_cast<double>(schedule_.items) / survey_.multiprocessors));
+    const double time =
+        0.5 * multiplying + 0.36 * config_.warps() * patch_lines + 0.58 * (config_.rows() + config_.columns);
     // A scheduler with one warp has nothing to issue while that one waits.
-    return std::max(clocks * (blocks * config_.teams == 1 ? 1.25 : blocks), 1200.0 / (config_.stages - 1));
+    return time * (blocks_at_once_ * config_.teams == 1 ? 1.25 : blocks_at_once_);
   }
 
-  [[nodiscard]] double step() const {
-    if (!survey_.is_hopper()) return portable_step();
-    const int slabs = config_.rows() / kSlabRows;
-    const double tensor = 2.0 * slabs * config_.columns;
-    const double shared_lines = slabs * (kSlabRows + config_.columns) + config_.loaded_rows + config_.columns;
-    const double l2_lines = config_.loaded_rows / (config_.sharing == Sharing::A ? 2.0 : 1.0) +
-                            config_.columns / (config_.sharing == Sharing::B ? 2.0 : 1.0);
-    const double clocks = 0.7 * tensor + 0.25 * shared_lines + 0.7 * l2_lines;
-    const double concurrent = std::min<double>(
-        config_.blocks_per_sm, std::ceil(static_cast<double>(schedule_.items) / survey_.multiprocessors));
-    return std::max({clocks * concurrent, 1200.0 / (config_.stages - 1), 100.0}) *
-           (config_.stages < 4 ? 1.05 : 1);
-  }
-
-  [[nodiscard]] double epilogue() const {
-    const int spare = 232 - config_.slabs * config_.columns / 2 - 20;
-    const double spills = registers_ > spare ? 1 + (registers_ - spare) / 16.0 : 1;
-    const double cramped = 2 * slot_bytes_ * config_.warps() > staging_bytes(survey_, config_) ? 1.3 : 1;
-    return 500 + (tile_issues_ * (config_.teams_in_tile() == 1 ? 1.5 : 1.2) * spills + tile_bytes_ / 64) * cramped;
+  [[nodiscard]] double critical_path() const {
+    const double step = std::max(
+        {survey_.is_hopper() ? hopper_step() : portable_step(), kLoadLatency / (config_.stages - 1), kShortestStep});
+    const double main_loop = real(survey_.steps) * step * (config_.stages < 4 ? kShallowRing : 1);
+    const double waves = real(ceil_div(schedule_.whole_items, schedule_.workers));
+    const bool splits = schedule_.items > schedule_.whole_items;
+    const double last_part = splits ? main_loop / config_.parts + gathering() : 0;
+    if (!config_.is_ping_pong) return waves * (main_loop + epilogue_) + last_part + (splits ? epilogue_ : 0);
+    return waves * (std::max(main_loop, (main_loop + epilogue_) / 2) + kUnhidden * epilogue_) + last_part + epilogue_;
   }
 
   [[nodiscard]] double gathering() const {
-    const double rows = std::min<double>(config_.rows(), static_cast<double>(pass_.rows.inner_count));
-    return 4000 + (config_.parts + 1) * (300 + rows * config_.columns * 4 / kBytesPerClockForOneSm);
+    // In ping-pong one team reads what two would.
+    const double bytes = real_rows_ * config_.columns * 4 * (config_.is_ping_pong ? 1.5 : 1);
+    return kGatherStart + (config_.parts + 1) * (kPerPart + bytes * kPerGatheredByte);
   }
 
-  [[nodiscard]] double memory() const {
-    const double tiles =
-        static_cast<double>(pass_.rows.outer_count * pass_.rows.inner_count * schedule_.column_tiles) / config_.rows();
-    const double active =
-        std::min<double>(survey_.multiprocessors, static_cast<double>(schedule_.items * config_.cluster()));
-    return (schedule_.operand_bytes + tiles * tile_bytes_) /
-           std::min(kMemoryBytesPerClock, active * kBytesPerClockForOneSm);
+  [[nodiscard]] double energy(double bytes) const {
+    const double clusters = real(schedule_.whole_items) + real(schedule_.items - schedule_.whole_items) / config_.parts;
+    const double step = kEnergyPerTensorClock * tensor_clocks() * real_rows_ / config_.rows() +
+                        kEnergyPerSharedLine * shared_lines() + kEnergyPerL2Line * (a_lines() + b_lines());
+    return clusters * config_.cluster() / survey_.gpu.multiprocessors *
+               (real(survey_.steps) * step + kEnergyPerIssue * issues_) +
+           kEnergyPerMemoryByte * bytes;
   }
 
   const Survey& survey_;
   const PassSurvey& pass_;
   const Config& config_;
   Schedule schedule_;
-  /// For one tile's epilogue: each scheduler's issue slots, and bytes of global memory.
-  double tile_issues_ = 0;
-  double tile_bytes_ = 0;
-  int registers_ = 0;
-  int slot_bytes_ = 0;
+  double multiprocessors_;
+  /// The rows of a tile that A has.
+  double real_rows_;
+  double blocks_at_once_;
+  /// For a mean tile: the epilogue's time, and each scheduler's issue slots in it.
+  double epilogue_ = 0;
+  double issues_ = 0;
 };
 
 }  // namespace
 
-double estimate_microseconds(const Survey& survey, const Config& config) {
-  double clocks = 0;
-  for (const PassSurvey& pass : survey.passes) clocks += Estimate(survey, pass, config).clocks();
-  return clocks / kClocksPerMicrosecond;
-}
-
 std::vector<Config> ranked_configs(const Survey& survey) {
-  std::vector<std::pair<double, Config>> timed;
-  for (const Config& config : offered_configs(survey))
-    timed.emplace_back(estimate_microseconds(survey, config), config);
-  std::ranges::stable_sort(timed, {}, &std::pair<double, Config>::first);
+  struct Ranked {
+    Config config;
+    double nanoseconds = 0;
+    bool is_surplus = false;
+  };
+  std::vector<Ranked> ranking;
+  for (const Config& config : offered_configs(survey)) {
+    ranking.push_back({config});
+    for (const PassSurvey& pass : survey.passes)
+      ranking.back().nanoseconds += Estimate(survey, pass, config).nanoseconds();
+  }
+  std::ranges::stable_sort(ranking, {}, &Ranked::nanoseconds);
+
+  constexpr int kVariantsOfATile = 3;
+  std::map<std::tuple<int, int, bool>, int> variants;
+  for (auto& [config, nanoseconds, is_surplus] : ranking) {
+    is_surplus = ++variants[{config.rows(), config.columns, config.is_ping_pong}] > kVariantsOfATile;
+  }
+  std::ranges::stable_sort(ranking, {}, &Ranked::is_surplus);
   std::vector<Config> configs;
-  configs.reserve(timed.size());
-  for (const auto& entry : timed) configs.push_back(entry.second);
+  configs.reserve(ranking.size());
+  for (const Ranked& ranked : ranking) configs.push_back(ranked.config);
   return configs;
 }
 

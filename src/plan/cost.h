@@ -7,10 +7,8 @@
 
 namespace epifuse {
 
-/// For an H100 at its power cap. On other cards only the order means anything.
-double estimate_microseconds(const Survey& survey, const Config& config);
-
-/// The offered configurations, fastest first.
+/// The offered configurations, fastest first as estimated for an H100 at its power cap. Beyond a few variants of each
+/// tile the rest come last, so that a tuner that tries the first dozen sees several tiles.
 std::vector<Config> ranked_configs(const Survey& survey);
 
 }  // namespace epifuse

@@ -11,29 +11,18 @@ namespace epifuse {
 namespace {
 
 constexpr int kWorkspaceAlignment = 256;
-constexpr int kMostSlots = 6;
 constexpr int kTeamThreads = 32 * kTeamWarps;
 
-SharedLayout lay_out_shared(const Survey& survey, const Config& config, const std::vector<Staging>& segments) {
+SharedLayout lay_out_shared(const Survey& survey, const Config& config, const StagingPlan& staging) {
   SharedLayout shared;
-  bool fetches = false;
-  for (const Staging& staging : segments) {
-    shared.slot_bytes = std::max(shared.slot_bytes, staging.slot_bytes);
-    shared.vector_bytes = std::max(shared.vector_bytes, staging.vector_bytes);
-    fetches = fetches || staging.fetched_bytes > 0;
-  }
   const int ring = config.stages * config.stage_bytes();
-  if (survey.is_hopper() && shared.slot_bytes > 0) {
-    const int room = staging_bytes(survey, config) - config.teams * shared.vector_bytes;
-    shared.slots = std::min(room / config.warps() / shared.slot_bytes, fetches ? kMostSlots : 4);
-  }
   shared.slots_at = survey.is_hopper() ? ring : 0;
-  shared.vectors_at = shared.slots_at + config.warps() * shared.slots * shared.slot_bytes;
+  shared.vectors_at = shared.slots_at + config.warps() * staging.slots * staging.slot_bytes;
   // The rows that wgmma reads past a short A must lie inside the block's memory.
   const int read_past_ring = std::max(0, config.rows() * kStepBytes - config.stage_bytes());
-  shared.ring_barriers_at = std::max(ring + read_past_ring, shared.vectors_at + config.teams * shared.vector_bytes);
+  shared.ring_barriers_at = std::max(ring + read_past_ring, shared.vectors_at + config.teams * staging.vector_bytes);
   shared.slot_barriers_at = shared.ring_barriers_at + 16 * config.stages;
-  shared.verdicts_at = shared.slot_barriers_at + 8 * config.warps() * shared.slots;
+  shared.verdicts_at = shared.slot_barriers_at + 8 * config.warps() * staging.slots;
   shared.bytes = shared.verdicts_at + 4 * config.teams;
   return shared;
 }
@@ -51,13 +40,12 @@ GemmPlan plan_gemm(Plan& plan, const PassSurvey& pass) {
   if (gemm.schedule.items > std::numeric_limits<std::int32_t>::max()) {
     throw OperandError("the product has more than 2^31 tiles: split its batches over several calls");
   }
-  gemm.a_boxes =
-      cut_boxes(pass.a, pass.a.lines[0], config.loaded_rows, survey.is_hopper(), config.sharing == Sharing::A);
-  for (std::size_t i = 0; i < gemm.segments.size(); ++i) {
-    gemm.b_boxes.push_back(cut_boxes(pass.b, pass.b.lines[i], gemm.segments[i].tap_width, survey.is_hopper(),
-                                     config.sharing == Sharing::B));
+  gemm.a_boxes = cut_boxes(pass.a, pass.a.lines[0], config.loaded_rows, survey.is_hopper(), config.cluster_columns > 1);
+  for (std::size_t i = 0; i < gemm.staging.segments.size(); ++i) {
+    gemm.b_boxes.push_back(cut_boxes(pass.b, pass.b.lines[i], gemm.staging.segments[i].tap_width, survey.is_hopper(),
+                                     config.cluster_rows > 1));
   }
-  gemm.shared = lay_out_shared(survey, config, gemm.segments);
+  gemm.shared = lay_out_shared(survey, config, gemm.staging);
   // Registers are handed over by whole warpgroups. A lone team needs no more, so its producer is one warp.
   const int producer_threads = config.teams > 1 ? kTeamThreads : 32;
   gemm.threads = config.teams * kTeamThreads + (survey.is_hopper() ? producer_threads : 0);

@@ -12,13 +12,8 @@ namespace epifuse {
 
 /// In bytes, from the start of a block's shared memory, where the ring is.
 struct SharedLayout {
-  /// Each warp has `slots` slots.
   int slots_at = 0;
-  int slots = 1;
-  int slot_bytes = 0;
-  /// Each team has `vector_bytes`.
   int vectors_at = 0;
-  int vector_bytes = 0;
   int ring_barriers_at = 0;
   int slot_barriers_at = 0;
   /// Where a team learns whether it finishes a split tile.
@@ -29,7 +24,7 @@ struct SharedLayout {
 struct GemmPlan {
   const PassSurvey* pass = nullptr;
   Schedule schedule;
-  std::vector<Staging> segments;
+  StagingPlan staging;
   BoxCut a_boxes;
   /// For each segment.
   std::vector<BoxCut> b_boxes;

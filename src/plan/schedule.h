@@ -22,6 +22,14 @@ struct Schedule {
   std::int64_t banded_extent = 0;
   std::int64_t band_width = 0;
   std::int64_t band_length = 0;
+  /// Within a band, this many steps along it come before each step across.
+  std::int64_t run_length = 1;
+  /// How many clusters in a row read the same lines, and whether those are A's.
+  std::int64_t neighbours = 1;
+  bool neighbours_share_a = false;
+
+  /// Whether the epilogue's tensors should leave L2 first, lest they push out the band.
+  bool epilogue_streams = false;
 
   /// Each of the first `whole_items` is a cluster's tiles, and each later one a part of their K.
   std::int64_t items = 0;

@@ -9,6 +9,7 @@ namespace epifuse {
 namespace {
 
 constexpr int kWidestChunk = 64;
+constexpr int kMostSlots = 6;
 /// Past this an epilogue outgrows the instruction cache, and takes seconds to compile.
 constexpr int kMostInstructions = 5000;
 /// Tensor maps are kernel parameters, and those are limited to 32 KiB.
@@ -57,12 +58,15 @@ void place_vectors(const Segment& segment, const Traffic& traffic, int room, Sta
   }
 }
 
-/// The widest chunk that neither crosses a run of any box nor, if rolled, makes too much code.
+/// The widest chunk that neither crosses a run of any box nor needs too many registers or instructions.
 int widest_chunk(const AxisLayout& columns, const Traffic& traffic, const Config& config, const Staging& staging) {
   std::int64_t width = std::gcd(std::gcd(kWidestChunk, staging.tap_width), columns.pitch);
   for (const Transfer& transfer : traffic.transfers) {
     if (transfer.by_tma) width = std::gcd(width, transfer.column_run().granule / std::ssize(transfer.lanes));
   }
+  // Column reducers take registers for each column. Short of them, ptxas runs a thread's cells one after another.
+  if (traffic.reduces_columns && traffic.registers > spare_registers(config) - 8)
+    width = std::gcd(width, kWidestChunk / 2);
   while (width > kFragmentSide && traffic.cost * config.slabs * width / 2 > kMostInstructions) width /= 2;
   return static_cast<int>(width);
 }
@@ -85,29 +89,34 @@ void fit_boxes(const Traffic& traffic, std::size_t most_boxes, int room, int wan
 
 }  // namespace
 
-std::vector<Staging> plan_staging(const Survey& survey, const PassSurvey& pass, const Config& config) {
+int spare_registers(const Config& config) { return 216 - config.slabs * config.columns / 2; }
+
+StagingPlan plan_staging(const Survey& survey, const PassSurvey& pass, const Config& config) {
   const std::vector<Segment>& segments = pass.pass->segments;
   const int room = staging_bytes(survey, config);
-  std::vector<Staging> plans(segments.size());
+  StagingPlan plan{std::vector<Staging>(segments.size())};
   int instructions = 0;
-  int vector_bytes = 0;
   for (std::size_t i = 0; i < segments.size(); ++i) {
-    plans[i].tap_width = tap_width(pass, i, config.columns);
-    place_vectors(segments[i], pass.traffic[i], room / 2 / config.teams, plans[i]);
-    vector_bytes = std::max(vector_bytes, plans[i].vector_bytes);
-    instructions += pass.traffic[i].cost * config.slabs * plans[i].tap_width / 2;
+    Staging& staging = plan.segments[i];
+    staging.tap_width = tap_width(pass, i, config.columns);
+    place_vectors(segments[i], pass.traffic[i], room / 2 / config.teams, staging);
+    plan.vector_bytes = std::max(plan.vector_bytes, staging.vector_bytes);
+    instructions += pass.traffic[i].cost * config.slabs * staging.tap_width / 2;
   }
+  const int room_for_a_warp = (room - config.teams * plan.vector_bytes) / config.warps();
   for (std::size_t i = 0; i < segments.size(); ++i) {
-    Staging& staging = plans[i];
+    Staging& staging = plan.segments[i];
     const Traffic& traffic = pass.traffic[i];
     staging.chunk_columns = widest_chunk(pass.columns[i], traffic, config, staging);
-    fit_boxes(traffic, kMostBoxesInKernel / segments.size(), (room - config.teams * vector_bytes) / config.warps(),
-              survey.is_hopper() ? 2 : 1, staging);
+    fit_boxes(traffic, kMostBoxesInKernel / segments.size(), room_for_a_warp, survey.is_hopper() ? 2 : 1, staging);
     staging.span_columns = segments[i].group_digit >= 0 ? narrowest_tap(segments[i]) : staging.chunk_columns;
     staging.rolls_spans = instructions > kMostInstructions && staging.span_columns < staging.tap_width;
     staging.rolls_cells = traffic.cost * config.slabs * staging.span_columns / 2 > 2 * kMostInstructions;
+    plan.slot_bytes = std::max(plan.slot_bytes, staging.slot_bytes);
+    for (const PlacedBox& box : staging.boxes) plan.uses_tma = plan.uses_tma || box.transfer->by_tma;
   }
-  return plans;
+  if (plan.uses_tma) plan.slots = std::min(room_for_a_warp / plan.slot_bytes, kMostSlots);
+  return plan;
 }
 
 }  // namespace epifuse

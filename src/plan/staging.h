@@ -36,7 +36,18 @@ struct Staging {
   bool rolls_cells = false;
 };
 
-/// One for each of the pass's segments.
-std::vector<Staging> plan_staging(const Survey& survey, const PassSurvey& pass, const Config& config);
+struct StagingPlan {
+  std::vector<Staging> segments;
+  /// Each warp has `slots` of the largest segment's size, and each team room for the largest segment's vectors.
+  int slots = 1;
+  int slot_bytes = 0;
+  int vector_bytes = 0;
+  bool uses_tma = false;
+};
+
+/// The registers of a thread that neither the accumulators nor the skeleton hold.
+int spare_registers(const Config& config);
+
+StagingPlan plan_staging(const Survey& survey, const PassSurvey& pass, const Config& config);
 
 }  // namespace epifuse

@@ -39,6 +39,9 @@ Survey make_survey(const Problem& problem, const Cells& cells, const GpuFacts& g
     for (const Segment& segment : pass.segments) {
       own.columns.push_back(column_layout(segment));
       own.traffic.push_back(survey_traffic(problem, segment, own.rows, own.columns.back(), survey.is_hopper()));
+      double cells = 1;
+      for (const Digit& digit : segment.digits) cells *= static_cast<double>(digit.size);
+      own.epilogue_bytes += cells * own.traffic.back().bytes;
     }
     own.a = plan_a(problem, pass, own.rows, multiplied(product.a.dtype), survey.temporaries);
     own.b = plan_b(problem, pass, own.columns, multiplied(product.b.dtype), survey.temporaries);

@@ -30,6 +30,8 @@ struct PassSurvey {
   /// For each segment.
   std::vector<AxisLayout> columns;
   std::vector<Traffic> traffic;
+  /// What the epilogues read and write in all.
+  double epilogue_bytes = 0;
 };
 
 /// It points into the Problem and the Cells that it was made from.

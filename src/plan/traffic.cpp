@@ -16,7 +16,6 @@ constexpr Variation kByCell{true, true};
 constexpr std::size_t kMostRowLoads = 4;
 // Issue slots for each cell.
 constexpr int kStagedCost = 1;
-constexpr int kDirectCost = 6;
 constexpr int kReductionCost = 2;
 
 std::vector<Variation> find_variation(const Segment& segment, const AxisLayout& rows) {
@@ -106,6 +105,7 @@ class Surveyor {
     const Run down = find_run(segment_.digits, rows_, address);
     const Run across = find_run(segment_.digits, columns_, address);
     Transfer transfer{is_store};
+    transfer.is_broadcast = address.terms.size() < segment_.digits.size();
     transfer.is_transposed = across.stride != 1 && down.stride == 1;
     const std::int64_t lanes = transfer.is_transposed ? 1 : across.stride;
     // Two cells move with one instruction.
@@ -150,6 +150,7 @@ class Surveyor {
     }
     for (const Partial& partial : segment_.partials) {
       traffic_.cost += kReductionCost * (partial.reduction == Reduction::LogSumExp ? 5 : 1);
+      traffic_.reduces_columns = traffic_.reduces_columns || !partial.over_columns;
       traffic_.registers += partial.over_columns ? 6 : 16;
     }
     traffic_.cost += direct * kDirectCost;

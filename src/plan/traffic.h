@@ -9,6 +9,9 @@
 
 namespace epifuse {
 
+/// The issue slots of a cell that a thread loads or stores for itself.
+constexpr int kDirectCost = 6;
+
 /// A full-size input or output that can pass through shared memory.
 struct Transfer {
   bool is_store = false;
@@ -17,6 +20,8 @@ struct Transfer {
   BoxView view;
   /// Memory is contiguous down the rows.
   bool is_transposed = false;
+  /// Other tiles read the same elements.
+  bool is_broadcast = false;
   /// Loads always go by TMA. A store that cannot is copied out by the warp, `copy_run` elements at a time.
   bool by_tma = false;
   int copy_run = 1;
@@ -34,6 +39,7 @@ struct Traffic {
   std::vector<CellId> vectors;
   /// Loads that are the same along a row, which wait in registers.
   std::vector<CellId> row_loads;
+  bool reduces_columns = false;
   /// Estimates for one cell: issue slots, and bytes of global memory. And registers beside the accumulators.
   int cost = 0;
   int bytes = 0;

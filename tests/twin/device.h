@@ -119,6 +119,11 @@ inline u64 compare_and_swap(u64* address, u64 expected, u64 desired) {
   return found;
 }
 
+inline u64 increment(u64* address) {
+  twin::yield();
+  return (*address)++;
+}
+
 template <class T>
 Packed<T, 4> load_coherent(const Packed<T, 4>* address) {
   static_assert(sizeof(T) == 4);
@@ -170,6 +175,9 @@ inline void tma_prefetch(const TensorMap& map, BoxOrigin at) { twin::tma_prefetc
 inline void tma_store(const TensorMap& map, BoxOrigin at, u32 source) {
   twin::tma_store({&map, {at.x, at.y, at.z}}, source);
 }
+
+inline constexpr auto tma_load_streaming = tma_load;
+inline constexpr auto tma_store_streaming = tma_store;
 
 template <int kPending>
 void tma_store_wait() {
