@@ -1,0 +1,54 @@
+"""What the real NVRTC makes of the generated kernels. None of this needs a GPU."""
+
+import re
+
+import pytest
+import torch
+from workloads import WORKLOADS
+
+import epifuse
+from configurations import find_workload, program
+
+# ptxas reports these as mere information, though each costs much of the speed.
+SLOW_PATHS = r"\(C75\d\d\)|serializ|setmaxnreg|ptxas warning"
+MOST_SPILLED_BYTES = 128
+
+
+def assert_clean(logs):
+    assert logs
+    for log in logs:
+        assert not re.search(SLOW_PATHS, log), log
+        assert sum(map(int, re.findall(r"(\d+) bytes spill stores", log))) <= MOST_SPILLED_BYTES, log
+        assert re.search(r"Used \d+ registers", log), log
+
+
+def logs_of(name, backend, arch):
+    workload = find_workload(name)
+    return program(workload, backend)._program.compiler_logs(tuple(workload.inputs("meta")), {}, arch)
+
+
+@pytest.mark.parametrize("name", [workload.name for workload in WORKLOADS])
+def test_hopper_kernels_keep_their_speed(name):
+    assert_clean(logs_of(name, "hopper", "sm_90a"))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "backend", "tf32"),
+    [
+        (torch.int8, "hopper", False),
+        (torch.float32, "hopper", True),
+        (torch.int8, "portable", False),
+        (torch.float32, "portable", True),
+        (torch.float32, "portable", False),
+    ],
+)
+def test_other_types_build(dtype, backend, tf32):
+    a = torch.empty(4096, 4096, dtype=dtype, device="meta")
+    fused = epifuse.fuse("def f(accum): return relu(accum * 0.5)", backend=backend, tf32=tf32)
+    assert_clean(fused._program.compiler_logs((a, a.T), {}, "sm_90a"))
+
+
+@pytest.mark.parametrize("name", ["plain_4k", "llama_out_sumsq", "fp8_flux_up"])
+@pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_100", "sm_120"])
+def test_other_gpus_get_portable_kernels(arch, name):
+    assert_clean(logs_of(name, "auto", arch))
