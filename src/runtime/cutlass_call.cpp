@@ -97,7 +97,10 @@ std::vector<std::int64_t> CutlassCall::pack(const Bindings& call) const {
 }
 
 void CutlassCall::check(int status) const {
-  if (status != 0) throw DeviceError(fmt::format("the CUTLASS kernel could not run: {}", entries_.error(status)));
+  if (status == 0) return;
+  throw DeviceError(fmt::format(
+      "the CUTLASS kernel could not run: {}. Check that the driver is as new as nvcc, or use the default back end.",
+      entries_.error(status)));
 }
 
 }  // namespace epifuse

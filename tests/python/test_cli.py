@@ -258,11 +258,12 @@ def test_tune_shows_progress_on_a_terminal(on_twin):
 
 
 def test_the_manuals_commands_run():
-    page = (ROOT / "docs/cli.md").read_text()
-    script = "".join(re.findall(r"^```sh\n(.*?)^```$", page, re.MULTILINE | re.DOTALL))
+    pages = "".join((ROOT / "docs" / name).read_text() for name in ("cli.md", "cutlass.md"))
+    script = "".join(re.findall(r"^```sh\n(.*?)^```$", pages, re.MULTILINE | re.DOTALL))
     prologue = f'epifuse() {{ {shlex.quote(sys.executable)} -m epifuse "$@"; }}\n'
     subprocess.run(["bash", "-ec", prologue + script], check=True, env=os.environ | NO_GPU, timeout=120)
     assert np.load("results/h.npy").shape == (512, 1024)
+    assert "int shared_gemm(" in Path("shared.cu").read_text()
 
 
 @pytest.mark.gpu
