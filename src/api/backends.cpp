@@ -74,10 +74,14 @@ Workload workload_for(const Job& job, std::string_view arch) {
 
 std::string all_sources(const Executable& executable) {
   if (executable.launches.empty()) return "// The outputs are empty, so no kernel runs.\n";
+  // The GEMM comes first, since it defines the wgmma that the headers, which all kernels repeat, need.
+  std::vector<KernelLaunch> launches = executable.launches;
+  std::ranges::stable_partition(launches,
+                                [](const KernelLaunch& launch) { return launch.name.starts_with("epifuse_gemm"); });
   std::string text;
-  for (const KernelLaunch& launch : executable.launches) {
+  for (const KernelLaunch& launch : launches) {
     if (!text.empty())
-      text += fmt::format("\n// ---- The next kernel, {}, is compiled on its own. ----\n\n", launch.name);
+      text += fmt::format("\n// ---- Another kernel, {}, which is compiled on its own. ----\n\n", launch.name);
     text += launch.source;
   }
   return text;

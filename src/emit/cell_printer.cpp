@@ -32,8 +32,13 @@ std::string reducer_type(Reduction reduction, DType dtype) {
 }
 
 CellPrinter::CellPrinter(const Plan& plan, const Body& body, Parameters& parameters, std::string prefix,
-                         const AxisLayout* rows, const AxisLayout* columns)
-    : plan_(plan), body_(body), parameters_(parameters), prefix_(std::move(prefix)), rows_(rows), columns_(columns) {}
+                         const PassSurvey* pass, std::size_t segment)
+    : plan_(plan), body_(body), parameters_(parameters), prefix_(std::move(prefix)) {
+  if (pass == nullptr) return;
+  rows_ = &pass->rows;
+  columns_ = &pass->columns[segment];
+  traffic_ = &pass->traffic[segment];
+}
 
 std::string CellPrinter::name(CellId cell) const { return identifier(body_.cells[cell].name, cell); }
 
@@ -84,9 +89,10 @@ std::string CellPrinter::value(const std::string& label, const Affine& affine) {
 
 std::string CellPrinter::element(CellId load) {
   const Cell& cell = body_.cells[load];
-  const bool is_full = rows_ != nullptr && cell.address.terms.size() > 1;
-  return fmt::format(
-      "*({})", address(name(load), cell.buffer, cell.stored, cell.address, is_full ? Steps::WideOrOne : Steps::Wide));
+  const Variation variation = traffic_ != nullptr ? traffic_->variation[load] : Variation{};
+  const std::string at = address(name(load), cell.buffer, cell.stored, cell.address,
+                                 variation.rows && variation.columns ? Steps::WideOrOne : Steps::Wide);
+  return variation.columns ? fmt::format("load_if(column.valid, {})", at) : fmt::format("*({})", at);
 }
 
 std::string CellPrinter::stored_value(Code& code, CellId load) {

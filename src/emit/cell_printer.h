@@ -22,9 +22,10 @@ enum class Steps : std::uint8_t {
 
 class CellPrinter {
  public:
-  /// `prefix` sets this body's fields apart from the others'. With axes, digits are fields of `row` and `column`.
+  /// `prefix` sets this body's fields apart from the others'. In a segment of `pass`, digits are fields of `row` and
+  /// `column`.
   CellPrinter(const Plan& plan, const Body& body, Parameters& parameters, std::string prefix,
-              const AxisLayout* rows = nullptr, const AxisLayout* columns = nullptr);
+              const PassSurvey* pass = nullptr, std::size_t segment = 0);
 
   /// Declares what `roots` need, and returns their expressions.
   std::vector<std::string> print(Code& code, const std::vector<CellId>& roots, Given given = {});
@@ -54,8 +55,10 @@ class CellPrinter {
   const Body& body_;
   Parameters& parameters_;
   std::string prefix_;
-  const AxisLayout* rows_;
-  const AxisLayout* columns_;
+  /// Null in a sweep.
+  const AxisLayout* rows_ = nullptr;
+  const AxisLayout* columns_ = nullptr;
+  const Traffic* traffic_ = nullptr;
 };
 
 /// The type in kernels/reduce.cuh.

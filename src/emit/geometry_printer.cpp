@@ -1,5 +1,7 @@
 #include "emit/geometry_printer.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 
 #include "ir/types.h"
@@ -75,7 +77,7 @@ SegmentScope::SegmentScope(const Plan& plan, const GemmPlan& gemm, std::size_t i
       index(index),
       parameters(parameters),
       cells(plan, segment().body, parameters, gemm.staging.segments.size() > 1 ? fmt::format("segment{}_", index) : "",
-            &gemm.pass->rows, &gemm.pass->columns[index]) {}
+            gemm.pass, index) {}
 
 std::string SegmentScope::column_tile() {
   if (index == 0) return "tile.column";
@@ -100,32 +102,34 @@ void print_columns(Code& code, SegmentScope& scope) {
   const auto field = [&](const char* label, std::int64_t value) {
     return scope.parameters.count(scope.cells.field_name(label), value);
   };
-  code.add("struct Column {\nbool valid;\nbool starts_group;\nu32 inner;");
+  // In 64 bits an inner number cannot wrap, so the compiler folds each cell's distance into its address.
+  code.add("struct Column {\nbool valid;\nbool starts_group;\ni64 inner;");
   print_digit_fields(code, axis);
   code.add(
       "};\nEPIFUSE_DEVICE static Column locate_column(const Params& p, const Tile& tile, u32 offset, u32 within) {");
-  if (scope.segment().group_digit >= 0) {
-    code.line("const u32 group = {} * (kTapWidth / kSpan) + offset / kSpan;", scope.column_tile());
-    code.line("const u32 position = offset % kSpan + within;");
+  const bool has_group = scope.segment().group_digit >= 0;
+  if (has_group) {
+    code.line("const u32 outer = {} * (kTapWidth / kSpan) + offset / kSpan;", scope.column_tile());
+    code.line("const i64 inner = offset % kSpan + within;");
   } else if (axis.pitch != 0) {
     code.line("const u32 start = {} * kTapWidth + offset;", scope.column_tile());
-    code.line("const u32 group = start / {};", field("pitch", axis.pitch));
-    code.line("const u32 position = start % {} + within;", field("pitch", axis.pitch));
+    code.line("const u32 outer = start / {};", field("pitch", axis.pitch));
+    code.line("const i64 inner = i64(start % {}) + within;", field("pitch", axis.pitch));
   } else {
-    code.line("const u32 position = {} * kTapWidth + offset + within;", scope.column_tile());
+    code.line("const i64 inner = i64({} * kTapWidth) + (offset + within);", scope.column_tile());
   }
-  const std::string columns = field("columns", axis.inner_count);
-  // A group that fills its span has no padding to mask.
-  const bool is_full = scope.segment().group_digit >= 0 && axis.pitch == axis.inner_count;
-  code.line("const u32 inner = {};", is_full ? "position" : fmt::format("smaller(position, {} - 1)", columns));
-  std::string valid = is_full ? "true" : fmt::format("position < {}", columns);
-  if (axis.pitch != 0) {
-    if (!axis.outer.empty()) code.line("const u32 outer = smaller(group, {} - 1);", field("groups", axis.outer_count));
-    valid = fmt::format("{}group < {}", is_full ? "" : valid + " && ", field("groups", axis.outer_count));
+  std::vector<std::string> conditions;
+  if (axis.pitch == 0) {
+    // Bits 1 and 2 of a cell's column come from its lane. With those on the right, the left is a constant.
+    conditions.push_back(fmt::format("int(offset + (within & ~6)) < int({} - {} * kTapWidth - (within & 6))",
+                                     field("columns", axis.inner_count), scope.column_tile()));
+  } else if (!has_group || axis.pitch != axis.inner_count) {
+    conditions.push_back("u32(inner) < " + field("columns", axis.inner_count));
   }
-  code.line("const bool valid = {};", valid);
+  if (axis.pitch != 0) conditions.push_back("outer < " + field("groups", axis.outer_count));
+  code.line("const bool valid = {};", fmt::join(conditions, " && "));
   const std::string outer = digit_values(scope, axis.outer, "outer");
-  code.line("return {{valid, valid && position == 0, inner{}{}}};", outer, digit_values(scope, axis.inner, "inner"));
+  code.line("return {{valid, valid && inner == 0, inner{}{}}};", outer, digit_values(scope, axis.inner, "u32(inner)"));
   code.close();
 }
 

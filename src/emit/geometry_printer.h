@@ -25,8 +25,8 @@ struct SegmentScope {
 };
 
 /// `struct Row` with `locate_row(p, tile, offset)`, and `struct Column` with `locate_column(p, tile, offset, within)`,
-/// where `within` stays inside the fragment, chunk or group at `offset`. Out of range, `valid` is false and the digits
-/// are those of a position in range, so a load needs no guard.
+/// where `within` stays inside the fragment, chunk or group at `offset`. Out of range, `valid` is false. A row's digits
+/// are then those of the last row, so that loads need guard only the column.
 void print_rows(Code& code, SegmentScope& scope);
 void print_columns(Code& code, SegmentScope& scope);
 

@@ -1,7 +1,5 @@
 #include "emit/partial_printer.h"
 
-#include <fmt/ranges.h>
-
 namespace epifuse {
 namespace {
 
@@ -54,10 +52,8 @@ void PartialPrinter::begin_fragment(Code& code) const {
 }
 
 void PartialPrinter::take_cell(Code& code, std::size_t index, const std::string& value) const {
-  std::vector<std::string_view> conditions;
-  if (partials_[index].over_rows) conditions.emplace_back("row.valid");
-  if (partials_[index].over_columns) conditions.push_back(column_condition(partials_[index]));
-  code.line("addends{}.at[i] = {} ? {} : {}::identity();", index, fmt::join(conditions, " && "), value, reducer(index));
+  const std::string_view condition = partials_[index].over_columns ? column_condition(partials_[index]) : "row.valid";
+  code.line("addends{}.at[i] = {} ? {} : {}::identity();", index, condition, value, reducer(index));
 }
 
 void PartialPrinter::end_fragment(Code& code) const {
@@ -85,15 +81,17 @@ void PartialPrinter::end_span(Code& code) {
 void PartialPrinter::end_tile(Code& code) {
   for (std::size_t i = 0; i < partials_.size(); ++i) {
     if (!partials_[i].over_columns) continue;
-    if (partials_[i].over_rows) {
-      code.line("if (const auto total = warp_result(partial{}); place.lane == 0) *({}) = total;", i, address(i));
-      continue;
-    }
     code.open_loop("own", "2 * kSlabs");
-    code.line("const auto total = row_result(partial{}[own / 2][own % 2]);", i);
     code.line("const Row row = locate_row(p, tile, place.first_row(own / 2) + fragment_row(place.lane, own % 2));");
-    code.line("if (row.valid && place.lane % 4 == 0) *({}) = total;", address(i));
-    code.close();
+    if (partials_[i].over_rows) {
+      code.line("if (!row.valid) partial{}[own / 2][own % 2] = {}();", i, reducer(i));
+      code.close();
+      code.line("if (const auto total = warp_result(partial{}); place.lane == 0) *({}) = total;", i, address(i));
+    } else {
+      code.line("const auto total = row_result(partial{}[own / 2][own % 2]);", i);
+      code.line("if (row.valid && place.lane % 4 == 0) *({}) = total;", address(i));
+      code.close();
+    }
   }
 }
 

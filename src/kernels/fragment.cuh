@@ -21,6 +21,13 @@ EPIFUSE_DEVICE constexpr int own_column(int i) { return i / 4 * 2 + i % 2; }
 EPIFUSE_DEVICE int fragment_row(int lane, int own) { return lane / 4 + own * 8; }
 EPIFUSE_DEVICE int fragment_column(int lane, int own) { return own / 2 * 8 + (lane & 3) * 2 + own % 2; }
 
+template <class T>
+EPIFUSE_DEVICE T load_if(bool exists, const T* address) {
+  T value{};
+  if (exists) value = *address;
+  return value;
+}
+
 /// The 16 columns of the product from tile column `column` on.
 template <class Sum, int kCount>
 EPIFUSE_DEVICE Fragment<Sum> take(const Sum (&sums)[kCount], int column) {

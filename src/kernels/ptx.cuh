@@ -69,6 +69,9 @@ EPIFUSE_DEVICE T shuffle_xor(T value, int lane_mask) {
   return __shfl_xor_sync(~0U, value, lane_mask);
 }
 
+/// A bit for each lane.
+EPIFUSE_DEVICE u32 vote(bool yes) { return __ballot_sync(~0U, yes); }
+
 EPIFUSE_DEVICE void sync_warp() { __syncwarp(); }
 EPIFUSE_DEVICE void sync_block() { __syncthreads(); }
 

@@ -36,21 +36,29 @@ struct Box {
   static constexpr int kPanels = kLineBytes / kPanelWidth;
   static constexpr bool kIsMatrix = sizeof(T) == 2 && kLanes == 1;
 
-  EPIFUSE_DEVICE static u32 address(u32 slot, u32 line, u32 element) {
+  EPIFUSE_DEVICE static u32 offset(u32 line, u32 element) {
     const u32 byte = element * sizeof(T);
     const u32 swizzle = line * kPanelWidth / 128 % (kPanelWidth / 16) * 16;
-    return slot + kOffset + (byte / kPanelWidth * kLines + line) * kPanelWidth + (byte % kPanelWidth ^ swizzle);
+    return (byte / kPanelWidth * kLines + line) * kPanelWidth + (byte % kPanelWidth ^ swizzle);
   }
-  EPIFUSE_DEVICE static u32 cell_address(u32 slot, int row, int column) {
-    return kTransposed ? address(slot, column, row) : address(slot, row, column * kLanes);
+  EPIFUSE_DEVICE static u32 cell_offset(int row, int column) {
+    return kTransposed ? offset(column, row) : offset(row, column * kLanes);
+  }
+  /// The address of a sum of two positions that share no bit. The swizzle is linear over exclusive or, and all but its
+  /// own bits of a constant fold into the instruction, so a thread needs just one register for all of a box.
+  EPIFUSE_DEVICE static u32 address(u32 slot, u32 lane_offset, u32 constant_offset) {
+    constexpr u32 kSwizzled = kPanelWidth - 16;
+    return (slot + lane_offset ^ (constant_offset & kSwizzled)) + (constant_offset & ~kSwizzled) + kOffset;
   }
   /// What this lane hands to load_matrices and store_matrices for the fragment at `column`.
   EPIFUSE_DEVICE static u32 matrix_address(u32 slot, int lane, int column) {
-    return kTransposed ? cell_address(slot, lane & 8, column + lane / 16 * 8 + lane % 8)
-                       : cell_address(slot, lane % 16, column + lane / 16 * 8);
+    const u32 own =
+        kTransposed ? cell_offset(lane & 8, lane / 16 * 8 + lane % 8) : cell_offset(lane % 16, lane / 16 * 8);
+    return address(slot, own, cell_offset(0, column));
   }
   EPIFUSE_DEVICE static u32 own_address(u32 slot, int lane, int column, int i) {
-    return cell_address(slot, fragment_row(lane, own_row(i)), column + fragment_column(lane, own_column(i)));
+    return address(slot, cell_offset(fragment_row(lane, 0), fragment_column(lane, 0)),
+                   cell_offset(fragment_row(0, own_row(i)), column + fragment_column(0, own_column(i))));
   }
 
   /// The elements of two neighbouring cells.
@@ -143,23 +151,23 @@ struct Box {
       in_first_line[round] = place(0, element);
       in_first_line[round].address += element % kLanes;
     }
+    const u32 own = offset(lane / kLineLanes % kLines, lane % kLineLanes * kRun);
 #pragma unroll
     for (int block = 0; block < kLines; block += 32) {
-      constexpr i64 kNoLine = i64{1} << 62;
+      // Each lane finds one line, and tells the others.
       const Destination<T> own_line = place(block + lane % kLines, 0);
-      const i64 own_offset =
-          own_line.exists && block + lane < kLines ? (own_line.address - corner) * i64{sizeof(T)} : kNoLine;
+      const i64 own_distance = (own_line.address - corner) * i64{sizeof(T)};
+      const u32 existing = vote(own_line.exists && block + lane < kLines) >> lane / kLineLanes;
 #pragma unroll
       for (int first = 0; first < 32 && first < kLines; first += 32 / kLineLanes) {
-        const int line = first + lane / kLineLanes;
-        const i64 offset = shuffle(own_offset, line);
+        const i64 distance = shuffle(own_distance, first + lane / kLineLanes);
 #pragma unroll
         for (int round = 0; round < kRounds; ++round) {
-          const int element = (round * kLineLanes + lane % kLineLanes) * kRun;
-          const auto elements = load_shared<Packed<T, kRun>>(address(slot, (block + line) % kLines, element));
-          if (offset < kNoLine && in_first_line[round].exists) {
-            *reinterpret_cast<Packed<T, kRun>*>(reinterpret_cast<char*>(in_first_line[round].address) + offset) =
-                elements;
+          using Elements = Packed<T, kRun>;
+          const auto elements =
+              load_shared<Elements>(address(slot, own, offset(block + first, round * kLineLanes * kRun)));
+          if ((existing >> first & 1) != 0 && in_first_line[round].exists) {
+            *reinterpret_cast<Elements*>(reinterpret_cast<char*>(in_first_line[round].address) + distance) = elements;
           }
         }
       }

@@ -34,6 +34,7 @@ constexpr double kPerEpilogueByte = 0.0021;
 constexpr double kPerChunk = 76;
 constexpr double kPerChunkWithOneSlot = 400;
 constexpr double kPerRefill = 280;
+constexpr double kPerUnstagedFragment = 500;
 constexpr double kPerMissingRegister = 0.06;
 /// The share of an epilogue that still shows in ping-pong.
 constexpr double kUnhidden = 0.07;
@@ -98,9 +99,10 @@ class Estimate {
     time += cells * traffic.bytes * kPerEpilogueByte + chunks * kPerChunk;
     if (slots == 1 && std::ranges::any_of(traffic.transfers, &Transfer::by_tma)) time += chunks * kPerChunkWithOneSlot;
     if (staging.fetched_bytes > 0) time += std::max(0, chunks - slots) * kPerRefill;
-    // What found no room in shared memory is accessed cell by cell.
-    const auto unstaged = real(std::ssize(traffic.transfers) - std::ssize(staging.boxes));
-    epilogue_ += share * (time + unstaged * cells / 128 * kDirectCost * per_issue);
+    // Each fragment waits for what is not staged, by its nature or for want of room.
+    const std::int64_t unstaged = traffic.plain_loads + std::ssize(traffic.transfers) - std::ssize(staging.boxes);
+    time += real(unstaged * config_.slabs * staging.tap_width / kFragmentSide) * kPerUnstagedFragment;
+    epilogue_ += share * time;
     issues_ += share * issues;
   }
 

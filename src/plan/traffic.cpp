@@ -16,6 +16,7 @@ constexpr Variation kByCell{true, true};
 constexpr std::size_t kMostRowLoads = 4;
 // Issue slots for each cell.
 constexpr int kStagedCost = 1;
+constexpr int kDirectCost = 6;
 constexpr int kReductionCost = 2;
 
 std::vector<Variation> find_variation(const Segment& segment, const AxisLayout& rows) {
@@ -138,6 +139,7 @@ class Surveyor {
         traffic_.cost += kReductionCost * static_cast<int>(cell.operands.size()) + recomputations;
       if (cell.kind == CellKind::Load) {
         ++direct;
+        ++traffic_.plain_loads;
         traffic_.bytes += bytes_of(cell.stored);
       }
     }
@@ -145,6 +147,7 @@ class Surveyor {
     for (const Transfer& transfer : traffic_.transfers) {
       const int lanes = static_cast<int>(transfer.lanes.size());
       direct -= lanes;
+      traffic_.plain_loads -= transfer.is_store ? 0 : lanes;
       traffic_.cost += lanes * (kStagedCost + (transfer.by_tma ? 0 : ceil_div(kDirectCost, transfer.copy_run)));
       traffic_.registers += lanes * 4;
     }

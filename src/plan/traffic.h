@@ -9,9 +9,6 @@
 
 namespace epifuse {
 
-/// The issue slots of a cell that a thread loads or stores for itself.
-constexpr int kDirectCost = 6;
-
 /// A full-size input or output that can pass through shared memory.
 struct Transfer {
   bool is_store = false;
@@ -40,6 +37,8 @@ struct Traffic {
   /// Loads that are the same along a row, which wait in registers.
   std::vector<CellId> row_loads;
   bool reduces_columns = false;
+  /// The full-size loads that are not among the transfers.
+  int plain_loads = 0;
   /// Estimates for one cell: issue slots, and bytes of global memory. And registers beside the accumulators.
   int cost = 0;
   int bytes = 0;

@@ -94,6 +94,12 @@ T shuffle_xor(T value, int lane_mask) {
   return shuffle(value, static_cast<int>(threadIdx.x) ^ lane_mask);
 }
 
+inline u32 vote(bool yes) {
+  u32 bits = u32{yes} << threadIdx.x % 32;
+  for (int mask = 1; mask < 32; mask *= 2) bits |= shuffle_xor(bits, mask);
+  return bits;
+}
+
 using twin::sync_block, twin::sync_cluster, twin::sync_warp, twin::wait_for_previous_kernel;
 
 inline void sync_named(int barrier, int threads) { twin::sync_named(barrier, threads, true); }
