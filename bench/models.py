@@ -1,11 +1,11 @@
 """Races epifuse against plain Inductor on Hugging Face models with random weights, and checks both against eager.
 
-    python models.py --warm       # compiles everything in parallel processes, so that the race finds it in the caches
     python models.py [--only gpt2,bert,vit,llama] [--phases infer,train] [--layers 2] [--seconds 1] [--json FILE]
 
 The models have their usual widths and a few layers, in bfloat16 with no dropout. `infer` is a forward pass; `train`
 adds the loss and the backward pass. The timing is race.py's. Against float32, the errors of the outputs and of each
-gradient must be within a small multiple of eager's. epifuse fuses only what it thinks pays.
+gradient must be within a small multiple of eager's. epifuse fuses only what it thinks pays. `warm.py models`
+compiles everything beforehand, in parallel.
 """
 
 from __future__ import annotations
@@ -13,8 +13,6 @@ from __future__ import annotations
 import argparse
 import copy
 import json
-import subprocess
-import sys
 from collections.abc import Callable
 
 import torch
@@ -134,38 +132,19 @@ def race(name: str, phase: str, args: argparse.Namespace) -> dict:
     return row
 
 
-def warm(args: argparse.Namespace) -> int:
-    """Tuning is left to the race, for it needs the GPU to itself."""
-    jobs = [
-        subprocess.Popen([sys.executable, __file__, f"--layers={args.layers}", "--compile", name, phase, peer])
-        for name in args.only.split(",")
-        for phase in args.phases.split(",")
-        for peer in args.contestants.split(",")
-    ]
-    return max(abs(job.wait()) for job in jobs)
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", default=",".join(MODELS), help="models, separated by commas")
     parser.add_argument("--phases", default=",".join(PHASES))
-    parser.add_argument("--contestants", default=",".join(CONTESTANTS), help="epifuse is untuned with tuning on")
+    parser.add_argument(
+        "--contestants", default=",".join(CONTESTANTS), help="also: epifuse, which is untuned with tuning on"
+    )
     parser.add_argument("--layers", type=int, default=2)
     parser.add_argument("--seconds", type=float, default=1.0, help="0.2 is a quick look, not a figure to report")
     parser.add_argument("--json", help="write every figure to this file")
-    parser.add_argument("--warm", action="store_true", help="only fill the caches, with a process for each graph")
-    parser.add_argument("--compile", nargs=3, help=argparse.SUPPRESS)
     args = parser.parse_args()
 
     transformers.logging.set_verbosity_error()
-    if args.warm:
-        return warm(args)
-    if args.compile:
-        name, phase, peer = args.compile
-        model, *data = build(name, args.layers)
-        compiled_step(peer, model, phase, *data)
-        return 0
-
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {args.layers} layers, microseconds a step")
     print(f"{'':12}" + "".join(f"{column:>10}" for column in ("inductor", "epifuse", "speedup", "spread", "fused")))
     rows = []

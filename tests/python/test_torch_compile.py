@@ -91,6 +91,18 @@ def test_graph_partitions_get_their_sizes_and_results():
     assert_as_good_as_eager(fast(a[:10], b), fn, (a[:10], b))
 
 
+def test_matmuls_in_branches_and_checkpoints():
+    def fn(flag, a, b, c):
+        y = torch.utils.checkpoint.checkpoint(lambda a: F.silu(a @ b) * 2, a, use_reentrant=False)
+        return torch.cond(flag, lambda y: (y @ c).relu(), lambda y: (y @ c).tanh(), [y])
+
+    fast, operands = compiled(fn), (*pair(), normal(96, 8))
+    for flag in (torch.tensor(True), torch.tensor(False)):
+        y = F.silu(operands[0].float() @ operands[1].float()) * 2 @ operands[2].float()
+        torch.testing.assert_close(fast(flag, *operands).float(), y.relu() if flag else y.tanh(), atol=0.2, rtol=0.02)
+        assert race.fused_ops(fast, [flag, *operands]) == 2
+
+
 def test_a_users_own_pass_runs_first():
     class SwapActivation(CustomGraphPass):
         def __call__(self, graph):

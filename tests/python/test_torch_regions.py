@@ -262,3 +262,16 @@ def test_a_bug_in_the_pass_costs_only_the_fusion(broken, caplog):
     assert_as_good_as_eager(results, workloads.shared_relu, arguments)
     assert "mm" in work_left(record.graphs[0])
     assert "internal error" in caplog.text
+
+
+def test_vectors_and_empty_operands():
+    def fn(a, b, none):
+        return (a[0] @ b).relu(), (none @ b).exp().sum(0), (a[:, :0] @ b[:0]) + 1, (a @ b[:, :1]).sum()
+
+    plan(fn, *pair(), normal(0, K))
+
+
+def test_sizes_that_depend_on_data_stay_with_inductor():
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        record = plan(lambda a, b: (a[a[:, 0] > 0] @ b).relu(), *pair(torch.float32))
+    assert "depends on data" in record.decisions[0].reason

@@ -18,6 +18,7 @@ from epifuse.torch._forms import VIEWS, Form, Kind, describe
 from epifuse.torch._logsumexp import describe_logsumexp
 from epifuse.torch._matmuls import MATMULS, Matmul, Unsupported, read_matmul
 from epifuse.torch._nodes import count, is_tensor, op_name
+from epifuse.torch._op import log
 
 # Ops with no form that Inductor still compiles into its own loops, besides those tagged as pointwise.
 _LOOPED = {"var_mean", "var", "prepare_softmax_online", "gather", "index", "embedding", "argmax", "argmin", "any"}
@@ -78,6 +79,8 @@ class Flow:
         self.values: dict[Node, Value] = {}
         self.unsupported: dict[Node, str] = {}
         """The matmuls that cannot be fused, and why."""
+        self._results: dict[Node, Matmul] = {}
+        self._activations = Activations(config.emulate_precision_casts)
         self._mirror(graph)
         for value in reversed(self.values.values()):
             if _is_root(value.node) or value.users:
@@ -106,26 +109,32 @@ class Flow:
                     dead.append(operand)
 
     def _mirror(self, graph: Graph) -> None:
-        activations, epoch = Activations(config.emulate_precision_casts), 0
-        matmuls: dict[Node, Matmul] = {}
+        epoch = 0
         for position, node in enumerate(graph.nodes):
             epoch += _has_side_effect(node)
-            if op_name(node) in MATMULS:
-                try:
-                    matmul = read_matmul(node)
-                    matmuls[matmul.node] = matmul
-                except Unsupported as reason:
-                    self.unsupported[node] = str(reason)
-            value = self.values[node] = Value(node, position, epoch, matmul=matmuls.get(node))
+            form = self._read(node)
+            value = self.values[node] = Value(node, position, epoch, matmul=self._results.get(node))
             operands = node.all_input_nodes
             if value.matmul:
                 operands = [value.matmul.a, value.matmul.b, *value.matmul.form.operands]
-            elif form := activations.describe(node) or describe_logsumexp(node) or describe(node):
+            elif form:
                 value.form, operands = form, form.operands
             value.operands = [self.values[operand] for operand in dict.fromkeys(operands)]
             value.looped = value.form is not None or is_looped(node)
             value.depth = max((operand.depth for operand in value.operands), default=0)
             value.depth += is_tensor(node) and not value.looped and bool(value.operands)
+
+    def _read(self, node: Node) -> Form | None:
+        try:
+            if op_name(node) not in MATMULS:
+                return self._activations.describe(node) or describe_logsumexp(node) or describe(node)
+            matmul = read_matmul(node)
+            self._results[matmul.node] = matmul
+        except Unsupported as reason:
+            self.unsupported[node] = str(reason)
+        except Exception:  # a form of an op that we have not met must cost that op alone
+            log.warning("Leaving %s to Inductor after an internal error", node.format_node(), exc_info=True)
+        return None
 
     def _take_turns(self) -> list[Value]:
         """Orders the matmuls as the graph does, but a small one goes before the large one whose result it may scale."""

@@ -88,8 +88,9 @@ def _layout(tensor: torch.Tensor, readers: list[Node]) -> ir.Layout:
 
 def _lower(spec: str, tensors: list[Any], sizes: list[Any]) -> Any:
     if V.graph.cpp_wrapper or getattr(V.graph, "fx_wrapper", False):  # these cannot hold a line of Python
-        return lowering.fallback_handler(GEMM, add_to_fallback_set=False)(spec, tensors, sizes)
-    node = V.graph.current_node
+        fallback = lowering.fallback_handler(GEMM, add_to_fallback_set=False)  # type: ignore[no-untyped-call]
+        return fallback(spec, tensors, sizes)
+    node: Any = V.graph.current_node
     readers = {result.args[1]: list(result.users) for result in node.users}
     layouts = [_layout(tensor, readers.get(index, [])) for index, tensor in enumerate(node.meta["val"])]
     operands = [_realized(x, fake(source)) for x, source in zip(tensors, node.args[1], strict=True)]

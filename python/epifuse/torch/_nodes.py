@@ -41,7 +41,7 @@ def arguments(node: Node) -> dict[str, Any]:
     named = {}
     for index, parameter in enumerate(node.target._schema.arguments):
         given = node.args[index] if index < len(node.args) else node.kwargs.get(parameter.name, parameter.default_value)
-        named[parameter.name] = torch.fx.map_arg(given, lambda x: x if is_tensor(x) else x.meta.get("val"))
+        named[parameter.name] = torch.fx.map_arg(given, lambda x: x if is_tensor(x) else x.meta.get("val", x))
     return named
 
 

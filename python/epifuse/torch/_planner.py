@@ -120,7 +120,7 @@ class Planner:
         assert matmul
         if missing := [symbol for symbol in printed.symbols if symbol not in self._sizes]:
             raise Unsupported(f"no input of the graph gives the size {missing[0]}")
-        options = {"fast_accum": matmul.fast_accum, "tf32": uses_tf32(matmul)}
+        options: dict[str, Any] = {"fast_accum": matmul.fast_accum, "tf32": uses_tf32(matmul)}
         options |= {"tune": self._settings.tune, "max_sms": self._settings.max_sms}
         spec = make_spec(printed.text, options, printed.layouts, len(printed.symbols))
         tensors = [matmul.a, matmul.b, *(value.node for value in region.inputs)]
