@@ -134,6 +134,12 @@ def test_a_bad_option_is_named(options):
         compiled(relu_of_product, **options)(*pair())
 
 
+def test_the_cpp_wrapper_gets_no_ops():
+    with mock.patch("epifuse.torch._backend.log") as log:
+        assert inductor_options(None, FORCE | {"cpp_wrapper": True}) == {"cpp_wrapper": True}
+    log.warning.assert_called_once()
+
+
 def test_modes_are_inductors():
     assert inductor_options("reduce-overhead", None)["triton.cudagraphs"]
     assert inductor_options("max-autotune-no-cudagraphs", None)["max_autotune"]

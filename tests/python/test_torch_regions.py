@@ -195,6 +195,14 @@ def test_outputs_keep_their_strides_and_their_aliases():
     assert record.results[0].untyped_storage().data_ptr() == record.results[1].untyped_storage().data_ptr()
 
 
+def test_a_slice_that_is_joined_and_returned_keeps_its_strides():
+    def fn(a, b):
+        part = (a @ b).relu()[:, :K]
+        return part, torch.cat([part, a])
+
+    plan(fn, *pair())
+
+
 def test_an_input_is_read_before_it_is_overwritten():
     def fn(a, b, x):
         y = a @ b
@@ -214,6 +222,7 @@ def test_padding_of_the_result_is_undone():
         return torch.addmm(F.pad(bias, (0, 3)), a, F.pad(b, (0, 3)))[:, :-3].relu()
 
     record = plan(padded, normal(N - 3), *pair(n=N - 3))
+    assert plan(lambda a, b: (a @ F.pad(b, (0, 3)))[:, :-3], *pair(n=N - 3), check=False).results[0].is_contiguous()
     assert "[16, 317]" in record.decisions[0].matmul
     assert work_left(record.graphs[0]) == ["constant_pad_nd"]  # the bias's
 

@@ -85,6 +85,9 @@ def inductor_options(
     mode: str | None, options: Mapping[str, Any] | None, make_pass: Callable[[Settings, Any], FusionPass] = FusionPass
 ) -> dict[str, Any]:
     settings, patches = read_options(mode, options)
+    if any(patches.get(key, getattr(config, key, False)) for key in ("cpp_wrapper", "fx_wrapper")):
+        log.warning("Fusing nothing: epifuse's ops are called from Python, which this wrapper does not generate")
+        return patches
     patches[_HOOK] = make_pass(settings, patches.get(_HOOK, getattr(config, _HOOK)))
     if settings.force:  # padding serves cuBLAS alone, and Inductor times both ways to decide on it
         patches.setdefault("shape_padding", False)

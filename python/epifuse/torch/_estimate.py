@@ -13,7 +13,7 @@ from epifuse.torch._flow import Value
 from epifuse.torch._forms import Kind
 from epifuse.torch._matmuls import Matmul
 from epifuse.torch._nodes import count, fake, hint, static, stored_bytes
-from epifuse.torch._region import Demand, Reach, Region, demand, dense_bytes, reduced_length
+from epifuse.torch._region import Demand, Reach, Region, base_of, demand, dense_bytes, reduced_length
 
 # An H100's, as sustained; in microseconds. Other GPUs differ mostly by a common factor.
 _BYTES_IN_A_MICROSECOND = 2.7e6
@@ -80,10 +80,8 @@ def _time_to_store(operand: Value) -> float:
     if operand.is_in_memory:
         return 0
     write = stored_bytes(operand.node) / _BYTES_IN_A_MICROSECOND
-    while operand.is_view:
-        operand = operand.operands[0]
     # In a residual stream that write is the price of a start: the next layer finds its input stored.
-    return write / 2 if len(list(operand.readers())) > 1 else 2 * write + _LAUNCH
+    return write / 2 if len(list(base_of(operand).readers())) > 1 else 2 * write + _LAUNCH
 
 
 def pays_to_reduce(reduction: Value) -> bool:

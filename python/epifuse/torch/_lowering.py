@@ -87,9 +87,6 @@ def _layout(tensor: torch.Tensor, readers: list[Node]) -> ir.Layout:
 
 
 def _lower(spec: str, tensors: list[Any], sizes: list[Any]) -> Any:
-    if V.graph.cpp_wrapper or getattr(V.graph, "fx_wrapper", False):  # these cannot hold a line of Python
-        fallback = lowering.fallback_handler(GEMM, add_to_fallback_set=False)  # type: ignore[no-untyped-call]
-        return fallback(spec, tensors, sizes)
     node: Any = V.graph.current_node
     readers = {result.args[1]: list(result.users) for result in node.users}
     layouts = [_layout(tensor, readers.get(index, [])) for index, tensor in enumerate(node.meta["val"])]
@@ -99,4 +96,4 @@ def _lower(spec: str, tensors: list[Any], sizes: list[Any]) -> Any:
 
 def register() -> None:
     lowering.register_lowering(GEMM, type_promotion_kind=None)(_lower)
-    lowering.add_needs_realized_inputs(GEMM)
+    lowering.needs_realized_inputs.add(GEMM)

@@ -17,7 +17,7 @@ from epifuse.torch._forms import HALVES, Kind
 from epifuse.torch._matmuls import Unsupported
 from epifuse.torch._nodes import Size, fake, op_name
 from epifuse.torch._op import Layout
-from epifuse.torch._region import Region
+from epifuse.torch._region import Region, base_of
 
 _OPERATORS = {"Add": " + ", "Mul": " * ", "FloorDiv": " // ", "CleanDiv": " // ", "Mod": " % ", "PythonMod": " % "}
 _NAMED = re.compile(r"\b(gelu_backward|silu_backward|gelu|silu|relu|sigmoid|tanh|rsqrt|logsumexp|sum|amax|cat)\(")
@@ -50,7 +50,7 @@ class _Printer:
         parameters = ["accum", *self._names.values()]
         for value in self._region.body:
             self._names[value.node] = self._define(value)
-        layouts = tuple(self._layout(fake(value.node)) for value in self._region.outputs)
+        layouts = tuple(self._layout(value) for value in self._region.outputs)
         parameters += [f"s{index}" for index in range(len(self._symbols))]
         body = [statement for statement, _ in self._statements]
         body.append(f"return {', '.join(self._names[value.node] for value in self._region.outputs)}")
@@ -71,10 +71,11 @@ class _Printer:
         self._statements.append((f"{name} = {expression}", value))
         return name
 
-    def _layout(self, tensor: torch.Tensor) -> Layout:
+    def _layout(self, value: Value) -> Layout:
+        tensor = fake(value.node)
         sizes: list[Size] = list(tensor.shape)
         strides: list[Size] = list(tensor.stride())
-        if tensor._is_view():  # a slice that is stored by itself, or a part of a cat
+        if value.is_view or op_name(value.node) == "slice":  # the second is a product without its padding
             strides = [math.prod(sizes[dim + 1 :]) for dim in range(len(sizes))]
         return Layout(str(tensor.dtype).removeprefix("torch."), self.text(sizes), self.text(strides))
 
@@ -127,9 +128,5 @@ def _values_to_round(region: Region) -> set[Value]:
     for value in reversed(region.body):
         if value in selected or (value.form and value.form.selects):
             selected.update(value.operands)
-    stored = set()
-    for value in region.outputs:
-        while value.is_view:
-            value = value.operands[0]
-        stored.add(value)
+    stored = set(map(base_of, region.outputs))
     return {value for value in stored & selected if fake(value.node).dtype in HALVES}

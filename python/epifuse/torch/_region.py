@@ -178,7 +178,7 @@ def _cheapest_cut(reach: Reach, stored_anyway: set[Value]) -> list[Value]:
 
 def _stored(values: list[Value], reach: Reach) -> list[Value]:
     """What to store so that those values exist. Views stay outside where they can, for they cost nothing there."""
-    chosen = dict.fromkeys(value if _fills_cat(value, reach) else _viewed(value) for value in values)
+    chosen = dict.fromkeys(x if _fills_cat(x, reach) and not _is_exposed(x) else _viewed(x) for x in values)
     for value in list(chosen):
         # Slices that are stored untouched, and are all that reads their source, may as well stay in one buffer.
         source = value.operands[0] if value.kind is Kind.SLICE else None
@@ -202,15 +202,21 @@ def _is_bare_slice(value: Value, reach: Reach) -> bool:
     return value.kind is Kind.SLICE and not fills_cat(value)
 
 
+def _is_exposed(value: Value) -> bool:
+    """Whether someone can see its strides, and so tell a view from a copy."""
+    readers = (reader.node for reader in value.readers())
+    return any(node.op == "output" or op_name(node).startswith(("as_strided", "sym_")) for node in readers)
+
+
 def _viewed(value: Value) -> Value:
-    """What to store for a value. A slice is stored by itself, unless someone can tell that from a view."""
+    """What to store for a value. A slice is stored by itself, if it may be."""
     value = whole_of(value)
-    if any(
-        reader.node.op == "output" or op_name(reader.node).startswith(("as_strided", "sym_"))
-        for reader in value.readers()
-    ):
-        while value.is_view:
-            value = value.operands[0]
+    return base_of(value) if _is_exposed(value) else value
+
+
+def base_of(value: Value) -> Value:
+    while value.is_view:
+        value = value.operands[0]
     return value
 
 
