@@ -30,8 +30,9 @@ constexpr double kMisalignedLine = 2.44;
 constexpr double kEpilogueStart = 150;
 constexpr double kPerIssueAlone = 0.7;
 constexpr double kPerIssueInPairs = 0.5;
-constexpr double kPerEpilogueByte = 0.0021;
-constexpr double kPerChunk = 76;
+/// TMA takes as long over a box's short line as over a full one.
+constexpr double kPerBoxLine = 1.1;
+constexpr double kPerChunk = 40;
 constexpr double kPerChunkWithOneSlot = 400;
 constexpr double kPerRefill = 280;
 constexpr double kPerUnstagedFragment = 500;
@@ -96,7 +97,12 @@ class Estimate {
     const int chunks = config_.slabs * staging.tap_width / staging.chunk_columns;
     const double per_issue = config_.teams_in_tile() == 1 ? kPerIssueAlone : kPerIssueInPairs;
     double time = kEpilogueStart + issues * per_issue * (1 + kPerMissingRegister * std::min(missing_registers, 48));
-    time += cells * traffic.bytes * kPerEpilogueByte + chunks * kPerChunk;
+    for (const PlacedBox& box : staging.boxes) {
+      const Transfer& transfer = *box.transfer;
+      const int line_cells = transfer.is_transposed ? kFragmentSide : staging.chunk_columns;
+      time += cells / std::min(line_cells, kStepBytes / transfer.cell_bytes()) * kPerBoxLine;
+    }
+    time += chunks * kPerChunk;
     if (slots == 1 && std::ranges::any_of(traffic.transfers, &Transfer::by_tma)) time += chunks * kPerChunkWithOneSlot;
     if (staging.fetched_bytes > 0) time += std::max(0, chunks - slots) * kPerRefill;
     // Each fragment waits for what is not staged, by its nature or for want of room.
