@@ -21,13 +21,15 @@ constexpr double kPerL2Line = 1.36;
 constexpr double kLoadLatency = 763;
 constexpr double kShortestStep = 60;
 constexpr double kPromotion = 1.18;
-constexpr double kShallowRing = 1.04;
+/// A ring whose loads run only this far ahead costs this share of the time, and one twice as deep a quarter of that.
+constexpr double kShortLead = 580;
+constexpr double kShortLeadLoss = 0.05;
 /// What is left of the L2 reads that neighbouring blocks have in common, and what lines cost that start off a sector.
 constexpr double kMergedLine = 0.5;
 constexpr double kMisalignedLine = 2.44;
 
 // A tile's epilogue.
-constexpr double kEpilogueStart = 150;
+constexpr double kEpilogueStart = 350;
 constexpr double kPerIssueAlone = 0.7;
 constexpr double kPerIssueInPairs = 0.5;
 /// TMA takes as long over a box's short line as over a full one.
@@ -37,6 +39,8 @@ constexpr double kPerChunkWithOneSlot = 400;
 constexpr double kPerRefill = 280;
 constexpr double kPerUnstagedFragment = 500;
 constexpr double kPerMissingRegister = 0.06;
+/// When teams share a tile, the tensor cores also idle while the main loop drains and starts again.
+constexpr double kRestart = 200;
 /// The share of an epilogue that still shows in ping-pong.
 constexpr double kUnhidden = 0.07;
 
@@ -56,7 +60,7 @@ constexpr double kMemoryBytesPerNanosecond = 2940;
 constexpr double kLaunch = 1490;
 constexpr double kClusterLaunch = 360;
 /// Blocks that leave room for the next kernel's let it start early.
-constexpr double kEarlyStart = 200;
+constexpr double kEarlyStart = 500;
 
 double real(std::int64_t value) { return static_cast<double>(value); }
 
@@ -85,8 +89,10 @@ class Estimate {
   [[nodiscard]] double nanoseconds() const {
     const double bytes = schedule_.operand_bytes + pass_.epilogue_bytes;
     const auto cube = [](double value) { return value * value * value; };
-    return std::cbrt(cube(critical_path()) + cube(bytes / kMemoryBytesPerNanosecond) + cube(energy(bytes))) + kLaunch +
-           (config_.cluster() > 1 ? kClusterLaunch : 0) - (config_.blocks_per_sm > 1 ? kEarlyStart : 0);
+    const double work =
+        std::cbrt(cube(critical_path()) + cube(bytes / kMemoryBytesPerNanosecond) + cube(energy(bytes)));
+    return work * (1 + stalls()) + kLaunch + (config_.cluster() > 1 ? kClusterLaunch : 0) -
+           (blocks_at_once_ < config_.blocks_per_sm ? kEarlyStart : 0);
   }
 
  private:
@@ -143,14 +149,25 @@ class Estimate {
     return time * (blocks_at_once_ * config_.teams == 1 ? 1.25 : blocks_at_once_);
   }
 
-  [[nodiscard]] double critical_path() const {
-    const double step = std::max(
+  [[nodiscard]] double step() const {
+    return std::max(
         {survey_.is_hopper() ? hopper_step() : portable_step(), kLoadLatency / (config_.stages - 1), kShortestStep});
-    const double main_loop = real(survey_.steps) * step * (config_.stages < 4 ? kShallowRing : 1);
+  }
+
+  /// Of a ring's stages one is being multiplied, and one is not yet released.
+  [[nodiscard]] double stalls() const {
+    if (survey_.steps * schedule_.items <= schedule_.workers * 2 * config_.stages) return 0;
+    const double lead = config_.stages > 3 ? std::max(kShortLead, (config_.stages - 2) * step()) : kShortLead;
+    return kShortLeadLoss * std::pow(kShortLead / lead, 2);
+  }
+
+  [[nodiscard]] double critical_path() const {
+    const double main_loop = real(survey_.steps) * step();
     const double waves = real(ceil_div(schedule_.whole_items, schedule_.workers));
     const bool splits = schedule_.items > schedule_.whole_items;
     const double last_part = splits ? main_loop / config_.parts + gathering() : 0;
-    if (!config_.is_ping_pong) return waves * (main_loop + epilogue_) + last_part + (splits ? epilogue_ : 0);
+    if (!config_.is_ping_pong)
+      return waves * (main_loop + epilogue_ + kRestart) - kRestart + last_part + (splits ? epilogue_ + kRestart : 0);
     return waves * (std::max(main_loop, (main_loop + epilogue_) / 2) + kUnhidden * epilogue_) + last_part + epilogue_;
   }
 

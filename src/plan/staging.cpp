@@ -71,8 +71,10 @@ int widest_chunk(const AxisLayout& columns, const Traffic& traffic, const Config
   return static_cast<int>(width);
 }
 
-/// Narrows the chunks until two slots fit into `room`, or else one. What still does not fit is not staged.
-void fit_boxes(const Traffic& traffic, std::size_t most_boxes, int room, int wanted_slots, Staging& staging) {
+/// Narrows the chunks until the wanted slots fit into `room`, or else one. What still does not fit is not staged.
+void fit_boxes(const Traffic& traffic, std::size_t most_boxes, int room, Staging& staging) {
+  // A warp that copies its boxes out itself is done with a slot at once.
+  const int wanted_slots = std::ranges::any_of(traffic.transfers, &Transfer::by_tma) ? 2 : 1;
   std::vector<const Transfer*> transfers;
   for (const Transfer& transfer : traffic.transfers) transfers.push_back(&transfer);
   while (true) {
@@ -108,7 +110,7 @@ StagingPlan plan_staging(const Survey& survey, const PassSurvey& pass, const Con
     Staging& staging = plan.segments[i];
     const Traffic& traffic = pass.traffic[i];
     staging.chunk_columns = widest_chunk(pass.columns[i], traffic, config, staging);
-    fit_boxes(traffic, kMostBoxesInKernel / segments.size(), room_for_a_warp, survey.is_hopper() ? 2 : 1, staging);
+    fit_boxes(traffic, kMostBoxesInKernel / segments.size(), room_for_a_warp, staging);
     staging.span_columns = segments[i].group_digit >= 0 ? narrowest_tap(segments[i]) : staging.chunk_columns;
     staging.rolls_spans = instructions > kMostInstructions && staging.span_columns < staging.tap_width;
     staging.rolls_cells = traffic.cost * config.slabs * staging.span_columns / 2 > 2 * kMostInstructions;
