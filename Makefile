@@ -19,7 +19,7 @@ CONFIGURE := $(BIN)/cmake -S . -G Ninja --log-level=WARNING
 BUILD := $(BIN)/cmake --build
 CXX_FILES = $(shell find cmake examples include python src tests -name '*.cpp' -o -name '*.h' -o -name '*.cuh')
 
-.PHONY: build demo test lint tidy format test-cpp test-package test-python wheel clean
+.PHONY: build demo test lint tidy format test-cpp test-package test-python fuzz wheel clean
 .NOTPARALLEL:  # each step uses every core
 
 # Afterwards $(VENV) has `import epifuse`, with the Python sources live, and the `epifuse` command.
@@ -64,6 +64,16 @@ test-package: build
 # PyTorch's threads spin while they wait, which starves the other workers.
 test-python: build $(VENV)/.test
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n $(JOBS) --maxprocesses 4
+
+# Not part of `make test`. It needs Clang and its runtime (libclang-rt-dev).
+FUZZ_SECONDS ?= 600
+fuzz: $(VENV)/.build
+	$(CONFIGURE) -B build/fuzz -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_CXX_FLAGS=-O1 -DEPIFUSE_FUZZ=ON
+	$(BUILD) build/fuzz -j $(JOBS) --target program_fuzzer file_fuzzer
+	for kind in program file; do \
+		mkdir -p build/fuzz/$$kind && build/fuzz/$${kind}_fuzzer build/fuzz/$$kind tests/fuzz/$${kind}_seeds \
+			-max_len=1024 -max_total_time=$(FUZZ_SECONDS) || exit; \
+	done
 
 wheel: $(VENV)/.build
 	$(BIN)/uv build --wheel --python $(BIN)/python -C build-dir=build/wheel -C cmake.build-type=$(BUILD_TYPE)
