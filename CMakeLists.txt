@@ -76,6 +76,7 @@ if(EPIFUSE_FUZZ)
   add_executable(file_fuzzer tests/fuzz/file_fuzzer.cpp src/cli/npy.cpp src/cli/safetensors.cpp src/cli/stored_tensor.cpp
                  src/ir/types.cpp)
   foreach(fuzzer program_fuzzer file_fuzzer)
+    target_sources(${fuzzer} PRIVATE ${fmt_sources})
     target_include_directories(${fuzzer} PRIVATE include)
     target_link_libraries(${fuzzer} PRIVATE epifuse_internal -fsanitize=fuzzer)
   endforeach()
