@@ -71,7 +71,7 @@ std::string identifier(std::string_view name, int number) {
     const bool may_follow = (lower >= '0' && lower <= '9') || (lower == '_' && !result.ends_with('_'));
     if ((lower >= 'a' && lower <= 'z') || (may_follow && !result.empty())) result += lower;
   }
-  if (result.empty()) result = "t";
+  if (result.empty()) result += 't';
   return fmt::format("{}{}{}", result, result.ends_with('_') ? "" : "_", number);
 }
 

@@ -57,6 +57,8 @@ int block_bytes(const Survey& survey, const Config& config) {
 }
 
 bool fits(const Survey& survey, const Config& tile) {
+  // Blocks that could share a multiprocessor would spread over more of them than the caller allows.
+  if (tile.blocks_per_sm > 1 && survey.multiprocessors < survey.gpu.multiprocessors) return false;
   return std::ranges::all_of(survey.passes, [&](const PassSurvey& pass) {
     for (std::size_t segment = 0; segment < pass.columns.size(); ++segment) {
       if (tap_width(pass, segment, tile.columns) == 0) return false;
