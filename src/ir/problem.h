@@ -24,7 +24,8 @@ struct Product {
 /// Throws an OperandError unless the two can be multiplied.
 Product make_product(const Tensor& a, const Tensor& b);
 
-/// Compilation reads a tensor's `data` only for its remainder by this, so its results serve any call with these layouts.
+/// Compilation reads a tensor's `data` only for its remainder by this, so its results serve any call with these
+/// layouts.
 constexpr int kAlignment = 16;
 
 struct Problem {
