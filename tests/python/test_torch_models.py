@@ -102,11 +102,22 @@ def test_work_that_merges_into_a_norm_is_left_to_it():
     assert not record.decisions[0].fused
 
 
+@pytest.mark.parametrize(
+    ("m", "n", "k", "pays"), [(3000, 3000, 1024, True), (3000, 3000, 1000, False), (256, 256, 32768, False)]
+)
+def test_a_residual_does_not_pay_for_a_slower_product(m, n, k, pays):
+    def fn(a, b, x):
+        h = 2 * (a @ b) + x
+        return h, F.layer_norm(h, (n,))
+
+    assert plan_for_h100(fn, empty(m, k), empty(n, k).T, empty(m, n)).decisions[0].fused == pays
+
+
 def test_views_that_the_compiler_takes_slowly_are_left_outside():
     def fn(a, b):
-        return F.gelu(a @ b).view(3000, 4096).T.contiguous()
+        return F.gelu(a @ b).view(3008, 4096).T.contiguous()
 
-    (decision,) = plan_for_h100(fn, empty(4096, 1024), empty(1024, 3000)).decisions
+    (decision,) = plan_for_h100(fn, empty(4096, 1024), empty(1024, 3008)).decisions
     assert any("slow route" in stop for stop in decision.stops)
     assert decision.fused
     assert "F.gelu" in decision.program

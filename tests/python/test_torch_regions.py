@@ -227,6 +227,24 @@ def test_padding_of_the_result_is_undone():
     assert work_left(record.graphs[0]) == ["constant_pad_nd"]  # the bias's
 
 
+def test_a_product_that_only_backward_sees_keeps_its_aligned_rows():
+    def padded(a, b):
+        return (a @ F.pad(b, (0, 3)))[:, :-3].sin().sum()
+
+    a, b = pair(n=N - 3)
+    forward = plan(padded, a.requires_grad_(), b).graphs[0].graph
+    (op,) = forward.find_nodes(op="call_function", target=torch.ops.epifuse.gemm.default)
+    assert [x.stride() for x in op.meta["val"] if x.dim() == 2] == [(N, 1)]
+
+
+def test_a_matrix_and_its_transpose_are_padded_once():
+    def padded(gradient, weight, x):
+        return F.pad(gradient, (0, 3)) @ weight, (F.pad(gradient.T, (0, 0, 0, 3)) @ x)[:-3]
+
+    record = plan(padded, normal(24, 13), normal(16, 8), normal(24, 8), options={})
+    assert sorted(work_left(record.graphs[0])) == ["constant_pad_nd", "mm", "mm"]
+
+
 def test_dynamic_sizes_need_one_graph():
     def fn(x, w, gate):
         y = F.linear(x, w)

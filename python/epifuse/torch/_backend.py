@@ -20,6 +20,7 @@ from epifuse.torch._cats import push_through_cats
 from epifuse.torch._matmuls import MATMULS
 from epifuse.torch._nodes import op_name
 from epifuse.torch._op import log
+from epifuse.torch._pads import share_pads
 from epifuse.torch._planner import Planner
 from epifuse.torch._report import Decision
 from epifuse.torch._rewrite import apply_fusions, remove_dead_work
@@ -58,9 +59,10 @@ class FusionPass(CustomGraphPass):
             return []
         try:
             remove_dead_work(graph)  # Inductor's rewrites leave some, which would look like readers
+            share_pads(graph)
             push_through_cats(graph, self._settings.force)
         except Exception:
-            _abandon(graph, "pushing work through cats")
+            _abandon(graph, "rearranging pads and cats")
         try:
             planner = Planner(graph, self._settings)
             apply_fusions(graph, planner.fusions)

@@ -5,22 +5,36 @@ from __future__ import annotations
 import functools
 import math
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+from torch.fx import Node
 
 from epifuse.torch._flow import Value
 from epifuse.torch._forms import Kind
 from epifuse.torch._matmuls import Matmul
-from epifuse.torch._nodes import count, fake, hint, static, stored_bytes
-from epifuse.torch._region import Demand, Reach, Region, base_of, demand, dense_bytes, reduced_length
+from epifuse.torch._nodes import Size, count, fake, hint, static, stored_bytes
+from epifuse.torch._region import (
+    Demand,
+    Reach,
+    Region,
+    base_of,
+    demand,
+    dense_bytes,
+    is_returned,
+    reduced_length,
+    stored_strides,
+)
 
 # An H100's, as sustained; in microseconds. Other GPUs differ mostly by a common factor.
 _BYTES_IN_A_MICROSECOND = 2.7e6
+_L2_BYTES_IN_A_MICROSECOND = 7e6
 _FLOPS_IN_A_MICROSECOND = {"8-bit": 1.3e9, "16-bit": 6.8e8, "tf32": 3.3e8, "float32": 5e7}
 _INSTRUCTIONS_IN_A_MICROSECOND = 2e7
 _LAUNCH = 2.0
 _FINISHING_KERNEL = 3.0
+_SPLIT_K = 3.5  # more than the library takes to add up the parts
 _TILE = 128
 
 
@@ -58,16 +72,16 @@ def saving(region: Region, gpu: Gpu) -> float:
     reductions = [value for value in work if value.kind is Kind.REDUCTION and reach.members.get(value)]
     saved = (_traffic_unfused(reach) - _traffic_fused(region)) / _BYTES_IN_A_MICROSECOND
     saved += sum(map(_second_pass, reductions)) - _FINISHING_KERNEL * bool(reductions)
-    saved -= sum(map(_time_to_store, region.inputs))
+    saved -= sum(_time_to_store(operand) + _time_to_reread(operand, matmul) for operand in region.inputs)
 
     arithmetic = sum(map(_instructions, work)) / _INSTRUCTIONS_IN_A_MICROSECOND
-    saved -= 0.1 * arithmetic + max(0, arithmetic - _product_time(matmul))  # most of it hides behind the next tile
-    if any(demand(value, reach) & Demand.NEAR_LOOP for value in reach.members):
+    saved -= arithmetic * min(1, arithmetic / _product_time(matmul))  # the rest hides behind the next tile's product
+    if any(demand(value, reach) & Demand.NEAR_LOOP for value, is_reduced in reach.members.items() if not is_reduced):
         if any(stop.looped and stop.turn == reach.matmul.turn for stop in reach.stops):  # no later matmul takes it
             saved += 0.5 * arithmetic  # the loop stays, with less to do
     elif any(value.is_in_memory for value in work):
         saved += _LAUNCH * (1 + bool(reductions))
-    return saved + _product_saving(matmul, gpu)
+    return saved + _product_saving(matmul, gpu) + _padding_saving(reach.matmul) + _alignment_saving(region)
 
 
 def _instructions(value: Value) -> int:
@@ -82,6 +96,15 @@ def _time_to_store(operand: Value) -> float:
     write = stored_bytes(operand.node) / _BYTES_IN_A_MICROSECOND
     # In a residual stream that write is the price of a start: the next layer finds its input stored.
     return write / 2 if len(list(base_of(operand).readers())) > 1 else 2 * write + _LAUNCH
+
+
+def _time_to_reread(operand: Value, matmul: Matmul) -> float:
+    """A table that is smaller than the product and no vector, such as RoPE's, comes from L2 anew for every tile."""
+    tensor, cells = fake(operand.node), count(matmul.node)
+    width = hint(tensor.shape[-1]) if tensor.dim() else 1
+    if width <= 1 or not width * max(1, matmul.mnk[0] // _TILE) < count(operand.node) <= cells // 4:
+        return 0
+    return cells * tensor.element_size() / _L2_BYTES_IN_A_MICROSECOND
 
 
 def pays_to_reduce(reduction: Value) -> bool:
@@ -158,22 +181,59 @@ def _handicap(matmul: Matmul, gpu: Gpu) -> float:
     """The share by which our bare product may be slower. The library has more kernels for shapes that fill no GPU."""
     if not gpu.is_hopper or (fake(matmul.a).dtype == torch.float32 and not uses_tf32(matmul)):
         return 0.5
+    # Rows that start in the middle of a 32-byte sector take more reads of L2.
+    straddling = sum(_has_aligned_rows(x, 16) and not _has_aligned_rows(x, 32) for x in map(fake, (matmul.a, matmul.b)))
+    return (0.015 if _fills(matmul, gpu) else 0.1) + 0.125 * straddling * (matmul.mnk[2] > _TILE)
+
+
+def _fills(matmul: Matmul, gpu: Gpu) -> bool:
     m, n, _ = matmul.mnk
     tiles = count(matmul.node) // max(m * n, 1) * math.ceil(m / _TILE) * math.ceil(n / _TILE)
-    return 0.015 if tiles >= 0.7 * gpu.multiprocessors else 0.1
+    return tiles >= 0.7 * gpu.multiprocessors
 
 
 def _product_saving(matmul: Matmul, gpu: Gpu) -> float:
-    time = _product_time(matmul)
-    saved = -_handicap(matmul, gpu) * time
+    saved = -_handicap(matmul, gpu) * _product_time(matmul)
+    if not _fills(matmul, gpu) and matmul.mnk[2] >= 4096:
+        saved -= _SPLIT_K
     for operand, inner in ((matmul.a, -1), (matmul.b, -2)):
         if not _is_read_in_place(fake(operand), inner):
-            saved -= _LAUNCH + 2 * stored_bytes(operand) / _BYTES_IN_A_MICROSECOND
-    # Rows of the result that are not aligned cost the library a slow kernel, or Inductor padded copies.
-    result = fake(matmul.node)
-    if (static(result.shape[-1]) or 0) * result.element_size() % 16 and matmul.mnk[1] > _TILE:
-        saved += 0.2 * time
+            saved -= _time_to_copy(operand)
     return saved
+
+
+def _time_to_copy(node: Node) -> float:
+    return _LAUNCH + 2 * stored_bytes(node) / _BYTES_IN_A_MICROSECOND
+
+
+def _padding_saving(product: Value) -> float:
+    """Padding is a copy of an operand, unless a loop makes that operand and pads it on the way."""
+    assert product.matmul
+    padded = (operand for operand in product.operands if operand.node in product.matmul.unpadded)
+    return sum(_time_to_copy(operand.node) for operand in padded if not base_of(operand).looped)
+
+
+def _alignment_saving(region: Region) -> float:
+    """What comes of a product whose rows are not a multiple of 16 bytes."""
+    product, matmul = region.reach.matmul, region.reach.matmul.matmul
+    assert matmul
+    result = fake(product.node)
+    if (static(result.shape[-1]) or 0) * result.element_size() % 16 == 0 or matmul.mnk[1] <= _TILE:
+        return 0
+    if matmul.b not in matmul.unpadded:  # the library is left with a slow kernel
+        return 0.2 * _product_time(matmul)
+    # Inductor would copy a product that the user gets out of its padding, and our unaligned stores are slower.
+    unaligned = (x for x in region.outputs if not _are_aligned(stored_strides(x), fake(x.node).element_size(), 16))
+    saved = dense_bytes(product) * is_returned(product) - 0.7 * sum(map(dense_bytes, unaligned))
+    return saved / _BYTES_IN_A_MICROSECOND
+
+
+def _has_aligned_rows(tensor: torch.Tensor, alignment: int) -> bool:
+    return _are_aligned(tensor.stride(), tensor.element_size(), alignment)
+
+
+def _are_aligned(strides: Sequence[Size], element_size: int, alignment: int) -> bool:
+    return all(stride == 1 or stride * element_size % alignment == 0 for stride in map(hint, strides))
 
 
 def _is_read_in_place(operand: torch.Tensor, inner: int) -> bool:

@@ -28,6 +28,8 @@ class Matmul:
     form: Form
     """The op's own scales and bias, applied to `accum`."""
     fast_accum: bool = False
+    unpadded: tuple[Node, ...] = ()
+    """The operands of which the library would be given padded copies."""
 
     @property
     def mnk(self) -> tuple[int, int, int]:
@@ -116,7 +118,8 @@ def _unpadded(matmul: Matmul) -> Matmul:
                 return matmul
             cut = ", ".join(f":{length}" for length in reversed(lengths))
             template = template.replace(f"{{{index}}}", f"{{{index}}}[..., {cut}]")
-    return Matmul(result, a, b, dataclasses.replace(matmul.form, template=template), matmul.fast_accum)
+    unpadded = tuple(new for new, old in ((a, matmul.a), (b, matmul.b)) if new is not old)
+    return Matmul(result, a, b, dataclasses.replace(matmul.form, template=template), matmul.fast_accum, unpadded)
 
 
 def _before_padding(node: Node, dim: int) -> Node | None:

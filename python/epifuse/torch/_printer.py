@@ -15,9 +15,9 @@ from torch.fx import Node
 from epifuse.torch._flow import Value
 from epifuse.torch._forms import HALVES, Kind
 from epifuse.torch._matmuls import Unsupported
-from epifuse.torch._nodes import Size, fake, op_name
+from epifuse.torch._nodes import fake, op_name
 from epifuse.torch._op import Layout
-from epifuse.torch._region import Region, base_of
+from epifuse.torch._region import Region, base_of, stored_strides
 
 _OPERATORS = {"Add": " + ", "Mul": " * ", "FloorDiv": " // ", "CleanDiv": " // ", "Mod": " % ", "PythonMod": " % "}
 _NAMED = re.compile(r"\b(gelu_backward|silu_backward|gelu|silu|relu|sigmoid|tanh|rsqrt|logsumexp|sum|amax|cat)\(")
@@ -73,10 +73,7 @@ class _Printer:
 
     def _layout(self, value: Value) -> Layout:
         tensor = fake(value.node)
-        sizes: list[Size] = list(tensor.shape)
-        strides: list[Size] = list(tensor.stride())
-        if value.is_view or op_name(value.node) == "slice":  # the second is a product without its padding
-            strides = [math.prod(sizes[dim + 1 :]) for dim in range(len(sizes))]
+        sizes, strides = list(tensor.shape), stored_strides(value)
         return Layout(str(tensor.dtype).removeprefix("torch."), self.text(sizes), self.text(strides))
 
     def text(self, argument: Any) -> str:

@@ -8,14 +8,17 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
+from torch.utils._pytree import tree_leaves
+
 from epifuse.torch._flow import Value
 from epifuse.torch._forms import Kind
-from epifuse.torch._nodes import count, fake, hint, op_name, same, static, stored_bytes
+from epifuse.torch._nodes import Size, count, fake, hint, op_name, same, static, stored_bytes
 
 MAX_GROUP = 256
 _CHEAP = 4  # instructions that are worth repeating for each element that a vector is spread over
 _MOST_MEMBERS = 1000
 _MOST_INLINED = 12  # the depth of work on inputs
+_USER_VISIBLE = "user_visible_output_idxs"
 
 
 @dataclass
@@ -206,6 +209,26 @@ def _is_exposed(value: Value) -> bool:
     """Whether someone can see its strides, and so tell a view from a copy."""
     readers = (reader.node for reader in value.readers())
     return any(node.op == "output" or op_name(node).startswith(("as_strided", "sym_")) for node in readers)
+
+
+def is_returned(value: Value) -> bool:
+    """Whether the user gets it or a view of it, with eager's strides. What is saved for backward may have any."""
+    for user in value.users:
+        if user.node.op == "output":
+            results = tree_leaves(user.node.args)
+            if any(results[i] is value.node for i in user.node.meta.get(_USER_VISIBLE, range(len(results)))):
+                return True
+        elif user.is_view and is_returned(user):
+            return True
+    return False
+
+
+def stored_strides(value: Value) -> list[Size]:
+    """Of a region's output. A product whose padding was undone keeps its aligned rows, unless the user gets it."""
+    sizes = list(fake(value.node).shape)
+    if value.is_view or (value.matmul and value.matmul.unpadded and is_returned(value)):
+        return [math.prod(sizes[dim + 1 :]) for dim in range(len(sizes))]
+    return list(fake(value.node).stride())
 
 
 def _viewed(value: Value) -> Value:
