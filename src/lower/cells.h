@@ -15,6 +15,8 @@ namespace epifuse {
 constexpr int kWidestTile = 256;
 /// Each tap, and each group, takes a multiple of this many of a tile's columns.
 constexpr int kFragmentSide = 16;
+/// Rows within a batch are counted in 32 bits.
+constexpr std::int64_t kMostTiledRows = (std::int64_t{1} << 31) - 1;
 
 /// Batches count as rows.
 enum class Axis : std::uint8_t { Row, Column };

@@ -54,7 +54,8 @@ Frames::Frames(const Product& product) {
   for (std::size_t dim = 0; dim < rows.size(); ++dim) {
     if (rows[dim] == 1) continue;
     const bool joins = !frame.digits.empty() && product.a.strides[outer] == product.a.strides[dim] * rows[dim] &&
-                       b_stride(outer) == b_stride(dim) * rows[dim];
+                       b_stride(outer) == b_stride(dim) * rows[dim] &&
+                       frame.digits.back().size * rows[dim] <= kMostTiledRows;
     if (!joins) frame.digits.push_back({Axis::Row, 1});
     frame.digits.back().size *= rows[dim];
     outer = dim;

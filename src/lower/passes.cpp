@@ -12,8 +12,6 @@ namespace {
 
 /// Each tap may cost a tensor map among the kernel's parameters.
 constexpr std::size_t kMostTapsInKernel = 64;
-/// Rows within a batch are counted in 32 bits.
-constexpr std::int64_t kMostTiledRows = (std::int64_t{1} << 31) - 1;
 /// No tile, and no pair of tiles that is worth having, is taller.
 constexpr std::int64_t kTallestTile = 256;
 
