@@ -163,6 +163,10 @@ Problem make_problem(const Function& function, const Options& options, const Arg
   Problem problem{.product = make_product(completed.a, completed.b), .inputs = completed.inputs};
   problem.graph = trace(function, problem.product, problem.inputs, options.out_dtype);
   problem.outputs = output_layouts(function, problem.graph, completed);
+  for (int index = 0; index < std::ssize(completed.out); ++index) {
+    // CUTLASS writes all outputs in one kernel, so it cannot put the fresh ones first.
+    if (completed.out[index] || options.backend == Backend::Cutlass) problem.given_outputs.insert(index);
+  }
   return problem;
 }
 

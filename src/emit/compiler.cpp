@@ -4,6 +4,7 @@
 
 #include "emit/explain.h"
 #include "emit/kernel_printers.h"
+#include "lower/in_place.h"
 #include "lower/lower.h"
 #include "plan/cost.h"
 

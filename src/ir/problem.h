@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <set>
 #include <vector>
 
 #include "epifuse/tensor.h"
@@ -35,6 +36,8 @@ struct Problem {
   std::vector<Input> inputs;
   /// One for each of `graph.outputs`: the caller's tensor, or the layout of a fresh one.
   std::vector<Tensor> outputs;
+  /// Which of them are the caller's. Only these can share memory with an input.
+  std::set<int> given_outputs;
 };
 
 }  // namespace epifuse

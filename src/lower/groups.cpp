@@ -38,6 +38,7 @@ void bring_together(const std::vector<const ReducedPatch*>& patches, Frames& fra
   for (const ReducedPatch* patch : patches) {
     if (width(patch) > common) frames.cut(patch->frame, patch->addend.terms[0].variable, common);
   }
+  if (std::ssize(patches) * round_up(common, kFragmentSide) > kWidestTile) throw Inexpressible{};
   const ReducedPatch& first = *patches[0];
   for (const ReducedPatch* patch : patches) {
     if (!frames[patch->frame].congruent(frames[first.frame]) || patch->result != first.result) throw Inexpressible{};

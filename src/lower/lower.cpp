@@ -104,6 +104,12 @@ class Lowering {
     return true;
   }
 
+  /// A caller's tensor may be an input too. It is written last, so fresh outputs beside it go first, if they can.
+  [[nodiscard]] bool is_written_early(Buffer buffer) const {
+    const std::set<int>& given = facts_.problem.given_outputs;
+    return buffer.kind == Buffer::Kind::Workspace || (!given.empty() && !given.contains(buffer.index));
+  }
+
   void store(NodeId id, Buffer buffer, DType dtype, const Shape& strides) {
     if (stage(id) == Stage::Tile) {
       for (const Patch& patch : patches_of(facts_.placements[id])) {
@@ -115,8 +121,7 @@ class Lowering {
     if (elements == 0) return;
     CellBuilder builder(facts_, elements);
     builder.store(id, Affine::of(0), buffer, dtype, strides);
-    // No output is written before the GEMM, which may read the same memory as an input.
-    auto& kernels = stage(id) == Stage::Free && buffer.kind == Buffer::Kind::Workspace ? cells_.before : cells_.after;
+    auto& kernels = stage(id) == Stage::Free && is_written_early(buffer) ? cells_.before : cells_.after;
     const std::size_t level = levels_[id] + (facts_.stored.contains(id) ? 1 : 0);
     kernels.resize(std::max(kernels.size(), level + 1));
     kernels[level].push_back({elements, std::move(builder.segment().body)});
@@ -131,13 +136,14 @@ class Lowering {
   Cells cells_;
 };
 
-bool reads_only_what_it_writes(const Body& body, int input, int output) {
-  return std::ranges::all_of(body.cells, [&](const Cell& cell) {
-    if (cell.kind != CellKind::Load || cell.buffer != Buffer{Buffer::Kind::Input, input}) return true;
-    return std::ranges::any_of(body.stores, [&](const Store& store) {
-      return store.buffer == Buffer{Buffer::Kind::Output, output} && store.address == cell.address && !store.per_group;
-    });
-  });
+/// Returns whether that evicts anything new. The product cannot leave the tiles, so its users go in its stead.
+bool evict(const Graph& graph, NodeId culprit, std::set<NodeId>& evicted) {
+  if (graph.nodes[culprit].kind != NodeKind::Accum) return evicted.insert(culprit).second;
+  const std::size_t before = evicted.size();
+  for (NodeId id = culprit; id < std::ssize(graph.nodes); ++id) {
+    if (std::ranges::count(graph.nodes[id].operands, culprit) > 0) evicted.insert(id);
+  }
+  return evicted.size() > before;
 }
 
 }  // namespace
@@ -151,21 +157,14 @@ Cells lower(const Problem& problem) {
     } catch (const Restart&) {
       continue;
     } catch (const Evict& eviction) {
-      const Node& node = problem.graph.nodes[eviction.node];
-      if (node.kind == NodeKind::Accum || !evicted.insert(eviction.node).second) {
-        problem.graph.source->fail(node.location, "this cuts the product into too many pieces for one GEMM pass",
+      if (!evict(problem.graph, eviction.node, evicted)) {
+        problem.graph.source->fail(problem.graph.nodes[eviction.node].location,
+                                   "this cuts the product into too many pieces for one GEMM pass",
                                    "return fewer slices, and slice them further afterwards");
       }
       frames = Frames(problem.product);
     }
   }
-}
-
-bool can_run_in_place(const Cells& cells, int input, int output) {
-  const auto is_safe = [&](const auto& part) { return reads_only_what_it_writes(part.body, input, output); };
-  return std::ranges::all_of(cells.passes,
-                             [&](const Pass& pass) { return std::ranges::all_of(pass.segments, is_safe); }) &&
-         std::ranges::all_of(cells.after, [&](const auto& kernel) { return std::ranges::all_of(kernel, is_safe); });
 }
 
 }  // namespace epifuse

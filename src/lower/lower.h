@@ -13,7 +13,4 @@ namespace epifuse {
 /// Throws a ProgramError if the program cannot run as one GEMM pass.
 Cells lower(const Problem& problem);
 
-/// Whether each element of `input` is read only by the thread that writes the same element of `output`, or earlier.
-bool can_run_in_place(const Cells& cells, int input, int output);
-
 }  // namespace epifuse
