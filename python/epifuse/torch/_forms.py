@@ -187,7 +187,7 @@ def _iota(node: Node, given: dict[str, Any]) -> Form:
     template = f"(torch.arange({{0}}) * {{1}} + {{2}}).to({fake(node).dtype})"
     if fake(node).dtype == torch.int64 and (static(given["start"]), static(given["step"])) == (0, 1):
         template = "torch.arange({0})"
-    return pointwise(template, given["length"], given["start"], given["step"], cost=0)
+    return pointwise(template, given["length"], given["step"], given["start"], cost=0)
 
 
 def _shaped(kind: Kind, method: str) -> Rule:
