@@ -33,6 +33,7 @@ class Lowering {
     }
 
     std::vector<Segment> segments;
+    segments.reserve(builders_.size());
     for (CellBuilder& builder : builders_) segments.push_back(std::move(builder.segment()));
     merge_related(frames_, segments);
     cells_.passes = make_passes(facts_.problem.product, frames_, std::move(segments));
