@@ -141,6 +141,27 @@ def test_masks_positions_and_integers():
     assert_whole(plan(fn, *pair(), torch.randint(N, (M,)), torch.randint(2, (N,))))
 
 
+def test_ranges_with_a_start_and_a_step():
+    def fn(a, b):
+        y = a @ b
+        ranges = torch.arange(1, N + 1), torch.arange(0, 2 * N, 2), torch.arange(N + 4, 4, -1, dtype=torch.int32)
+        return [y + each for each in ranges]
+
+    assert work_left(plan(fn, *(x.float() for x in pair())).graphs[0]) == []
+
+
+def test_operands_keep_their_order():
+    def fn(a, b, c):
+        y = a @ b
+        floats = c - y, y.sub(c, alpha=2), y / c, c / y, y % c, c % y, c**y, c.addcmul(y, y, value=2)
+        quotients = y.div(c, rounding_mode="trunc"), c.div(y, rounding_mode="floor")
+        choices = torch.where(y < c, y, c), y <= c, y > c, y >= c, y.clamp(min=c), y.clamp(max=c)
+        return *floats, *quotients, *choices
+
+    a, b, c = (torch.randint(1, 3, shape).float() for shape in [(8, 4), (4, 24), (24,)])
+    assert work_left(plan(fn, a, b, 4 * c).graphs[0]) == []
+
+
 def test_int8_product_with_scales():
     a, b = (torch.randint(-99, 99, shape, dtype=torch.int8) for shape in [(M, K), (K, N)])
     record = plan(lambda a, b, s: (torch._int_mm(a, b) * s).relu(), a, b, torch.rand(N))
