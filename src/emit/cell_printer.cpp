@@ -108,7 +108,7 @@ bool CellPrinter::is_wide(const Affine& index) const {
 
 std::string CellPrinter::index_expression(CellId id) {
   const Cell& cell = body_.cells[id];
-  const std::string whole = value(name(id), cell.address);
+  std::string whole = value(name(id), cell.address);
   if (cell.kind == CellKind::Position) return whole;
   const std::string field = field_name(name(id)) + "_bound";
   if (cell.kind == CellKind::Clamp) {
@@ -122,6 +122,7 @@ std::string CellPrinter::index_expression(CellId id) {
 std::string CellPrinter::expression(CellId id, const Given& given) {
   const Cell& cell = body_.cells[id];
   std::vector<std::string> operands;
+  operands.reserve(cell.operands.size());
   for (const CellId operand : cell.operands) operands.push_back(given.at(operand));
   switch (cell.kind) {
     case CellKind::Load:

@@ -55,6 +55,7 @@ class EpiloguePrinter {
 
   [[nodiscard]] std::vector<CellId> vector_cells() const {
     std::vector<CellId> cells;
+    cells.reserve(staging_.vectors.size());
     for (const PlacedVector& vector : staging_.vectors) cells.push_back(vector.cell);
     return cells;
   }

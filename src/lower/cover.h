@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <exception>
 #include <set>
 #include <vector>
 
@@ -44,7 +45,9 @@ struct Placement {
 };
 
 /// This node cannot be in the tiles after all.
-struct Evict {
+struct Evict : std::exception {
+  explicit Evict(NodeId node) : node(node) {}
+
   NodeId node;
 };
 

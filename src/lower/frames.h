@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstdint>
+#include <exception>
 #include <vector>
 
 #include "ir/problem.h"
@@ -12,10 +13,10 @@
 
 namespace epifuse {
 
-struct Restart {};
+struct Restart : std::exception {};
 
 /// Digits cannot express what was asked. The node concerned is then computed outside the tiles.
-struct Inexpressible {};
+struct Inexpressible : std::exception {};
 
 /// The elements of the product at `row` and at each of `strips`, for all values of `digits`. None has size 1.
 struct Frame {

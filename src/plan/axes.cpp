@@ -125,7 +125,7 @@ bool is_tma_addressable(const Problem& problem, const BoxView& view) {
          std::max({view.inner.count, view.lines.count, view.outer_count}) <= kMostCoordinate;
 }
 
-Run with_lanes(Run run, int lanes) {
+Run with_lanes(const Run& run, int lanes) {
   return {run.stride / lanes, run.count * lanes, run.position * lanes, run.granule * lanes};
 }
 

@@ -60,6 +60,6 @@ int line_alignment(const Problem& problem, const BoxView& view);
 bool is_tma_addressable(const Problem& problem, const BoxView& view);
 
 /// A run whose cells are `lanes` elements apart, as a run of all those elements.
-Run with_lanes(Run run, int lanes);
+Run with_lanes(const Run& run, int lanes);
 
 }  // namespace epifuse

@@ -76,6 +76,7 @@ void fit_boxes(const Traffic& traffic, std::size_t most_boxes, int room, Staging
   // A warp that copies its boxes out itself is done with a slot at once.
   const int wanted_slots = std::ranges::any_of(traffic.transfers, &Transfer::by_tma) ? 2 : 1;
   std::vector<const Transfer*> transfers;
+  transfers.reserve(traffic.transfers.size());
   for (const Transfer& transfer : traffic.transfers) transfers.push_back(&transfer);
   while (true) {
     place_boxes(transfers, staging);

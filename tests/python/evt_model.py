@@ -160,6 +160,7 @@ class Kernel:
             children = [self.visit(*child) for child in zip(parameters[1:], arguments[:-1], strict=True)]
             return self.visit(parameters[0], arguments[-1], *children)
         if kind == "TopologicalVisitor":
+            assert len(arguments) > 2, "CUTLASS cannot compile fewer nodes"
             values = []
             for edges, node, own in zip(template(parameters[1])[1], parameters[2:], arguments, strict=True):
                 last = self.visit(node, own, *(values[int(edge)] for edge in template(edges)[1]))

@@ -18,7 +18,9 @@ import run
 import twin
 from spec import Call, K, M, N, Program, bf16, boolean, e4m3, f16, f32, f64, gemm, i32, i64
 
-CASES = {case.name: case for case in run.load(Path(run.__file__).parent).values() if isinstance(case, Program)} | {
+# Nearly all of the corners are beyond EVT.
+ACCEPTANCE = [case for (group, _), case in run.load(Path(run.__file__).parent).items() if group != "corners"]
+CASES = {case.name: case for case in ACCEPTANCE if isinstance(case, Program)} | {
     case.name: case
     for case in [
         Program(

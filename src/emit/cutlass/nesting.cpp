@@ -21,8 +21,10 @@ class Nester {
       is_tree_.push_back(std::ranges::all_of(visitor.children, [&](int x) { return parents[x] == 1 && is_tree_[x]; }));
       for (const int child : visitor.children) is_inside_tree[child] = is_tree_.back();
     }
+    needs_filler_ = std::ranges::count(is_inside_tree, false) == 2;
+    int slot = needs_filler_ ? 1 : 0;
     for (int id = 0; id < std::ssize(visitors); ++id) {
-      if (!is_inside_tree[id]) slots_.emplace(id, static_cast<int>(slots_.size()));
+      if (!is_inside_tree[id]) slots_.emplace(id, slot++);
     }
   }
 
@@ -34,6 +36,10 @@ class Nester {
       return {types + fmt::format("using Root = {};\n", whole_alias(root)), children_then_self(root, 1)};
     }
     std::string arguments = "{\n";
+    if (needs_filler_) {
+      types += "using Filler = fusion::Sm90AccFetch;  // unused: a topological visitor needs three nodes\n";
+      arguments += "    {},  // Filler\n";
+    }
     for (const auto& [id, slot] : slots_) arguments += entry(id, 2);
     return {types + topological_alias(), arguments + "  }"};
   }
@@ -61,12 +67,16 @@ class Nester {
   [[nodiscard]] std::string topological_alias() const {
     std::string edges;
     std::vector<std::string> nodes;
+    if (needs_filler_) {
+      edges = "        cute::seq<>,  // 0: Filler\n";
+      nodes.emplace_back("Filler");
+    }
     for (const auto& [id, slot] : slots_) {
       std::vector<int> sources;
       if (!is_tree_[id]) {
         for (const int child : visitors_[id].children) sources.push_back(slots_.at(child));
       }
-      const bool is_last = slot + 1 == std::ssize(slots_);
+      const bool is_last = id == slots_.rbegin()->first;
       edges += fmt::format("        cute::seq<{}>{}  // {}: {}\n", fmt::join(sources, ", "), is_last ? ">," : ",", slot,
                            whole_alias(id));
       nodes.push_back(whole_alias(id));
@@ -95,6 +105,8 @@ class Nester {
   std::vector<bool> is_tree_;
   /// The place in the topological order of each visitor that no tree holds.
   std::map<int, int> slots_;
+  /// Sm90TopologicalVisitor keeps all results but the last in a tuple, and does not compile if that has one element.
+  bool needs_filler_ = false;
 };
 
 }  // namespace
