@@ -153,7 +153,7 @@ def test_ranges_with_a_start_and_a_step():
 def test_operands_keep_their_order():
     def fn(a, b, c):
         y = a @ b
-        floats = c - y, y.sub(c, alpha=2), y / c, c / y, y % c, c % y, c**y, c.addcmul(y, y, value=2)
+        floats = c - y, y.sub(c, alpha=2), y / c, c / y, y % c, c % y, c**y, c.addcmul(y, y, value=2).addcdiv(c, y)
         quotients = y.div(c, rounding_mode="trunc"), c.div(y, rounding_mode="floor")
         choices = torch.where(y < c, y, c), y <= c, y > c, y >= c, y.clamp(min=c), y.clamp(max=c)
         return *floats, *quotients, *choices

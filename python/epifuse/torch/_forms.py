@@ -132,6 +132,17 @@ def _sum_or_difference(sign: str) -> Rule:
     return rule
 
 
+def _scaled_term(sign: str, cost: int) -> Rule:
+    """addcmul and addcdiv, which only some releases decompose. Integers would wrap before they were promoted."""
+
+    def rule(node: Node, given: dict[str, Any]) -> Form | None:
+        if not all(fake(given[name]).dtype.is_floating_point for name in ("tensor1", "tensor2")):
+            return None
+        return pointwise(f"{{0}} + {{1}} {sign} {{2}} * {{3}}", *given.values(), cost=cost)
+
+    return rule
+
+
 def _divide(node: Node, given: dict[str, Any]) -> Form | None:
     left, right, *rest = given.values()
     if rest and rest[0] is not None:
@@ -288,6 +299,8 @@ _RULES: dict[str, Rule] = {
     "sub": _sum_or_difference("-"),
     "mul": _plain("{0} * {1}", 1),
     "fma": _plain("{0} * {1} + {2}", 1),
+    "addcmul": _scaled_term("*", 2),
+    "addcdiv": _scaled_term("/", 7),
     "div": _divide,
     "true_divide": _divide,
     "remainder": _plain("{0} % {1}", 12),
