@@ -19,7 +19,8 @@ std::string BoxPrinter::map(const PlacedBox& box) {
   const Transfer& transfer = *box.transfer;
   const int line =
       transfer.is_transposed ? kFragmentSide : staging_.chunk_columns * static_cast<int>(transfer.lanes.size());
-  return tensor_map(scope_, label(box), transfer.view, std::min(line, kStepBytes / bytes_of(transfer.view.dtype)),
+  return tensor_map(scope_, MapUser::Epilogue, label(box), transfer.view,
+                    std::min(line, kStepBytes / bytes_of(transfer.view.dtype)),
                     transfer.is_transposed ? staging_.chunk_columns : kFragmentSide);
 }
 

@@ -1,5 +1,7 @@
 #include "emit/compiler.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 
 #include "emit/explain.h"

@@ -1,6 +1,7 @@
 #include <fmt/ranges.h>
 
 #include "emit/epilogue_printer.h"
+#include "emit/kernel_frame.h"
 #include "emit/kernel_printers.h"
 #include "ir/types.h"
 

@@ -46,8 +46,8 @@ void print_source(Code& code, SegmentScope& scope, const std::string& label, con
   const std::string first = coordinate(scope, label + "_line", run.position);
   if (scope.plan.survey->is_hopper()) {
     const int step = kStepBytes / bytes_of(operand.dtype);
-    const std::string map =
-        tensor_map(scope, label, source, operand.is_k_major ? step : box_lines, operand.is_k_major ? box_lines : step);
+    const std::string map = tensor_map(scope, MapUser::MainLoop, label, source, operand.is_k_major ? step : box_lines,
+                                       operand.is_k_major ? box_lines : step);
     code.line("if (!{}.valid) return {{&{}, 0, int({})}};", at, map, outer_count(scope, label, source));
     code.line("return {{&{}, {}, {}}};", map, first, coordinate(scope, label + "_outer", source.outer));
     return;
@@ -160,11 +160,10 @@ void print_b_boxes(Code& code, SegmentScope& scope) {
   code.close();
 }
 
-std::string tensor_map(SegmentScope& scope, const std::string& label, const BoxView& view, int inner, int lines) {
+std::string tensor_map(SegmentScope& scope, MapUser user, const std::string& label, const BoxView& view, int inner,
+                       int lines) {
   const int bytes = bytes_of(view.dtype);
-  const bool is_operand = view.buffer.kind != Buffer::Kind::Input && view.buffer.kind != Buffer::Kind::Output &&
-                          (view.buffer.kind != Buffer::Kind::Workspace ||
-                           view.buffer.index >= std::ssize(scope.plan.survey->cells->temporaries));
+  const bool is_operand = user == MapUser::MainLoop;
   // A dim of size 1 still needs a legal stride.
   const auto stride = [&](std::int64_t count, std::int64_t elements) {
     return count > 1 ? elements * bytes : round_up(view.inner.count * bytes, kAlignment);

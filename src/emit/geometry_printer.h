@@ -1,6 +1,7 @@
 // Prints where things are: a position's digits, and the boxes that the main loop and the epilogue move.
 #pragma once
 
+#include <cstdint>
 #include <string>
 
 #include "emit/cell_printer.h"
@@ -34,8 +35,11 @@ void print_columns(Code& code, SegmentScope& scope);
 void print_a_boxes(Code& code, SegmentScope& scope);
 void print_b_boxes(Code& code, SegmentScope& scope);
 
+enum class MapUser : std::uint8_t { MainLoop, Epilogue };
+
 /// The map for a view whose boxes are `inner` by `lines` elements.
-std::string tensor_map(SegmentScope& scope, const std::string& label, const BoxView& view, int inner, int lines);
+std::string tensor_map(SegmentScope& scope, MapUser user, const std::string& label, const BoxView& view, int inner,
+                       int lines);
 /// The origin of the box at `row` and `column`, and one that is wholly out of bounds.
 std::string box_origin(SegmentScope& scope, const std::string& label, const BoxView& view);
 std::string origin_outside(SegmentScope& scope, const std::string& label, const BoxView& view);

@@ -4,7 +4,6 @@
 #include <string>
 #include <vector>
 
-#include "emit/code.h"
 #include "emit/executable.h"
 #include "plan/plan.h"
 
@@ -13,9 +12,5 @@ namespace epifuse {
 KernelLaunch print_gemm(const Plan& plan, const GemmPlan& gemm, const std::string& name);
 KernelLaunch print_sweeps(const Plan& plan, const std::vector<Sweep>& sweeps, const std::string& name);
 KernelLaunch print_repacks(const Plan& plan, const OperandPlan& operand, const std::string& name);
-
-/// Sets the launch's source: `preamble` with its includes inlined, `declarations`, and a kernel that runs `body`.
-void assemble(KernelLaunch& launch, const std::string& preamble, const Code& declarations,
-              const std::string& attributes, const Code& body);
 
 }  // namespace epifuse

@@ -1,0 +1,40 @@
+#include "emit/kernel_frame.h"
+
+#include "emit/device_headers.h"
+
+namespace epifuse {
+
+void assemble(KernelLaunch& launch, const std::string& preamble, const Code& declarations,
+              const std::string& attributes, const Code& body) {
+  Code code;
+  code.line("\n// The program's own part.\nnamespace epifuse::device::{}_parts {{\n", launch.name);
+  code.add(declarations);
+  code.line("\nEPIFUSE_DEVICE void run(const Params& p) {{");
+  code.add(body);
+  code.line("}}\n\n}}  // namespace epifuse::device::{}_parts\n", launch.name);
+  code.line("extern \"C\" __global__ void {0} {1}(const __grid_constant__ epifuse::device::{1}_parts::Params p) {{",
+            attributes, launch.name);
+  code.line("epifuse::device::{}_parts::run(p);", launch.name);
+  code.close();
+  launch.source = inline_device_headers(preamble) + code.indented();
+}
+
+void open_job(Code& code, Parameters& parameters, KernelLaunch& launch, const std::string& prefix,
+              std::int64_t blocks) {
+  const std::string first = parameters.count(prefix + "first_block", launch.blocks);
+  code.line("if (const u32 block = blockIdx.x - {}; block < {}) {{", first,
+            parameters.count(prefix + "blocks", blocks));
+  launch.blocks += static_cast<int>(blocks);
+}
+
+void assemble_jobs(KernelLaunch& launch, const Parameters& parameters, std::string_view header, const Code& jobs) {
+  Code declarations;
+  parameters.finish(declarations, launch);
+  Code body;
+  body.line("wait_for_previous_kernel();");
+  body.add(jobs);
+  assemble(launch, fmt::format("#include \"{}\"\n", header), declarations,
+           fmt::format("__launch_bounds__({})", launch.threads), body);
+}
+
+}  // namespace epifuse

@@ -1,0 +1,55 @@
+#include <fmt/ranges.h>
+
+#include <array>
+
+#include "emit/cell_printer.h"
+#include "emit/kernel_frame.h"
+#include "emit/kernel_printers.h"
+#include "ir/types.h"
+
+namespace epifuse {
+namespace {
+
+/// As in kernels/repack.cuh.
+constexpr int kThreads = 256;
+constexpr int kRepackSide = 64;
+
+}  // namespace
+
+KernelLaunch print_repacks(const Plan& plan, const OperandPlan& operand, const std::string& name) {
+  const Product& product = plan.survey->problem->product;
+  const std::int64_t pitch = repacked_pitch(product, operand.dtype);
+  KernelLaunch launch{
+      .name = name, .threads = kThreads, .shared_bytes = kRepackSide * (kRepackSide * bytes_of(operand.dtype) + 12)};
+  Parameters parameters;
+  Code code;
+  for (std::size_t i = 0; i < operand.repacks.size(); ++i) {
+    const Repack& repack = operand.repacks[i];
+    const std::string prefix = fmt::format("copy{}_", i);
+    const std::int64_t lines = element_count(repack.sizes);
+    const DType from = repack.source.buffer.kind == Buffer::Kind::A ? product.a.dtype : product.b.dtype;
+    open_job(code, parameters, launch, prefix, ceil_div(lines, kRepackSide) * ceil_div(pitch, kRepackSide));
+    const auto field = [&](const std::string& label, std::int64_t value) {
+      return parameters.wide(prefix + label, value);
+    };
+    const std::array shape = {field("lines", lines), field("k", product.k()), field("padded_k", pitch),
+                              field("k_stride", repack.k_stride)};
+    const std::string source = parameters.pointer(prefix + "from", cuda_type(from), repack.source);
+    const std::string destination =
+        parameters.pointer(prefix + "to", cuda_type(operand.dtype), plan.locate(repack.destination, operand.dtype, 0));
+    code.line("repack({}, {}, {{{}}}, block, [&](i64 line) {{", source, destination, fmt::join(shape, ", "));
+    code.line("i64 offset = 0;");
+    for (std::size_t digit = repack.sizes.size(); digit-- > 1;) {
+      const std::string size = field(fmt::format("size{}", digit), repack.sizes[digit]);
+      code.line("offset += line % {0} * {1};\nline /= {0};", size,
+                field(fmt::format("stride{}", digit), repack.strides[digit]));
+    }
+    code.line("return offset + line * {};", field("stride0", repack.strides.empty() ? 0 : repack.strides[0]));
+    code.line("}});");
+    code.close();
+  }
+  assemble_jobs(launch, parameters, "repack.cuh", code);
+  return launch;
+}
+
+}  // namespace epifuse

@@ -1,0 +1,41 @@
+#include "emit/box_printer.h"
+#include "emit/cell_printer.h"
+#include "emit/kernel_frame.h"
+#include "emit/kernel_printers.h"
+#include "ir/types.h"
+
+namespace epifuse {
+namespace {
+
+/// As in kernels/sweep.cuh.
+constexpr int kThreads = 256;
+
+}  // namespace
+
+KernelLaunch print_sweeps(const Plan& plan, const std::vector<Sweep>& sweeps, const std::string& name) {
+  KernelLaunch launch{.name = name, .threads = kThreads, .shared_bytes = kThreads * 8};
+  Parameters parameters;
+  Code code;
+  for (std::size_t i = 0; i < sweeps.size(); ++i) {
+    const Sweep& sweep = sweeps[i];
+    const Store& store = sweep.body.stores[0];
+    const std::string prefix = fmt::format("sweep{}_", i);
+    const int helpers = sweep_helpers(plan, sweep);
+    open_job(code, parameters, launch, prefix, ceil_div(sweep.elements, kThreads / helpers));
+    const std::string elements = parameters.wide(prefix + "elements", sweep.elements);
+    code.line("const SweepThread thread(block, {}, {});", elements, parameters.count(prefix + "helpers", helpers));
+
+    CellPrinter cells(plan, sweep.body, parameters, prefix);
+    std::vector<CellId> roots = CellPrinter::variables(store.address);
+    roots.push_back(store.value);
+    const std::string value = cells.print(code, roots).back();
+    code.line("if (thread.stores) *({}) = convert<{}>({});",
+              cells.address(store_label(sweep.body, 0), store.buffer, store.dtype, store.address, Steps::Wide),
+              cuda_type(store.dtype), value);
+    code.close();
+  }
+  assemble_jobs(launch, parameters, "sweep.cuh", code);
+  return launch;
+}
+
+}  // namespace epifuse
