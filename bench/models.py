@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import argparse
 import copy
+import gc
 import json
 from collections.abc import Callable
 
@@ -125,6 +126,7 @@ def race(name: str, phase: str, args: argparse.Namespace) -> dict:
         key = "inductor" if peer == "inductor" else "epifuse"
         if key == "epifuse":
             row["fused"], row["matmuls"] = count_matmuls(step, *data)
+        gc.collect()
         field[key] = capture(step, [data])
         if problem := fault(field[key].fresh_outputs(), eager, exact):
             row["failed"][key] = problem
@@ -145,6 +147,8 @@ def main() -> int:
     args = parser.parse_args()
 
     transformers.logging.set_verbosity_error()
+    # Autograd returns to the stream of an earlier step's nodes, and a capture cannot join the default stream.
+    torch.cuda.set_stream(torch.cuda.Stream())
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {args.layers} layers, microseconds a step")
     print(f"{'':12}" + "".join(f"{column:>10}" for column in ("inductor", "epifuse", "speedup", "spread", "fused")))
     rows = []
