@@ -91,6 +91,17 @@ TEST_F(Calls, MalformedTensorsAreNamed) {
   EXPECT_THAT(why(layout({2}, DType::Float32, kGpu)), HasSubstr("is on cuda:0, but a is on cpu"));
 }
 
+TEST_F(Calls, OperandsOnTwoGpusAreRefused) {
+  Tensor far = memory.full({2, 2}, 1);
+  far.device = {Device::Kind::Cuda, 1};
+  a.device = b.device = kGpu;
+  const auto names_both = HasSubstr("is on cuda:1, but a is on cuda:0");
+  EXPECT_THAT(refusal(residual, {a, b, {far}}), names_both);
+  EXPECT_THAT(refusal(residual, {a, b, {Number{1.0}}, {far}}), names_both);
+  b.device = far.device;
+  EXPECT_THAT(refusal(residual, {a, b, {Number{1.0}}}), names_both);
+}
+
 TEST_F(Calls, ABackEndNeedsItsOwnDevice) {
   EXPECT_THAT(refusal(returning("accum", "", {.backend = Backend::Hopper}), {a, b}), HasSubstr("runs on a GPU"));
   a.device = b.device = kGpu;
