@@ -43,14 +43,14 @@ def is_met(name: str, ratio: float) -> bool:
     return round(ratio, 2) >= TARGETS[name]
 
 
-def print_table(times: dict[str, dict[str, float]]) -> None:
+def print_table(times: dict[str, dict[str, float]], spreads: dict[str, float]) -> None:
     shapes = {workload.name: "×".join(map(str, workload.mnk)) for workload in WORKLOADS}  # noqa: RUF001
-    print("| Workload | M×N×K | GEMM | Eager | Inductor | epifuse | Untuned | Speed-up | Target |")  # noqa: RUF001
-    print("|---|---|" + "--:|" * 7)
+    print("| Workload | M×N×K | GEMM | Eager | Inductor | epifuse | Untuned | Speed-up | Target | Spread |")  # noqa: RUF001
+    print("|---|---|" + "--:|" * 8)
     for name, us in times.items():
         cells = " | ".join(f"{us[column]:.{1 if us[column] < 100 else 0}f}" for column in COLUMNS)
         target = f"{TARGETS[name]:.2f}" + ("" if is_met(name, speedup(us)) else " (missed)")
-        print(f"| {name} | {shapes[name]} | {cells} | {speedup(us):.2f} | {target} |")
+        print(f"| {name} | {shapes[name]} | {cells} | {speedup(us):.2f} | {target} | {spreads[name]:.1%} |")
     print(f"\nspeed-up: {statistics.geometric_mean(map(speedup, times.values())):.3f}")
     print(
         f"untuned over tuned: {statistics.geometric_mean(us['untuned'] / us['epifuse'] for us in times.values()):.3f}"
@@ -78,7 +78,7 @@ def main() -> None:
     flags = parser.parse_args()
     figures = json.loads(flags.figures.read_text())
     times = {row["name"]: row["us"] for row in figures["rows"]}
-    print_table(times)
+    print_table(times, {row["name"]: row["spread"] for row in figures["rows"]})
     draw(times, figures["gpu"], flags.chart)
 
 
