@@ -64,6 +64,14 @@ add_executable(epifuse_main src/cli/main.cpp)
 target_link_libraries(epifuse_main PRIVATE epifuse_cli)
 set_target_properties(epifuse_main PROPERTIES OUTPUT_NAME epifuse RUNTIME_OUTPUT_DIRECTORY bin)
 
+# Unoptimised, most of a build is parsing these. Other builds go without, since clang-tidy cannot read GCC's.
+if(EPIFUSE_SANITIZE)
+  target_precompile_headers(epifuse PRIVATE <algorithm> <filesystem> <functional> <map> <optional> <set> <span> <variant>
+                            <vector> <fmt/format.h> <fmt/ranges.h>)
+  # Eigen must come before fmt, whose optimisation pragma breaks GCC's intrinsics at -O0.
+  set_source_files_properties(${fmt_sources} src/cpu/product.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+endif()
+
 if(EPIFUSE_PYTHON)
   add_subdirectory(python bindings)
 endif()
