@@ -127,6 +127,25 @@ def test_eight_new_threads_compile_once_and_leave_no_context(in_new_process):
     in_new_process(eight_new_threads)
 
 
+def two_devices():
+    driver, fused, current = twin.library(), epifuse.fuse(ADD), ctypes.c_int()
+    driver.cuCtxPushCurrent_v2(ctypes.c_void_p(1))  # device 0
+    for device in (0, 1, 1, 0):
+        a, b, x = operands()
+        a.twin_device = b.twin_device = x.twin_device = device
+        result = fused(a, b, x)
+        assert torch.equal(result, a @ b + x)
+        assert (driver.twin_last_device(), result.twin_device) == (device, device)
+        assert (driver.cuCtxGetDevice(ctypes.byref(current)), current.value) == (0, 0)
+    x.twin_device = 1
+    with pytest.raises(epifuse.OperandError, match="cuda:1"):
+        fused(a, b, x)
+
+
+def test_each_call_runs_on_its_tensors_device_and_restores_the_callers(in_new_process):
+    in_new_process(two_devices)
+
+
 def cold_capture():
     driver, stream, graph, replayable = twin.library(), ctypes.c_void_p(64), ctypes.c_void_p(), ctypes.c_void_p()
     use_stream(stream.value)

@@ -1,7 +1,8 @@
-// The fake driver: the functions that runtime/driver.h names, for one device whose memory is the host's. Work is done
-// as it is queued, unless its stream is capturing.
+// The fake driver: the functions that runtime/driver.h names, for two like devices whose memory is the host's. Work is
+// done as it is queued, unless its stream is capturing.
 #include "runtime/driver.h"
 
+#include <bit>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -28,6 +29,7 @@ struct State {
   std::map<Stream, Work> captures;
   std::uint64_t time = 0;
   int launches = 0;
+  Device last_device = -1;
 };
 
 State& state() {
@@ -39,6 +41,12 @@ std::vector<Context>& context_stack() {
   thread_local std::vector<Context> stack;
   return stack;
 }
+
+constexpr int kDevices = 2;
+
+/// A context's handle is its device's number plus one.
+Context context_of(Device device) { return std::bit_cast<Context>(std::intptr_t{device} + 1); }
+Device current_device() { return static_cast<Device>(std::bit_cast<std::intptr_t>(context_stack().back()) - 1); }
 
 /// Runs `body` under the lock. A Fault becomes `on_fault`, which cuGetErrorString then explains in full.
 template <class Body>
@@ -94,6 +102,7 @@ int device_attribute(int attribute) {
 }
 
 twin::Launch describe_launch(const LaunchConfig& config, Function function) {
+  if (context_stack().empty()) fail("no context is current");
   const auto& kernel = *static_cast<twin::Kernel*>(function);
   const twin::KernelInfo& info = *kernel.info;
   twin::Launch launch{.kernel = &kernel,
@@ -117,8 +126,10 @@ twin::Launch describe_launch(const LaunchConfig& config, Function function) {
   if (launch.threads < 1 || launch.threads > std::min(info.bounds[0], 1024)) {
     fail("blocks of %d threads, where the bound is %d", launch.threads, info.bounds[0]);
   }
-  if (launch.shared_bytes > kernel.shared_limit) {
-    fail("%d bytes of shared memory, where the kernel's limit is %d", launch.shared_bytes, kernel.shared_limit);
+  const auto raised = kernel.shared_limits.find(current_device());
+  const int shared_limit = raised == kernel.shared_limits.end() ? 48 << 10 : raised->second;
+  if (launch.shared_bytes > shared_limit) {
+    fail("%d bytes of shared memory, where the kernel's limit is %d", launch.shared_bytes, shared_limit);
   }
   if (info.parameter_bytes > 32764) fail("%d bytes of parameters", info.parameter_bytes);
   return launch;
@@ -163,6 +174,7 @@ void twin_remove_memory(const void* start) {
   call([&] { twin::remove_device_memory(start); });
 }
 int twin_launches() { return state().launches; }
+int twin_last_device() { return state().last_device; }
 
 // Devices and contexts
 
@@ -173,8 +185,10 @@ Result cuGetErrorString(Result result, const char** text) {
   return give(text, result == state().last_result ? state().last_fault.c_str() : "refused by the twin");
 }
 
-Result cuDeviceGetCount(int* count) { return give(count, 1); }
-Result cuDeviceGet(Device* device, int index) { return index == 0 ? give(device, 0) : kInvalidDevice; }
+Result cuDeviceGetCount(int* count) { return give(count, kDevices); }
+Result cuDeviceGet(Device* device, int index) {
+  return index >= 0 && index < kDevices ? give(device, index) : kInvalidDevice;
+}
 
 Result cuDeviceGetName(char* name, int length, Device) {
   std::snprintf(name, length, "Host twin");
@@ -185,11 +199,13 @@ Result cuDeviceGetAttribute(int* value, int attribute, Device) {
   return call([&] { *value = device_attribute(attribute); });
 }
 
-Result cuDevicePrimaryCtxRetain(Context* context, Device) { return give(context, &state()); }
+Result cuDevicePrimaryCtxRetain(Context* context, Device device) { return give(context, context_of(device)); }
 Result cuCtxGetCurrent(Context* context) {
   return give(context, context_stack().empty() ? nullptr : context_stack().back());
 }
-Result cuCtxGetDevice(Device* device) { return context_stack().empty() ? kInvalidContext : give(device, 0); }
+Result cuCtxGetDevice(Device* device) {
+  return context_stack().empty() ? kInvalidContext : give(device, current_device());
+}
 
 Result cuCtxPushCurrent_v2(Context context) {
   context_stack().push_back(context);
@@ -213,11 +229,11 @@ Result cuLibraryGetKernel(Kernel* kernel, Library library, const char* name) {
   return call([&] { *kernel = &static_cast<twin::Module*>(library)->kernel(name); });
 }
 
-Result cuKernelSetAttribute(int attribute, int value, Kernel kernel, Device) {
+Result cuKernelSetAttribute(int attribute, int value, Kernel kernel, Device device) {
   return call([&] {
     if (attribute != kMaxDynamicSharedBytes) fail("the twin has no kernel attribute %d", attribute);
     if (value > shared_bytes()) fail("%d bytes of shared memory, where the device has %d", value, shared_bytes());
-    static_cast<twin::Kernel*>(kernel)->shared_limit = value;
+    static_cast<twin::Kernel*>(kernel)->shared_limits[device] = value;
   });
 }
 
@@ -255,8 +271,9 @@ Result cuLaunchKernelEx(const LaunchConfig* config, Function function, void** pa
   if (const Result result = call([&] { launch = describe_launch(*config, function); })) return result;
   const auto* bytes = static_cast<const char*>(parameters[0]);
   launch.parameters.assign(bytes, bytes + launch.kernel->info->parameter_bytes);
-  return enqueue(config->stream, [launch] {
+  return enqueue(config->stream, [launch, device = current_device()] {
     ++state().launches;
+    state().last_device = device;
     state().time += twin::run(launch);
   });
 }

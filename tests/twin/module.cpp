@@ -183,7 +183,7 @@ Module::Module(const char* image) {
 Kernel& Module::kernel(const std::string& name) {
   const auto* info = static_cast<const KernelInfo*>(dlsym(handle_, ("twin_kernel_" + name).c_str()));
   if (info == nullptr) fail("the image has no kernel named %s", name.c_str());
-  return kernels_.try_emplace(name, Kernel{this, info, name}).first->second;
+  return kernels_.try_emplace(name, Kernel{this, info, name, {}}).first->second;
 }
 
 std::string Module::quote(const std::vector<const void*>& return_addresses) const {

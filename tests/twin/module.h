@@ -25,7 +25,7 @@ struct Kernel {
   const Module* module = nullptr;
   const KernelInfo* info = nullptr;
   std::string name;
-  int shared_limit = 48 << 10;
+  std::map<int, int> shared_limits;  ///< By device, where one has been set.
 };
 
 class Module {

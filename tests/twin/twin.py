@@ -67,14 +67,15 @@ class Memory:
 
 
 class TwinAdapter(TorchAdapter):
-    """Says that host tensors are on GPU 0."""
+    """Says that host tensors are on GPU 0, or on the one that their `twin_device` attribute names."""
 
     def __init__(self):
         self.memory = Memory()
 
     def describe(self, value, name):
         super().describe(value, name)
-        tensor = _core.Tensor(value.data_ptr(), DTYPES.index(value.dtype), value.shape, value.stride(), 0)
+        device = getattr(value, "twin_device", 0)
+        tensor = _core.Tensor(value.data_ptr(), DTYPES.index(value.dtype), value.shape, value.stride(), device)
         tensor.owner = value
         return tensor
 
@@ -98,6 +99,7 @@ class TwinAdapter(TorchAdapter):
 
     def empty(self, shape, strides, dtype, device):
         tensor = super().empty(shape, strides, dtype, HOST)
+        tensor.twin_device = device
         tensor.untyped_storage().fill_(0xFF)
         return self.memory.add(tensor, writable=True)
 
