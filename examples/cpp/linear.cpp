@@ -10,12 +10,6 @@
 
 namespace {
 
-constexpr const char* kText = R"(
-def linear(accum, bias, scale):
-    y = relu(accum * scale + bias)
-    return y, y.sum(-1)
-)";
-
 /// With tensors on a GPU, these would call cudaMallocAsync or a framework's allocator.
 class HostAllocator final : public epifuse::Allocator {
  public:
@@ -33,18 +27,23 @@ class HostAllocator final : public epifuse::Allocator {
 }  // namespace
 
 int main() try {
-  std::vector<float> x = {1, 2, 3, 4, 5, 6};        // [2, 3]
-  std::vector<float> weight = {1, 0, 1, 0, -1, 0};  // [2, 3], a row for each output feature
-  std::vector<float> bias = {0.5, 7};
-
-  const epifuse::Program linear(kText);
-  const epifuse::Arguments arguments{
-      .a = {.data = x.data(), .shape = {2, 3}, .strides = {3, 1}},
-      .b = {.data = weight.data(), .shape = {3, 2}, .strides = {1, 3}},
-      .inputs = {epifuse::Tensor{.data = bias.data(), .shape = {2}, .strides = {1}}, epifuse::Number{2.0}},
-  };
+  std::vector<float> x_values = {1, 2, 3, 4, 5, 6};
+  std::vector<float> weight_values = {1, 0, 1, 0, -1, 0};  // A row for each output feature.
+  std::vector<float> bias_values = {0.5, 7};
+  const epifuse::Tensor x{.data = x_values.data(), .shape = {2, 3}, .strides = {3, 1}};
+  const epifuse::Tensor weight{.data = weight_values.data(), .shape = {3, 2}, .strides = {1, 3}};
+  const epifuse::Tensor bias{.data = bias_values.data(), .shape = {2}, .strides = {1}};
   HostAllocator allocator;
-  const std::vector<epifuse::Tensor> outputs = linear.run(arguments, allocator);
+  void* stream = nullptr;
+
+  const epifuse::Program linear(R"(
+def linear(accum, bias, scale):
+    y = relu(accum * scale + bias)
+    return y, y.sum(-1)
+)");
+
+  const epifuse::Arguments arguments{.a = x, .b = weight, .inputs = {bias, epifuse::Number{2.0}}};
+  const std::vector<epifuse::Tensor> outputs = linear.run(arguments, allocator, stream);
 
   const auto* sums = static_cast<const float*>(outputs[1].data);
   std::cout << "row sums: " << sums[0] << ", " << sums[1] << '\n';

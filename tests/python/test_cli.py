@@ -263,7 +263,8 @@ def test_the_manuals_commands_run():
     prologue = f'epifuse() {{ {shlex.quote(sys.executable)} -m epifuse "$@"; }}\n'
     subprocess.run(["bash", "-ec", prologue + script], check=True, env=os.environ | NO_GPU, timeout=120)
     assert np.load("results/h.npy").shape == (512, 1024)
-    assert "int shared_gemm(" in Path("shared.cu").read_text()
+    prototypes = re.search(r"^```c\n(.*?)^```$", pages, re.MULTILINE | re.DOTALL)[1].splitlines()
+    assert [line for line in prototypes if line.removesuffix(";") not in Path("shared.cu").read_text()] == []
 
 
 @pytest.mark.gpu

@@ -1,4 +1,4 @@
-"""Runs the Python blocks of README.md and docs/: each page's in order, as one script."""
+"""Runs the Python blocks of README.md and docs/, each page's as one script, and ties the C++ ones to what CI runs."""
 
 import re
 import runpy
@@ -29,3 +29,10 @@ def test_page_runs(page, tmp_path, monkeypatch):
     script = tmp_path / f"{page.name}.py"  # a real file, because fuse reads a function's source
     script.write_text(script_of(page.read_text()))
     runpy.run_path(str(script), run_name="__main__")
+
+
+@pytest.mark.parametrize(("language", "file"), [("cpp", "linear.cpp"), ("cmake", "CMakeLists.txt")])
+def test_the_cpp_page_quotes_the_example_project(language, file):
+    block = re.search(rf"^```{language}\n(.*?)^```$", (ROOT / "docs" / "cpp.md").read_text(), re.MULTILINE | re.DOTALL)
+    example = {line.strip() for line in (ROOT / "examples" / "cpp" / file).read_text().splitlines()}
+    assert {line.strip() for line in block[1].splitlines()} <= example
