@@ -15,9 +15,9 @@ import numpy as np
 import pytest
 import torch
 
+import manual
 import twin
 
-ROOT = Path(__file__).parents[2]
 MLP = "def mlp(accum, bias, scale=1):\n    h = relu(accum + bias) * scale\n    return h, h.sum(-1)\n"
 SPECS = "mlp.py bf16:40x64 bf16:64x48:T bias=bf16:48"
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
@@ -258,13 +258,12 @@ def test_tune_shows_progress_on_a_terminal(on_twin):
 
 
 def test_the_manuals_commands_run():
-    pages = "".join((ROOT / "docs" / name).read_text() for name in ("cli.md", "cutlass.md"))
-    script = "".join(re.findall(r"^```sh\n(.*?)^```$", pages, re.MULTILINE | re.DOTALL))
+    script = manual.code("cli.md", "sh") + manual.code("cutlass.md", "sh")
     prologue = f'epifuse() {{ {shlex.quote(sys.executable)} -m epifuse "$@"; }}\n'
     subprocess.run(["bash", "-ec", prologue + script], check=True, env=os.environ | NO_GPU, timeout=120)
     assert np.load("results/h.npy").shape == (512, 1024)
-    prototypes = re.search(r"^```c\n(.*?)^```$", pages, re.MULTILINE | re.DOTALL)[1].splitlines()
-    assert [line for line in prototypes if line.removesuffix(";") not in Path("shared.cu").read_text()] == []
+    source, prototypes = Path("shared.cu").read_text(), manual.code("cutlass.md", "c").splitlines()
+    assert [line for line in prototypes if line.removesuffix(";") not in source] == []
 
 
 @pytest.mark.gpu

@@ -1,13 +1,12 @@
 """Runs the Python blocks of README.md and docs/, each page's as one script, and ties the C++ ones to what CI runs."""
 
-import re
 import runpy
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
-BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+from manual import ROOT, code, fence
+
+BLOCK = fence("python")
 PAGES = [page for page in sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/*.md")]) if BLOCK.search(page.read_text())]
 
 
@@ -33,6 +32,5 @@ def test_page_runs(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("language", "file"), [("cpp", "linear.cpp"), ("cmake", "CMakeLists.txt")])
 def test_the_cpp_page_quotes_the_example_project(language, file):
-    block = re.search(rf"^```{language}\n(.*?)^```$", (ROOT / "docs" / "cpp.md").read_text(), re.MULTILINE | re.DOTALL)
     example = {line.strip() for line in (ROOT / "examples" / "cpp" / file).read_text().splitlines()}
-    assert {line.strip() for line in block[1].splitlines()} <= example
+    assert {line.strip() for line in code("cpp.md", language).splitlines()} <= example

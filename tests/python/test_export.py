@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
+import manual
 import twin
 
-ROOT = Path(__file__).parents[2]
 PROGRAM = """
 def layer(accum, bias, x, scale):
     y = x + relu(accum + bias) * (scale * 2 - 1)
@@ -114,11 +114,10 @@ def test_bad_requests_write_nothing(words, message):
 
 
 def test_the_manuals_example(monkeypatch):
-    page = (ROOT / "docs" / "export.md").read_text()
-    script = re.search(r"```sh\n(.*?)```", page, re.DOTALL)[1]
-    call = re.search(r"```c\n(#include .*?\n)(.*?)```", page, re.DOTALL)
+    script = manual.code("export.md", "sh")
+    include, call = manual.code("export.md", "c").split("\n", 1)
     monkeypatch.setenv("PYTHON", sys.executable)
     run("bash", "-ec", f'epifuse() {{ "$PYTHON" -m epifuse "$@"; }}\n{script}')
     names = "int64_t m, void* a, void* b, void* bias, void* h, void* workspace, struct CUstream_st* stream"
-    Path("user.c").write_text(f"{call[1]}int use({names}) {{\n{call[2]}return status;\n}}\n")
+    Path("user.c").write_text(f"{include}\nint use({names}) {{\n{call}return status;\n}}\n")
     run("cc", "-std=c99", *STRICT, "-fsyntax-only", "-Ikernels", "user.c", "kernels/mlp.c")
