@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import manual
 import twin
@@ -113,11 +114,33 @@ def test_bad_requests_write_nothing(words, message):
     assert not Path("out").exists()
 
 
-def test_the_manuals_example(monkeypatch):
+def write_the_manuals_example(monkeypatch):
     script = manual.code("export.md", "sh")
     include, call = manual.code("export.md", "c").split("\n", 1)
     monkeypatch.setenv("PYTHON", sys.executable)
     run("bash", "-ec", f'epifuse() {{ "$PYTHON" -m epifuse "$@"; }}\n{script}')
     names = "int64_t m, void* a, void* b, void* bias, void* h, void* workspace, struct CUstream_st* stream"
     Path("user.c").write_text(f"{include}\nint use({names}) {{\n{call}return status;\n}}\n")
+
+
+def test_the_manuals_example(monkeypatch):
+    write_the_manuals_example(monkeypatch)
     run("cc", "-std=c99", *STRICT, "-fsyntax-only", "-Ikernels", "user.c", "kernels/mlp.c")
+
+
+@pytest.mark.usefixtures("_on_twin")
+def test_the_manuals_example_runs_on_the_twin(monkeypatch):
+    write_the_manuals_example(monkeypatch)
+    run("cc", "-shared", "-fPIC", "-Ikernels", "user.c", "kernels/mlp.c", twin.PATH, "-o", "user.so")
+    with twin.process() as call:
+        assert call(call_with_ones, Path("user.so").resolve()) == (0, [129])  # gelu(256 * 0.5 + 1)
+
+
+def call_with_ones(library):
+    a, b, bias, h = (torch.ones(shape, dtype=torch.bfloat16) for shape in [(2, 256), (1024, 256), 1024, (2, 1024)])
+    memory = twin.Memory()
+    tensors = [memory.add(x, writable=False) for x in (a, b, bias)] + [memory.add(h, writable=True)]
+    tensors.append(memory.add(torch.empty(1 << 20, dtype=torch.uint8), writable=True))
+    twin.library().cuCtxPushCurrent_v2(ctypes.c_void_p(1))
+    status = ctypes.CDLL(library).use(ctypes.c_int64(2), *(ctypes.c_void_p(x.data_ptr()) for x in tensors), None)
+    return status, h.unique().tolist()
