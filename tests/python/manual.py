@@ -1,6 +1,9 @@
 """The code blocks of the manual, for the tests that run them."""
 
 import re
+import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -15,3 +18,10 @@ def code(page, language):
     blocks = fence(language).findall((ROOT / "docs" / page).read_text())
     assert blocks, f"{page} has no {language} block"
     return "".join(blocks)
+
+
+def run_commands(*pages, env=None):
+    """Runs those pages' shell blocks as one script, with this interpreter's package as the `epifuse` command."""
+    prologue = f'epifuse() {{ {shlex.quote(sys.executable)} -m epifuse "$@"; }}\n'
+    script = "".join(code(page, "sh") for page in pages)
+    subprocess.run(["bash", "-ec", prologue + script], check=True, env=env, timeout=120)

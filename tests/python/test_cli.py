@@ -258,9 +258,7 @@ def test_tune_shows_progress_on_a_terminal(on_twin):
 
 
 def test_the_manuals_commands_run():
-    script = manual.code("cli.md", "sh") + manual.code("cutlass.md", "sh")
-    prologue = f'epifuse() {{ {shlex.quote(sys.executable)} -m epifuse "$@"; }}\n'
-    subprocess.run(["bash", "-ec", prologue + script], check=True, env=os.environ | NO_GPU, timeout=120)
+    manual.run_commands("cli.md", "cutlass.md", env=os.environ | NO_GPU)
     assert np.load("results/h.npy").shape == (512, 1024)
     source, prototypes = Path("shared.cu").read_text(), manual.code("cutlass.md", "c").splitlines()
     assert [line for line in prototypes if line.removesuffix(";") not in source] == []

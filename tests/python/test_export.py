@@ -114,23 +114,21 @@ def test_bad_requests_write_nothing(words, message):
     assert not Path("out").exists()
 
 
-def write_the_manuals_example(monkeypatch):
-    script = manual.code("export.md", "sh")
+def write_the_manuals_example():
+    manual.run_commands("export.md")
     include, call = manual.code("export.md", "c").split("\n", 1)
-    monkeypatch.setenv("PYTHON", sys.executable)
-    run("bash", "-ec", f'epifuse() {{ "$PYTHON" -m epifuse "$@"; }}\n{script}')
     names = "int64_t m, void* a, void* b, void* bias, void* h, void* workspace, struct CUstream_st* stream"
     Path("user.c").write_text(f"{include}\nint use({names}) {{\n{call}return status;\n}}\n")
 
 
-def test_the_manuals_example(monkeypatch):
-    write_the_manuals_example(monkeypatch)
+def test_the_manuals_example():
+    write_the_manuals_example()
     run("cc", "-std=c99", *STRICT, "-fsyntax-only", "-Ikernels", "user.c", "kernels/mlp.c")
 
 
 @pytest.mark.usefixtures("_on_twin")
-def test_the_manuals_example_runs_on_the_twin(monkeypatch):
-    write_the_manuals_example(monkeypatch)
+def test_the_manuals_example_runs_on_the_twin():
+    write_the_manuals_example()
     run("cc", "-shared", "-fPIC", "-Ikernels", "user.c", "kernels/mlp.c", twin.PATH, "-o", "user.so")
     with twin.process() as call:
         assert call(call_with_ones, Path("user.so").resolve()) == (0, [129])  # gelu(256 * 0.5 + 1)
