@@ -266,6 +266,17 @@ def test_a_matrix_and_its_transpose_are_padded_once():
     assert sorted(work_left(record.graphs[0])) == ["constant_pad_nd", "mm", "mm"]
 
 
+@pytest.mark.parametrize(("width", "two_passes"), [(1040, True), (512, False)])
+def test_long_stored_rows_get_their_variance_in_two_passes(width, two_passes):
+    def fn(a, b, x):
+        h = x + a @ b
+        return h, F.layer_norm(h, (width,))
+
+    offset = normal(256, width) + 100  # which a sum of squares would not survive
+    (graph,) = plan(fn, normal(256, K), pair(n=width)[1], offset).graphs
+    assert bool(graph.graph.find_nodes(op="call_function", target=torch.ops.aten.var_mean.correction)) != two_passes
+
+
 def test_dynamic_sizes_need_one_graph():
     def fn(x, w, gate):
         y = F.linear(x, w)

@@ -25,6 +25,7 @@ from epifuse.torch._planner import Planner
 from epifuse.torch._report import Decision
 from epifuse.torch._rewrite import apply_fusions, remove_dead_work
 from epifuse.torch._settings import Settings, read_options
+from epifuse.torch._variances import take_variances_in_two_passes
 
 _HOOK = "post_grad_custom_post_pass"
 
@@ -69,6 +70,11 @@ class FusionPass(CustomGraphPass):
         except Exception:
             _abandon(graph, "fusing this graph")
             return []
+        try:
+            if planner.fusions:
+                take_variances_in_two_passes(graph)
+        except Exception:
+            _abandon(graph, "rewriting variances")
         return planner.decisions
 
 
