@@ -24,9 +24,14 @@ std::string BoxPrinter::map(const PlacedBox& box) {
                     transfer.is_transposed ? staging_.chunk_columns : kFragmentSide);
 }
 
-std::string BoxPrinter::streams(const PlacedBox& box) {
-  return box.transfer->is_broadcast ? "false"
-                                    : scope_.parameters.count("streams", scope_.gemm.schedule.epilogue_streams ? 1 : 0);
+std::string BoxPrinter::origin(const PlacedBox& box) {
+  const std::string inside = box_origin(scope_, label(box), box.transfer->view);
+  return fmt::format("row.valid && column.valid ? {} : {}", inside,
+                     origin_outside(scope_, label(box), box.transfer->view));
+}
+
+std::string BoxPrinter::streams() {
+  return scope_.parameters.count("streams", scope_.gemm.schedule.epilogue_streams ? 1 : 0);
 }
 
 std::string BoxPrinter::declare(Code& code) {
@@ -34,7 +39,7 @@ std::string BoxPrinter::declare(Code& code) {
     code.line("using {} = Box<Kernel, {}, kChunk, {}, {}, {}>;", type(box), cuda_type(box.transfer->view.dtype),
               box.transfer->lanes.size(), box.transfer->is_transposed, box.offset);
   }
-  if (staging_.fetched_bytes == 0) return "[] {}";
+  if (staging_.fetched_bytes == 0) return "NoFeed{}";
 
   code.line("const auto feed = make_feed<kSlabs * kTapWidth / kChunk, {}>([&](int chunk, Delivery delivery) {{",
             staging_.fetched_bytes);
@@ -45,31 +50,50 @@ std::string BoxPrinter::declare(Code& code) {
       "0);");
   for (const PlacedBox& box : staging_.boxes) {
     if (box.transfer->is_store) continue;
-    const std::string inside = box_origin(scope_, label(box), box.transfer->view);
-    const std::string outside = origin_outside(scope_, label(box), box.transfer->view);
-    code.line("{}::fetch(delivery, {}, row.valid && column.valid ? {} : {}, {});", type(box), map(box), inside, outside,
-              streams(box));
+    const std::string source = map(box);
+    const std::string at = origin(box);
+    if (box.transfer->is_broadcast) {
+      code.line("{}::fetch_broadcast(delivery, {}, {});", type(box), source, at);
+    } else {
+      code.line("{}::fetch(delivery, {}, {}, {});", type(box), source, at, streams());
+    }
   }
   code.line("}});");
-  return "[&] { slots.start(feed); }";
+  return "feed";
+}
+
+std::string_view BoxPrinter::value_type(const PlacedBox& box) const {
+  const Body& body = scope_.segment().body;
+  const int first = box.transfer->lanes[0];
+  return cuda_type(body.cells[box.transfer->is_store ? body.stores[first].value : first].dtype);
 }
 
 void BoxPrinter::begin_chunk(Code& code) const {
   if (staging_.boxes.empty()) return;
-  if (staging_.fetched_bytes > 0) code.line("const int chunk = (span * kSlabs + slab * kSpan + left - span) / kChunk;");
-  code.line("const u32 slot = slots.{}();", staging_.fetched_bytes > 0 ? "await_filled" : "await_free");
+  code.line("const u32 slot = slots.address(slots.current);");
+  if (staging_.fetched_bytes == 0) return;
+  code.line("const int chunk = (span * kSlabs + slab * kSpan + left - span) / kChunk;");
+  code.line("slots.await_filled();");
+  for (const PlacedBox& box : staging_.boxes) {
+    if (!box.transfer->is_store)
+      code.line("Fragment<{}> {}[kChunk / 16][{}];", value_type(box), label(box), box.transfer->lanes.size());
+  }
 }
 
-void BoxPrinter::begin_fragment(Code& code, Given& given) const {
-  const Body& body = scope_.segment().body;
+void BoxPrinter::read_ahead(Code& code, Given& given) const {
   for (const PlacedBox& box : staging_.boxes) {
-    const std::vector<int>& lanes = box.transfer->lanes;
-    const CellId first = box.transfer->is_store ? body.stores[lanes[0]].value : lanes[0];
-    code.line("Fragment<{}> {}[{}];", cuda_type(body.cells[first].dtype), label(box), lanes.size());
     if (box.transfer->is_store) continue;
-    code.line("{}::read(slot, place.lane, step, {});", type(box), label(box));
+    code.line("{}::read(slot, place.lane, ahead, {}[ahead / 16]);", type(box), label(box));
+    const std::vector<int>& lanes = box.transfer->lanes;
     for (std::size_t lane = 0; lane < lanes.size(); ++lane)
-      given[lanes[lane]] = fmt::format("{}[{}].at[i]", label(box), lane);
+      given[lanes[lane]] = fmt::format("{}[step / 16][{}].at[i]", label(box), lane);
+  }
+}
+
+void BoxPrinter::begin_fragment(Code& code) const {
+  for (const PlacedBox& box : staging_.boxes) {
+    if (box.transfer->is_store)
+      code.line("Fragment<{}> {}[{}];", value_type(box), label(box), box.transfer->lanes.size());
   }
 }
 
@@ -83,12 +107,17 @@ std::string BoxPrinter::destination(int store) const {
   return {};
 }
 
+bool BoxPrinter::refills_late() const { return staging_.overwrites && scope_.gemm.staging.slots > 1; }
+
 void BoxPrinter::end_fragment(Code& code) const {
+  Code writes;
   for (const PlacedBox& box : staging_.boxes) {
-    if (box.transfer->is_store) code.line("{}::write(slot, place.lane, step, {});", type(box), label(box));
+    if (box.transfer->is_store) writes.line("{}::write(slot, place.lane, step, {});", type(box), label(box));
   }
-  if (staging_.fetched_bytes > 0 && scope_.gemm.staging.slots > 1)
-    code.line("if (step == 0) slots.refill(feed, chunk - 1);");
+  // A slot whose inputs were overwritten was free before it was filled again.
+  if (!writes.empty() && !staging_.overwrites) code.line("if (step == 0) slots.await_free();");
+  code.add(writes);
+  if (refills_late()) code.line("if (step == 0) slots.refill<true>(feed, chunk - 1);");
 }
 
 void BoxPrinter::print_copy(Code& code, const PlacedBox& box) {
@@ -108,8 +137,9 @@ void BoxPrinter::end_chunk(Code& code) {
   for (const PlacedBox& box : staging_.boxes) {
     if (!box.transfer->is_store) continue;
     if (box.transfer->by_tma) {
-      const std::string origin = box_origin(scope_, label(box), box.transfer->view);
-      sends.line("{}::send(slot, {}, {}, {});", type(box), map(box), origin, streams(box));
+      const std::string target = map(box);
+      const std::string at = origin(box);
+      sends.line("{}::send(slot, {}, {}, {});", type(box), target, at, streams());
     } else {
       print_copy(copies, box);
     }
@@ -120,11 +150,10 @@ void BoxPrinter::end_chunk(Code& code) {
   if (!sends.empty()) {
     code.line("const Row row = locate_row(p, tile, top);");
     code.line("const Column column = locate_column(p, tile, left, 0);");
-    code.line("if (!row.valid || !column.valid) return;");
     code.add(sends);
   }
   code.line("}});");
-  if (staging_.fetched_bytes > 0 && scope_.gemm.staging.slots == 1) code.line("slots.refill(feed, chunk);");
+  if (staging_.fetched_bytes > 0 && !refills_late()) code.line("slots.refill<{}>(feed, chunk);", staging_.overwrites);
 }
 
 }  // namespace epifuse

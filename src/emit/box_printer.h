@@ -14,12 +14,13 @@ class BoxPrinter {
  public:
   explicit BoxPrinter(SegmentScope& scope) : scope_(scope), staging_(scope.staging()) {}
 
-  /// Before the main loop. Returns the function that starts the tile's loads.
+  /// Before the main loop. Returns the tile's feed.
   std::string declare(Code& code);
 
   void begin_chunk(Code& code) const;
-  /// Reads the inputs' fragments, adding their cells to `given`, and declares the outputs'.
-  void begin_fragment(Code& code, Given& given) const;
+  /// Reads the inputs' fragments at `ahead`, and adds the cells of those at `step` to `given`.
+  void read_ahead(Code& code, Given& given) const;
+  void begin_fragment(Code& code) const;
   /// Where a cell puts its value for a store, or nothing if that store is not staged.
   [[nodiscard]] std::string destination(int store) const;
   void end_fragment(Code& code) const;
@@ -28,8 +29,13 @@ class BoxPrinter {
  private:
   [[nodiscard]] std::string label(const PlacedBox& box) const;
   [[nodiscard]] std::string type(const PlacedBox& box) const { return label(box) + "_box"; }
+  [[nodiscard]] std::string_view value_type(const PlacedBox& box) const;
+  /// Whether a slot is refilled during the next chunk, which gives its outputs time to leave.
+  [[nodiscard]] bool refills_late() const;
   std::string map(const PlacedBox& box);
-  std::string streams(const PlacedBox& box);
+  /// Where the box at `row` and `column` starts. Past an edge that is outside the tensor, so nothing is moved.
+  std::string origin(const PlacedBox& box);
+  std::string streams();
   void print_copy(Code& code, const PlacedBox& box);
 
   SegmentScope& scope_;

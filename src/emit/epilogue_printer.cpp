@@ -30,12 +30,21 @@ class EpiloguePrinter {
     const bool loads_early = scope_.plan.survey->is_hopper() && registers <= kMostEarlyRegisters;
 
     Code body;
-    const std::string start_loads = boxes_.declare(body);
+    const std::string feed = boxes_.declare(body);
+    for (const PlacedVector& vector : staging_.vectors) {
+      body.line("using {}_vector = Vector<Kernel, {}, {}>;", cells_.name(vector.cell),
+                cuda_type(body_.cells[vector.cell].dtype), vector.offset);
+    }
     if (loads_early) body.add(small_loads);
+    body.line("const auto prepare = [&] {{");
+    if (loads_early) print_vectors(body);
+    body.line("}};");
     body.line("Sums<Kernel> sums;");
-    body.line("if (!multiply(sums, {})) return;", start_loads);
-    if (!loads_early) body.add(small_loads);
-    print_vectors(body);
+    body.line("if (!multiply(sums, {}, prepare)) return;", feed);
+    if (!loads_early) {
+      body.add(small_loads);
+      print_vectors(body);
+    }
     partials_.begin_tile(body);
     print_spans(body);
     partials_.end_tile(body);
@@ -107,10 +116,6 @@ class EpiloguePrinter {
 
   void print_vectors(Code& code) {
     if (staging_.vectors.empty()) return;
-    for (const PlacedVector& vector : staging_.vectors) {
-      code.line("using {}_vector = Vector<Kernel, {}, {}>;", cells_.name(vector.cell),
-                cuda_type(body_.cells[vector.cell].dtype), vector.offset);
-    }
     code.line("place.sync_team();");
     open_vector_loop(code);
     code.line("if (at >= kTapWidth) break;");
@@ -132,9 +137,7 @@ class EpiloguePrinter {
     if (has_chunks) code.open_loop("part", "kSpan", "kChunk");
     code.line("[[maybe_unused]] const int left = span{};", has_chunks ? " + part" : "");
     boxes_.begin_chunk(code);
-    code.open_loop("step", "kChunk", "16");
-    print_fragment(code, has_chunks ? "part + step" : "step");
-    code.close();
+    print_fragments(code, has_chunks ? "part + step" : "step");
     boxes_.end_chunk(code);
     if (has_chunks) code.close();
     code.close();
@@ -145,25 +148,26 @@ class EpiloguePrinter {
 
   [[nodiscard]] bool is_paired() const { return scope_.gemm.pass->b.lines[scope_.index].is_paired; }
 
-  /// Fetches the accumulators and the vectors that `roots` need, `in_span` columns into the span.
-  void take_operands(Code& code, const std::vector<CellId>& roots, std::string_view in_span, Given& given) {
-    const std::vector<CellId> vectors = vector_cells();
-    const auto is_vector = [&](CellId id) { return std::ranges::count(vectors, id) > 0; };
+  /// The accumulators and the vectors that `roots` need.
+  [[nodiscard]] std::vector<CellId> operands_of(const std::vector<CellId>& roots, const Given& given) const {
+    std::vector<CellId> cells = cone_of(body_, roots, [&](CellId id) { return given.contains(id) || is_vector(id); });
+    std::erase_if(cells, [&](CellId id) { return !is_vector(id) && body_.cells[id].kind != CellKind::Accum; });
+    return cells;
+  }
+
+  [[nodiscard]] bool is_vector(CellId id) const {
+    return std::ranges::count(staging_.vectors, id, &PlacedVector::cell) > 0;
+  }
+
+  /// Fetches the accumulators of the fragment `in_span` columns into the span.
+  void take_sums(Code& code, CellId id, std::string_view in_span, Given& given) {
     const std::string column = fmt::format("{}{}", staging_.rolls_spans ? "" : "span + ", in_span);
-    for (const CellId id : cone_of(body_, roots, [&](CellId id) { return given.contains(id) || is_vector(id); })) {
-      const std::string name = cells_.name(id);
-      const int tap = body_.cells[id].index;
-      if (is_vector(id)) {
-        code.line("const auto {0}_columns = {0}_vector::read(place, span + {1});", name, in_span);
-        given[id] = name + "_columns.at[own_column(i)]";
-      } else if (body_.cells[id].kind == CellKind::Accum) {
-        code.line("const auto {}_cells = {};", name,
-                  is_paired() ? fmt::format("take_alternate(sums[slab], 2 * ({} * kTapWidth + {}), {}, place.lane)",
-                                            tap / 2, column, tap % 2)
-                              : fmt::format("take(sums[slab], {} * kTapWidth + {})", tap, column));
-        given[id] = name + "_cells.at[i]";
-      }
-    }
+    const int tap = body_.cells[id].index;
+    code.line("const auto {}_cells = {};", cells_.name(id),
+              is_paired() ? fmt::format("take_alternate(sums[slab], 2 * ({} * kTapWidth + {}), {}, place.lane)",
+                                        tap / 2, column, tap % 2)
+                          : fmt::format("take(sums[slab], {} * kTapWidth + {})", tap, column));
+    given[id] = cells_.name(id) + "_cells.at[i]";
   }
 
   /// Runs `cell` for each of a thread's cells of the fragment `step` columns right of `origin`.
@@ -203,7 +207,14 @@ class EpiloguePrinter {
     }
     code.open_loop("step", "kSpan", "16");
     Given given = in_cells_;
-    take_operands(code, addends, "step", given);
+    for (const CellId id : operands_of(addends, given)) {
+      if (is_vector(id)) {
+        code.line("const auto {0}_columns = {0}_vector::read(place, span + step);", cells_.name(id));
+        given[id] = cells_.name(id) + "_columns.at[own_column(i)]";
+      } else {
+        take_sums(code, id, "step", given);
+      }
+    }
     Code cell;
     Code adds;
     const std::vector<std::string> values = cells_.print(cell, addends, given);
@@ -227,15 +238,36 @@ class EpiloguePrinter {
     }
   }
 
-  void print_fragment(Code& code, std::string_view in_span) {
+  /// ptxas moves no read of shared memory above a write to it, so the reads for a later fragment are printed first.
+  void print_fragments(Code& code, std::string_view in_span) {
     std::vector<CellId> roots = results_of(scope_.segment());
     for (const Store& store : body_.stores) {
       const std::vector<CellId> variables = CellPrinter::variables(store.address);
       roots.insert(roots.end(), variables.begin(), variables.end());
     }
     Given given = in_cells_;
-    boxes_.begin_fragment(code, given);
-    take_operands(code, roots, in_span, given);
+    Code reads;
+    Code takes;
+    boxes_.read_ahead(reads, given);
+    for (const CellId id : operands_of(roots, given)) {
+      if (is_vector(id)) {
+        code.line("Packed<{}, 4> {}_columns[kChunk / 16];", cuda_type(body_.cells[id].dtype), cells_.name(id));
+        reads.line("{0}_columns[ahead / 16] = {0}_vector::read(place, left + ahead);", cells_.name(id));
+        given[id] = cells_.name(id) + "_columns[step / 16].at[own_column(i)]";
+      } else {
+        take_sums(takes, id, in_span, given);
+      }
+    }
+    code.open_loop("ahead", "kChunk + kReadAhead", "16");
+    if (!reads.empty()) {
+      code.line("if (ahead < kChunk) {{");
+      code.add(reads);
+      code.close();
+    }
+    code.line("const int step = ahead - kReadAhead;");
+    code.line("if (step < 0) continue;");
+    code.add(takes);
+    boxes_.begin_fragment(code);
     partials_.begin_fragment(code);
 
     Code cell;
@@ -247,6 +279,7 @@ class EpiloguePrinter {
     print_cell_loop(code, cell, "left");
     boxes_.end_fragment(code);
     partials_.end_fragment(code);
+    code.close();
   }
 
   void print_store(Code& cell, int index, const std::string& value) {

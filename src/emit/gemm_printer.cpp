@@ -102,8 +102,8 @@ void add_schedule(Parameters& parameters, const Plan& plan, const GemmPlan& gemm
 void print_segment(Code& code, SegmentScope& scope) {
   const Staging& staging = scope.staging();
   code.line("\nstruct Kernel::Segment{} {{", scope.index);
-  code.line("static constexpr int kTapWidth = {}, kSpan = {}, kChunk = {};\n", staging.tap_width, staging.span_columns,
-            staging.chunk_columns);
+  code.line("static constexpr int kTapWidth = {}, kSpan = {}, kChunk = {}, kReadAhead = {};\n", staging.tap_width,
+            staging.span_columns, staging.chunk_columns, staging.read_ahead);
   print_columns(code, scope);
   code.add("");
   print_b_boxes(code, scope);

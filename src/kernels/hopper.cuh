@@ -121,12 +121,9 @@ EPIFUSE_DEVICE void pin_registers(Sum (&sums)[kCount]) {
   for (int i = 0; i < kCount; ++i) pin_register(sums[i]);
 }
 
-/// One team's main loop. `near_end` is called once, early enough for what it loads to arrive before the epilogue and
-/// late enough for that to stay in L2.
+/// One team's main loop.
 template <class Kernel>
 struct MainLoop {
-  static constexpr u32 kLeadSteps = 10;
-
   Ring<Kernel> ring;
   Place<Kernel> place;
 
@@ -142,9 +139,9 @@ struct MainLoop {
     return matrix_descriptor(ring.a() + place.team_in_tile() * Kernel::kSlabs * kSlabRows * kStepBytes);
   }
 
-  template <class NearEnd>
-  EPIFUSE_DEVICE void run(Sums<Kernel>& sums, u32 steps, NearEnd near_end) {
-    const u32 cue = steps - smaller(steps, kLeadSteps);
+  /// Calls `meanwhile` while the last step is still being multiplied.
+  template <class Pacer, class Meanwhile>
+  EPIFUSE_DEVICE void run(Sums<Kernel>& sums, u32 steps, Pacer& pacer, Meanwhile meanwhile) {
     u32 previous = 0;
     take_turn();
 #pragma unroll 1
@@ -163,11 +160,12 @@ struct MainLoop {
       wgmma_commit();
       wgmma_wait<1>();
       if (step > 0) ring.release(previous, place.lane);
-      if (step == cue) near_end();
+      pacer.after_step(step);
       previous = ring.stage;
       ring.advance();
     }
     pass_turn();
+    meanwhile();
     wgmma_wait<0>();
 #pragma unroll
     for (int slab = 0; slab < Kernel::kSlabs; ++slab) pin_registers(sums[slab]);
@@ -176,11 +174,10 @@ struct MainLoop {
 
   /// The tensor cores keep too few bits of an fp8 sum, so each step's is added in float32. While one team adds, the
   /// other multiplies.
-  template <class NearEnd>
-  EPIFUSE_DEVICE void run_promoted(Sums<Kernel>& sums, u32 steps, NearEnd near_end) {
+  template <class Pacer>
+  EPIFUSE_DEVICE void run_promoted(Sums<Kernel>& sums, u32 steps, Pacer& pacer) {
     constexpr int kCount = Kernel::kWgmmaColumns / 2;
     constexpr int kPieces = Kernel::kTileColumns / Kernel::kWgmmaColumns;
-    const u32 cue = steps - smaller(steps, kLeadSteps);
 #pragma unroll
     for (int i = 0; i < Kernel::kSlabs * kPieces * kCount; ++i)
       sums[i / (kPieces * kCount)][i % (kPieces * kCount)] = 0;
@@ -204,7 +201,7 @@ struct MainLoop {
         for (int i = 0; i < kCount; ++i) sums[slab][part % kPieces * kCount + i] += fresh[i];
         pin_registers(sums[slab]);
       }
-      if (step == cue) near_end();
+      pacer.after_step(step);
     }
   }
 };
@@ -213,26 +210,37 @@ template <class Kernel>
 EPIFUSE_DEVICE void consume(const typename Kernel::Params& p, Place<Kernel> place) {
   MainLoop<Kernel> loop{.place = place};
   Slots<Kernel> slots{.place = place};
-  if (place.team() == 1) loop.pass_turn();
-  u32 turn = place.team();
-  for (u32 item = blockIdx.x / Kernel::kCluster; item < p.items; item += gridDim.x / Kernel::kCluster, turn ^= 1) {
-    const Tile tile = locate_tile<Kernel>(p, item, blockIdx.x % Kernel::kCluster);
-    if (Kernel::kPingPong && turn != 0) {
-      loop.ring.skip(tile.steps);
-      continue;
+  const u32 workers = gridDim.x / Kernel::kCluster;
+  u32 item = blockIdx.x / Kernel::kCluster;
+  Tile next{};
+  const auto move_on = [&](bool passes_one) {
+    if (passes_one) {
+      loop.ring.skip(share_of_k<Kernel>(p, item).steps);
+      item += workers;
     }
-    const auto multiply = [&](Sums<Kernel>& sums, auto start_loads) {
+    if (item < p.items) next = locate_tile<Kernel>(p, item, blockIdx.x % Kernel::kCluster);
+  };
+  move_on(Kernel::kPingPong && place.team() == 1);
+  wait_for_previous_kernel();
+  if (place.team() == 1) loop.pass_turn();
+  while (item < p.items) {
+    const Tile tile = next;
+    item += workers;
+    const auto multiply = [&]<class Feed>(Sums<Kernel>& sums, const Feed& feed, auto prepare) {
       // A part of a split tile does not know yet whether it will run the epilogue.
-      const auto near_end = [&] {
-        if (tile.exists && tile.split < 0) start_loads();
+      Pacer<Kernel, Feed> pacer(slots, feed, tile.exists && tile.split < 0 ? tile.steps : 0);
+      const auto meanwhile = [&] {
+        prepare();
+        move_on(Kernel::kPingPong);
       };
       if constexpr (Kernel::kPromotes) {
-        loop.run_promoted(sums, tile.steps, near_end);
+        loop.run_promoted(sums, tile.steps, pacer);
+        meanwhile();
       } else {
-        loop.run(sums, tile.steps, near_end);
+        loop.run(sums, tile.steps, pacer, meanwhile);
       }
       if (!finishes_tile(p, tile, place, sums)) return false;
-      if (tile.split >= 0) start_loads();
+      pacer.finish();
       return true;
     };
     Kernel::with_segment(p, tile, [&]<class Segment>(Segment) { Segment::run(p, tile, place, slots, multiply); });
@@ -263,7 +271,6 @@ EPIFUSE_DEVICE void run_gemm(const typename Kernel::Params& p) {
     if (place.warp == kConsumerWarps && place.lane == 0) produce<Kernel>(p);
   } else {
     if constexpr (Kernel::kTeams > 1) grow_registers<Kernel::kConsumerRegisters>();
-    wait_for_previous_kernel();
     consume(p, place);
   }
 }

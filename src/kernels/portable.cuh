@@ -210,8 +210,9 @@ EPIFUSE_DEVICE void run_gemm(const typename Kernel::Params& p) {
   for (u32 item = blockIdx.x; item < p.items; item += gridDim.x) {
     const Tile tile = locate_tile<Kernel>(p, item, 0);
     Kernel::with_segment(p, tile, [&]<class Segment>(Segment) {
-      const auto multiply = [&](Sums<Kernel>& sums, auto /*start_loads*/) {
+      const auto multiply = [&](Sums<Kernel>& sums, NoFeed, auto prepare) {
         multiply_tile<Kernel, Segment>(p, tile, place, sums);
+        prepare();
         return finishes_tile(p, tile, place, sums);
       };
       Segment::run(p, tile, place, slots, multiply);

@@ -227,42 +227,55 @@ EPIFUSE_DEVICE void tma_load_multicast(u32 destination, const TensorMap& map, Bo
       : "memory");
 }
 
+// A whole warp calls these, and one lane, always the same, acts for it. With no branch to pick the lane, ptxas can work
+// out the operands amid other code.
+
+#define EPIFUSE_ELECTED(instruction) "{.reg .pred p; elect.sync _|p, -1; @p " instruction ";}"
+
+EPIFUSE_DEVICE void warp_expect(u32 barrier, int bytes) {
+  asm volatile(EPIFUSE_ELECTED("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1")::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+
 /// Brings the box into L2.
-EPIFUSE_DEVICE void tma_prefetch(const TensorMap& map, BoxOrigin at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(at.x), "r"(at.y),
-               "r"(at.z)
+EPIFUSE_DEVICE void warp_prefetch(const TensorMap& map, BoxOrigin at) {
+  asm volatile(EPIFUSE_ELECTED("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}]")::"l"(&map), "r"(at.x),
+               "r"(at.y), "r"(at.z)
                : "memory");
 }
 
-EPIFUSE_DEVICE void tma_store(const TensorMap& map, BoxOrigin at, u32 source) {
-  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map), "r"(at.x),
-               "r"(at.y), "r"(at.z), "r"(source)
+EPIFUSE_DEVICE void warp_load(u32 destination, const TensorMap& map, BoxOrigin at, u32 barrier) {
+  asm volatile(EPIFUSE_ELECTED("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
+                               "[%0], [%1, {%2, %3, %4}], [%5]")::"r"(destination),
+               "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier)
                : "memory");
 }
 
-// The same for data that is touched once, which should be the first to leave L2 again. They are not for A and B: with a
-// policy, even the normal one, neighbouring multiprocessors' reads of the same lines are no longer served as one.
-
-EPIFUSE_DEVICE u64 evict_first() {
-  u64 policy = 0;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  return policy;
+/// What `streams` is the first to leave L2 again. A policy is only for data that is touched once: with any, even the
+/// normal one, neighbouring multiprocessors' reads of the same lines are no longer served as one.
+EPIFUSE_DEVICE u64 cache_policy(bool streams) {
+  u64 first = 0;
+  u64 normal = 0;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+  return streams ? first : normal;
 }
 
-EPIFUSE_DEVICE void tma_load_streaming(u32 destination, const TensorMap& map, BoxOrigin at, u32 barrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-      "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(destination),
-      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier), "l"(evict_first())
-      : "memory");
+EPIFUSE_DEVICE void warp_load(u32 destination, const TensorMap& map, BoxOrigin at, u32 barrier, u64 policy) {
+  asm volatile(EPIFUSE_ELECTED("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                               ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6")::"r"(destination),
+               "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier), "l"(policy)
+               : "memory");
 }
 
-EPIFUSE_DEVICE void tma_store_streaming(const TensorMap& map, BoxOrigin at, u32 source) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], %5;" ::"l"(&map),
-      "r"(at.x), "r"(at.y), "r"(at.z), "r"(source), "l"(evict_first())
-      : "memory");
+EPIFUSE_DEVICE void warp_store(const TensorMap& map, BoxOrigin at, u32 source, u64 policy) {
+  asm volatile(EPIFUSE_ELECTED("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint "
+                               "[%0, {%1, %2, %3}], [%4], %5")::"l"(&map),
+               "r"(at.x), "r"(at.y), "r"(at.z), "r"(source), "l"(policy)
+               : "memory");
 }
+
+#undef EPIFUSE_ELECTED
 
 /// Closes this thread's group of stores.
 EPIFUSE_DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }

@@ -32,7 +32,9 @@ EPIFUSE_DEVICE T highest() {
 
 template <class T>
 struct SumOf : Fold<SumOf<T>, T> {
-  EPIFUSE_DEVICE static T identity() { return 0; }
+  /// Minus zero, because the compiler may drop an addition of that. As in PyTorch, it is never the result.
+  EPIFUSE_DEVICE static T identity() { return -T{}; }
+  EPIFUSE_DEVICE T result() const { return this->value + T{}; }
   EPIFUSE_DEVICE static T combine(T a, T b) { return device::add(a, b); }
 };
 

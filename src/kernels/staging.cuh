@@ -36,6 +36,7 @@ struct Box {
   static constexpr int kPanels = kLineBytes / kPanelWidth;
   static constexpr bool kIsMatrix = sizeof(T) == 2 && kLanes == 1;
 
+  EPIFUSE_DEVICE static u32 panel_address(u32 slot, int panel) { return slot + kOffset + panel * kLines * kPanelWidth; }
   EPIFUSE_DEVICE static u32 offset(u32 line, u32 element) {
     const u32 byte = element * sizeof(T);
     const u32 swizzle = line * kPanelWidth / 128 % (kPanelWidth / 16) * 16;
@@ -112,25 +113,30 @@ struct Box {
     if constexpr (kAsMatrices) store_matrices<kTransposed>(matrix_address(slot, lane, column), matrices);
   }
 
+  /// For elements that no other tile reads.
   EPIFUSE_DEVICE static void fetch(Delivery delivery, const TensorMap& map, BoxOrigin at, bool streams) {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel, at.x += kPanelWidth / sizeof(T)) {
-      const u32 destination = delivery.slot + kOffset + panel * kLines * kPanelWidth;
-      if (!delivery.to_slot) {
-        tma_prefetch(map, at);
-      } else if (streams) {
-        tma_load_streaming(destination, map, at, delivery.barrier);
+      if (delivery.to_slot) {
+        warp_load(panel_address(delivery.slot, panel), map, at, delivery.barrier, cache_policy(streams));
       } else {
-        tma_load(destination, map, at, delivery.barrier);
+        warp_prefetch(map, at);
       }
+    }
+  }
+
+  /// Other tiles keep these in L2.
+  EPIFUSE_DEVICE static void fetch_broadcast(Delivery delivery, const TensorMap& map, BoxOrigin at) {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel, at.x += kPanelWidth / sizeof(T)) {
+      if (delivery.to_slot) warp_load(panel_address(delivery.slot, panel), map, at, delivery.barrier);
     }
   }
 
   EPIFUSE_DEVICE static void send(u32 slot, const TensorMap& map, BoxOrigin at, bool streams) {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel, at.x += kPanelWidth / sizeof(T)) {
-      const u32 source = slot + kOffset + panel * kLines * kPanelWidth;
-      streams ? tma_store_streaming(map, at, source) : tma_store(map, at, source);
+      warp_store(map, at, panel_address(slot, panel), cache_policy(streams));
     }
   }
 
@@ -176,8 +182,10 @@ struct Box {
 };
 
 /// The inputs of one tile's `kChunks` chunks: `fetch(chunk, delivery)` asks for one chunk's `kBytes`.
-template <int kChunks, int kBytes, class Fetch>
+template <int kChunkCount, int kByteCount, class Fetch>
 struct Feed {
+  static constexpr int kChunks = kChunkCount;
+  static constexpr int kBytes = kByteCount;
   Fetch fetch;
 };
 
@@ -186,7 +194,11 @@ EPIFUSE_DEVICE Feed<kChunks, kBytes, Fetch> make_feed(Fetch fetch) {
   return {fetch};
 }
 
-/// A warp's ring. Lane 0 makes all its TMA calls, and closes one group of stores for each chunk.
+struct NoFeed {
+  static constexpr int kChunks = 0;
+};
+
+/// A warp's ring. It closes one group of stores for each chunk.
 template <class Kernel>
 struct Slots {
   static constexpr int kCount = Kernel::kSlots;
@@ -209,75 +221,95 @@ struct Slots {
     if (place.lane < kCount) barrier_init(barrier(place.lane), 1);
   }
 
-  template <int kChunks, int kBytes, class Fetch>
-  EPIFUSE_DEVICE void fill(const Feed<kChunks, kBytes, Fetch>& feed, int chunk, u32 slot) const {
-    barrier_expect(barrier(slot), kBytes);
+  template <class Feed>
+  EPIFUSE_DEVICE void fill(const Feed& feed, int chunk, u32 slot) const {
+    warp_expect(barrier(slot), Feed::kBytes);
     feed.fetch(chunk, Delivery{true, address(slot), barrier(slot)});
   }
 
-  /// Fills every slot, and brings the rest of the tile into L2.
-  template <int kChunks, int kBytes, class Fetch>
-  EPIFUSE_DEVICE void start(const Feed<kChunks, kBytes, Fetch>& feed) const {
-    if (place.lane == 0) {
-      tma_store_wait<0>();
-#pragma unroll 1
-      for (int chunk = 0; chunk < kChunks; ++chunk) {
-        if (chunk < kCount) {
-          fill(feed, chunk, ahead(chunk));
-        } else {
-          feed.fetch(chunk, Delivery{});
-        }
+  /// Asks for a chunk before the epilogue starts: for a slot while there is one, and then just for L2.
+  template <class Feed>
+  EPIFUSE_DEVICE void request(const Feed& feed, int chunk) const {
+    if constexpr (Feed::kChunks > 0) {
+      if (chunk < kCount) {
+        tma_store_wait<0>();
+        fill(feed, chunk, ahead(chunk));
+      } else {
+        feed.fetch(chunk, Delivery{});
       }
     }
-    sync_warp();
   }
 
-  /// Hands the slot before the current one to the chunk that follows `finished` in it. It waits for `finished` to be
-  /// stored, so it is best called a little after that chunk.
-  template <int kChunks, int kBytes, class Fetch>
-  EPIFUSE_DEVICE void refill(const Feed<kChunks, kBytes, Fetch>& feed, int finished) const {
-    if (finished < 0 || finished + kCount >= kChunks) return;
-    if (place.lane == 0) {
-      tma_store_wait<0>();
-      fill(feed, finished + kCount, ahead(kCount - 1));
-    }
-    sync_warp();
+  /// Hands the slot before the current one to the chunk that follows `finished` in it. If outputs took the inputs'
+  /// place, it waits for them to leave, and so is best called a little after that chunk.
+  template <bool kAwaitsStore, class Feed>
+  EPIFUSE_DEVICE void refill(const Feed& feed, int finished) const {
+    if (finished < 0 || finished + kCount >= Feed::kChunks) return;
+    if constexpr (kAwaitsStore) tma_store_wait<0>();
+    fill(feed, finished + kCount, ahead(kCount - 1));
   }
 
-  /// The current slot, once its inputs are there.
-  EPIFUSE_DEVICE u32 await_filled() {
+  /// Until the current slot's inputs are there.
+  EPIFUSE_DEVICE void await_filled() {
     barrier_wait(barrier(current), phases >> current & 1);
     phases ^= 1 << current;
-    return address(current);
   }
 
-  /// The current slot, for a chunk with no inputs, once its last contents are stored.
-  EPIFUSE_DEVICE u32 await_free() const {
-    if constexpr (Kernel::kSlotsUseTma) {
-      if (place.lane == 0) tma_store_wait<kCount - 1>();
-    }
+  /// Until the current slot's last outputs have left.
+  EPIFUSE_DEVICE void await_free() const {
+    if constexpr (Kernel::kSlotsUseTma) tma_store_wait<kCount - 1>();
     sync_warp();
-    return address(current);
   }
 
-  /// Ends a chunk: lane 0 calls `send` once TMA can see what the warp wrote.
+  /// Ends a chunk, and calls `send` once TMA can see what the warp wrote.
   template <class Send>
   EPIFUSE_DEVICE void finish(Send send) {
     if constexpr (Kernel::kSlotsUseTma) fence_async_shared();
     sync_warp();
     if constexpr (Kernel::kSlotsUseTma) {
-      if (place.lane == 0) {
-        send();
-        tma_store_commit();
-      }
-      sync_warp();
+      send();
+      tma_store_commit();
     }
     current = ahead(1);
   }
 
   /// Shared memory must outlive the stores that read it.
-  EPIFUSE_DEVICE void drain() const {
-    if (place.lane == 0) tma_store_wait<0>();
+  EPIFUSE_DEVICE void drain() const { tma_store_wait<0>(); }
+};
+
+/// Spreads a tile's requests over the end of its main loop. In one burst they hold up the loads of A and B, and any
+/// earlier they may leave L2 again.
+template <class Kernel, class Feed>
+struct Pacer {
+  static constexpr u32 kLeadSteps = 6;
+  static constexpr u32 kLongestInterval = 4;
+  /// A main loop with fewer steps than this for each chunk has no bandwidth to spare for bringing them into L2.
+  static constexpr u32 kStepsToPrefetch = 3;
+
+  const Slots<Kernel>& slots;
+  const Feed& feed;
+  int chunk = 0;
+  int chunks;
+  u32 interval = 1;
+  u32 cue;
+
+  /// With `steps` of 0, all waits for `finish`.
+  EPIFUSE_DEVICE Pacer(const Slots<Kernel>& slots, const Feed& feed, u32 steps) : slots(slots), feed(feed) {
+    const u32 room = steps - smaller(steps, kLeadSteps);
+    chunks = room >= kStepsToPrefetch * Feed::kChunks ? Feed::kChunks : smaller(Feed::kChunks, Kernel::kSlots);
+    if constexpr (Feed::kChunks > 0) interval = smaller(room / (Feed::kChunks + 1) + 1, kLongestInterval);
+    cue = steps == 0 ? ~0U : room - smaller(room, (chunks - 1) * interval);
+  }
+
+  EPIFUSE_DEVICE void after_step(u32 step) {
+    if (Feed::kChunks == 0 || step != cue) return;
+    slots.request(feed, chunk);
+    if (++chunk < chunks) cue += interval;
+  }
+
+  EPIFUSE_DEVICE void finish() {
+#pragma unroll 1
+    for (; chunk < smaller(Feed::kChunks, Kernel::kSlots); ++chunk) slots.request(feed, chunk);
   }
 };
 

@@ -29,18 +29,26 @@ struct Tile {
   u32 part;
 };
 
+/// The steps of work item `item`. Those from `p.whole_items` on each take a part of K.
+template <class Kernel>
+EPIFUSE_DEVICE Tile share_of_k(const typename Kernel::Params& p, u32 item) {
+  if (!Kernel::kSplitsK || item < p.whole_items) return {.first_step = 0, .steps = p.steps, .split = -1};
+  const u32 part = (item - p.whole_items) % p.parts;
+  const u32 first_step = part * p.steps / p.parts;
+  return {.first_step = first_step,
+          .steps = (part + 1) * p.steps / p.parts - first_step,
+          .split = static_cast<int>((item - p.whole_items) / p.parts),
+          .part = part};
+}
+
 /// Work item `item`, for block `rank` of its cluster. Items walk bands of clusters, so that one operand's band stays in
-/// L2 while the other operand streams past. The items from `p.whole_items` on each take a part of K.
+/// L2 while the other operand streams past. Its divisions take some 400 clocks.
 template <class Kernel>
 EPIFUSE_DEVICE Tile locate_tile(const typename Kernel::Params& p, u32 item, u32 rank) {
-  Tile tile{.first_step = 0, .steps = static_cast<u32>(p.steps), .split = -1};
-  if (Kernel::kSplitsK && item >= p.whole_items) {
-    const u32 split = (item - p.whole_items) / p.parts;
-    tile.split = split * Kernel::kCluster + rank;
-    tile.part = (item - p.whole_items) % p.parts;
-    tile.first_step = tile.part * p.steps / p.parts;
-    tile.steps = (tile.part + 1) * p.steps / p.parts - tile.first_step;
-    item = p.whole_items + split;
+  Tile tile = share_of_k<Kernel>(p, item);
+  if (tile.split >= 0) {
+    item = p.whole_items + tile.split;
+    tile.split = tile.split * Kernel::kCluster + rank;
   }
   const u32 band = item / (p.band_width * p.band_length);
   const u32 within = item % (p.band_width * p.band_length);

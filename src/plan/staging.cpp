@@ -30,6 +30,7 @@ void place_boxes(std::vector<const Transfer*> transfers, Staging& staging) {
   std::ranges::stable_sort(transfers, std::greater<>(), &Transfer::cell_bytes);
   staging.boxes.clear();
   staging.slot_bytes = staging.fetched_bytes = 0;
+  staging.overwrites = false;
   std::vector<PlacedBox> unclaimed;
   for (const Transfer* transfer : transfers) {
     const int bytes = box_bytes(*transfer, staging.chunk_columns);
@@ -37,6 +38,7 @@ void place_boxes(std::vector<const Transfer*> transfers, Staging& staging) {
         std::ranges::find_if(unclaimed, [&](const PlacedBox& box) { return can_overwrite(*transfer, *box.transfer); });
     if (load != unclaimed.end()) {
       staging.boxes.push_back({transfer, load->offset});
+      staging.overwrites = true;
       unclaimed.erase(load);
       continue;
     }
@@ -115,6 +117,7 @@ StagingPlan plan_staging(const Survey& survey, const PassSurvey& pass, const Con
     staging.span_columns = segments[i].group_digit >= 0 ? narrowest_tap(segments[i]) : staging.chunk_columns;
     staging.rolls_spans = instructions > kMostInstructions && staging.span_columns < staging.tap_width;
     staging.rolls_cells = traffic.cost * config.slabs * staging.span_columns / 2 > 2 * kMostInstructions;
+    staging.read_ahead = staging.rolls_cells ? 0 : kFragmentSide;
     plan.slot_bytes = std::max(plan.slot_bytes, staging.slot_bytes);
     for (const PlacedBox& box : staging.boxes) plan.uses_tma = plan.uses_tma || box.transfer->by_tma;
   }

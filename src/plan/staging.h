@@ -29,6 +29,10 @@ struct Staging {
   int slot_bytes = 0;
   /// What TMA delivers to a slot for one chunk.
   int fetched_bytes = 0;
+  /// Whether an output takes an input's place in the slot.
+  bool overwrites = false;
+  /// How many columns before their use a chunk's inputs and vectors are read into registers.
+  int read_ahead = 0;
   std::vector<PlacedVector> vectors;
   int vector_bytes = 0;
   /// Whether the loops over spans, and over a fragment's cells, stay loops, to keep the code small.

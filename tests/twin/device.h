@@ -176,14 +176,26 @@ inline void tma_load_multicast(u32 destination, const TensorMap& map, BoxOrigin 
   twin::tma_load(destination, {&map, {at.x, at.y, at.z}}, barrier, blocks);
 }
 
-inline void tma_prefetch(const TensorMap& map, BoxOrigin at) { twin::tma_prefetch({&map, {at.x, at.y, at.z}}); }
+/// Not lane 0, which a kernel may not count on.
+inline bool is_elected() { return threadIdx.x % 32 == 5; }
 
-inline void tma_store(const TensorMap& map, BoxOrigin at, u32 source) {
-  twin::tma_store({&map, {at.x, at.y, at.z}}, source);
+inline u64 cache_policy(bool /*streams*/) { return 0; }
+
+inline void warp_expect(u32 barrier, int bytes) {
+  if (is_elected()) barrier_expect(barrier, bytes);
 }
 
-inline constexpr auto tma_load_streaming = tma_load;
-inline constexpr auto tma_store_streaming = tma_store;
+inline void warp_prefetch(const TensorMap& map, BoxOrigin at) {
+  if (is_elected()) twin::tma_prefetch({&map, {at.x, at.y, at.z}});
+}
+
+inline void warp_load(u32 destination, const TensorMap& map, BoxOrigin at, u32 barrier, u64 /*policy*/ = 0) {
+  if (is_elected()) tma_load(destination, map, at, barrier);
+}
+
+inline void warp_store(const TensorMap& map, BoxOrigin at, u32 source, u64 /*policy*/) {
+  if (is_elected()) twin::tma_store({&map, {at.x, at.y, at.z}}, source);
+}
 
 template <int kPending>
 void tma_store_wait() {

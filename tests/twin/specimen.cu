@@ -66,7 +66,7 @@ EPIFUSE_DEVICE void consume(const Params& p, u32 base) {
   for (int column = 0; column < p.columns; column += kTile) {
     Sum sums[kTile / 2];
     multiply(sums, p, base, turn);
-    if (lane == 0 && kBug != kNoWaitForStore) tma_store_wait<0>();
+    if (kBug != kNoWaitForStore) tma_store_wait<0>();
     sync_warp();
     for (int i = 0; i < kTile / 2; i += 2) {
       const int x = i / 4 * 8 + lane % 4 * 2, y = lane / 4 + i / 2 % 2 * 8;
@@ -78,12 +78,10 @@ EPIFUSE_DEVICE void consume(const Params& p, u32 base) {
     if (kBug != kNoProxyFence) fence_async_shared();
     if (kBug != kNoWarpSync) sync_warp();
     if (kBug == kPeekAtNeighbour) load_shared<Sum>(staging ^ 16 * kTile * 4);
-    if (lane == 0) {
-      tma_store(p.out, {column, static_cast<int>(blockIdx.x) * kTile + warp * 16, 0}, staging);
-      tma_store_commit();
-    }
+    warp_store(p.out, {column, static_cast<int>(blockIdx.x) * kTile + warp * 16, 0}, staging, cache_policy(false));
+    tma_store_commit();
   }
-  if (lane == 0 && kBug != kExitWhileStoring) tma_store_wait<0>();
+  if (kBug != kExitWhileStoring) tma_store_wait<0>();
 }
 
 extern "C" __global__ void __launch_bounds__(256, 2) __cluster_dims__(kCluster, 1, 1)
