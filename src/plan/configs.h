@@ -34,6 +34,8 @@ struct Config {
   [[nodiscard]] int teams_in_tile() const { return is_ping_pong ? 1 : teams; }
   [[nodiscard]] int rows() const { return teams_in_tile() * slabs * kSlabRows; }
   [[nodiscard]] int warps() const { return teams * kTeamWarps; }
+  /// The most that each thread of a team can have, once the producer has given up its own.
+  [[nodiscard]] int most_registers() const { return teams > 2 ? 160 : 240; }
   [[nodiscard]] int cluster() const { return cluster_rows * cluster_columns; }
   [[nodiscard]] int stage_bytes() const { return (loaded_rows + columns) * kStepBytes; }
 };

@@ -49,9 +49,10 @@ GemmPlan plan_gemm(Plan& plan, const PassSurvey& pass) {
   // Registers are handed over by whole warpgroups. A lone team needs no more, so its producer is one warp.
   const int producer_threads = config.teams > 1 ? kTeamThreads : 32;
   gemm.threads = config.teams * kTeamThreads + (survey.is_hopper() ? producer_threads : 0);
-  const bool is_tight = config.slabs * config.columns / 2 >= 160 || survey.main_loop == MainLoop::PromotedWgmma;
-  gemm.producer_registers = is_tight ? 24 : 40;
-  gemm.consumer_registers = is_tight ? 240 : 232;
+  const bool is_tight = spare_registers(config) <= 56 || survey.main_loop == MainLoop::PromotedWgmma;
+  const bool feeds_producer = !is_tight && config.teams <= 2;
+  gemm.producer_registers = feeds_producer ? 40 : 24;
+  gemm.consumer_registers = config.most_registers() - (feeds_producer ? 8 : 0);
   gemm.blocks = static_cast<int>(std::min(gemm.schedule.items, gemm.schedule.workers)) * config.cluster();
   const std::int64_t parts = (gemm.schedule.items - gemm.schedule.whole_items) * config.cluster();
   gemm.part_sums = take_workspace(plan, parts * config.rows() * config.columns * 4);

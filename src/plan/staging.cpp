@@ -94,7 +94,7 @@ void fit_boxes(const Traffic& traffic, std::size_t most_boxes, int room, Staging
 
 }  // namespace
 
-int spare_registers(const Config& config) { return 216 - config.slabs * config.columns / 2; }
+int spare_registers(const Config& config) { return config.most_registers() - 24 - config.slabs * config.columns / 2; }
 
 StagingPlan plan_staging(const Survey& survey, const PassSurvey& pass, const Config& config) {
   const std::vector<Segment>& segments = pass.pass->segments;
