@@ -27,6 +27,10 @@ constexpr double kShortLeadLoss = 0.05;
 /// What is left of the L2 reads that neighbouring blocks have in common, and what lines cost that start off a sector.
 constexpr double kMergedLine = 0.5;
 constexpr double kMisalignedLine = 2.44;
+/// Lines on their way from memory are slower still, so a cluster should share the operand of which more comes. This
+/// limit shows before it binds: it blends with the others by a norm of this order.
+constexpr double kPerStreamedLine = 2.0;
+constexpr double kSharpness = 6;
 
 // A tile's epilogue.
 constexpr double kEpilogueStart = 350;
@@ -134,8 +138,10 @@ class Estimate {
                             b_lines() * weight(pass_.b, !schedule_.neighbours_share_a, schedule_.neighbours);
     const double active = std::min(1.0, real(schedule_.items * config_.cluster()) / multiprocessors_);
     const double promotion = survey_.main_loop == MainLoop::PromotedWgmma ? kPromotion : 1;
-    return blocks_at_once_ * std::max({kPerTensorClock * tensor_clocks() * promotion, kPerSharedLine * shared_lines(),
-                                       kPerL2Line * l2_lines * active});
+    const double busiest = std::max({kPerTensorClock * tensor_clocks() * promotion, kPerSharedLine * shared_lines(),
+                                     kPerL2Line * l2_lines * active});
+    const double streaming = kPerStreamedLine * std::lerp(b_lines(), a_lines(), schedule_.share_of_a) * active;
+    return blocks_at_once_ * std::pow(std::pow(busiest, kSharpness) + std::pow(streaming, kSharpness), 1 / kSharpness);
   }
 
   /// A warp's patch is as kernels/portable.cuh cuts it.

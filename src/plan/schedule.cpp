@@ -13,11 +13,16 @@ namespace {
 constexpr double kBandShareOfL2 = 0.34;
 /// About the clusters that sit close enough for L2 to serve their reads of the same lines as one.
 constexpr std::int64_t kNeighbours = 8;
+constexpr std::int64_t kLongestRun = 32;
+/// Bands of columns have to move less than this share of what bands of rows do.
+constexpr double kWorthwhileColumns = 0.98;
 
 /// One direction of the grid of clusters, and the bytes of its operand that each reads.
 struct Side {
   std::int64_t extent;
   double bytes;
+
+  [[nodiscard]] double all_bytes() const { return static_cast<double>(extent) * bytes; }
 };
 
 struct Banding {
@@ -37,6 +42,13 @@ Banding make_bands(double room, std::int64_t workers, Side held, Side streamed) 
                      streamed.bytes * static_cast<double>(streamed.extent * bands)};
 }
 
+bool reads_along_rows(const PassSurvey& pass) {
+  return std::ranges::any_of(pass.traffic, [](const Traffic& traffic) {
+    return std::ranges::any_of(traffic.transfers,
+                               [](const Transfer& transfer) { return !transfer.is_store && !transfer.is_transposed; });
+  });
+}
+
 /// Orders `rows` by `columns` clusters for L2.
 void choose_order(const Survey& survey, const PassSurvey& pass, const Config& config, std::int64_t rows,
                   std::int64_t columns, Schedule& schedule) {
@@ -52,11 +64,12 @@ void choose_order(const Survey& survey, const PassSurvey& pass, const Config& co
       kBandShareOfL2 * l2_bytes / (1 + std::min(1.0, pass.epilogue_bytes / (kBandShareOfL2 * l2_bytes)));
   const Banding by_rows = make_bands(room, schedule.workers, a, b);
   const Banding by_columns = make_bands(room, schedule.workers, b, a);
-  schedule.bands_of_rows = by_rows.bytes <= by_columns.bytes;
+  schedule.bands_of_rows = kWorthwhileColumns * by_rows.bytes <= by_columns.bytes;
   schedule.banded_extent = schedule.bands_of_rows ? rows : columns;
   schedule.band_length = schedule.bands_of_rows ? columns : rows;
   schedule.band_width = schedule.bands_of_rows ? by_rows.width : by_columns.width;
   schedule.operand_bytes = std::min(by_rows.bytes, by_columns.bytes) * static_cast<double>(batches);
+  schedule.share_of_a = a.all_bytes() / (a.all_bytes() + b.all_bytes());
   schedule.epilogue_streams = pass.epilogue_bytes > std::max(l2_bytes, schedule.operand_bytes);
 
   // Neighbours should have in common the operand of which a cluster reads more. Across a band, that is the streamed
@@ -67,6 +80,12 @@ void choose_order(const Survey& survey, const PassSurvey& pass, const Config& co
   const bool runs_along = schedule.neighbours_share_a == schedule.bands_of_rows;
   schedule.run_length = runs_along ? std::min(kNeighbours, schedule.band_length) : 1;
   schedule.neighbours = runs_along ? schedule.run_length : schedule.band_width;
+
+  // Full-size inputs come faster in long stretches of a row. A run's part of B has to last until the band's last row.
+  if (runs_along && schedule.bands_of_rows && reads_along_rows(pass)) {
+    const std::int64_t fitting = static_cast<std::int64_t>(room / b.bytes) / kNeighbours * kNeighbours;
+    schedule.run_length = std::min(std::clamp(fitting, kNeighbours, kLongestRun), schedule.band_length);
+  }
 }
 
 }  // namespace

@@ -38,6 +38,8 @@ struct Schedule {
   std::int64_t workers = 0;
   /// An estimate of what is read of A and B from memory, rather than from L2.
   double operand_bytes = 0;
+  /// A's size over that of both operands.
+  double share_of_a = 0;
 };
 
 Schedule make_schedule(const Survey& survey, const PassSurvey& pass, const Config& config);
