@@ -1,7 +1,7 @@
 """Takes the variance of a stored tensor's rows in two passes.
 
-Once the residual's add has moved into a matmul, all that is left of a LayerNorm's kernel is Inductor's running variance,
-which divides for every element and takes longer than the memory does. A second read of a row comes from the cache.
+Once the residual's add has moved into a matmul, all that is left of a LayerNorm's kernel is Inductor's running
+variance, which divides for every element and takes longer than the memory does. A row's second read is from the cache.
 """
 
 from __future__ import annotations
