@@ -1,8 +1,8 @@
 // How the tuner spends its time, and whom it lets win. It needs no GPU.
 //
-// A large GEMM holds the card at its power cap, where energy sets the speed, and a short burst flatters a hungry
-// kernel. So short runs only drop the hopeless, and long ones decide. Every round runs forwards and then backwards,
-// which cancels a steady drift of the clock.
+// A large GEMM holds the card at its power cap, where the clock swings by a tenth about once a second and energy sets
+// the speed. Brief runs in turn share one clock: they are precise, but flatter a hungry kernel. Long runs are fair, but
+// noisy. So the cost model's choice yields only to a candidate that wins both ways.
 #pragma once
 
 #include <cstddef>
@@ -21,7 +21,8 @@ struct Ranking {
   std::vector<double> long_runs;
 };
 
-/// Takes about `budget` seconds. Candidate 0, the cost model's choice, wins unless beaten by more than the noise.
+/// Takes at most about `budget` seconds. Candidate 0, the cost model's choice, wins unless beaten by more than the
+/// noise.
 Ranking rank_candidates(std::size_t count, double budget, const Measure& measure);
 
 }  // namespace epifuse

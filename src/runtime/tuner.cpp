@@ -20,7 +20,7 @@ namespace {
 /// Spills beyond those of the best candidate, since a large epilogue may spill in all of them.
 constexpr std::int64_t kTolerableSpillBytes = 512;
 /// The budget in calls, where that is less than the settings' seconds.
-constexpr double kBudgetCalls = 8000;
+constexpr double kBudgetCalls = 32000;
 /// A graph lasts about this long, so that the gaps between replays do not count.
 constexpr double kGraphSeconds = 2e-3;
 constexpr double kMostCallsInGraph = 64;

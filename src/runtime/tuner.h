@@ -16,7 +16,7 @@ struct TuneSettings {
   /// How many of the configurations to try.
   std::size_t candidates = 12;
   /// The most GPU time to spend. A small problem takes far less.
-  double seconds = 2;
+  double seconds = 4;
   /// Told of each step as it begins, as in ("timing", 3, 12).
   std::function<void(std::string_view stage, std::size_t done, std::size_t total)> progress;
 };

@@ -13,21 +13,31 @@
 namespace epifuse {
 namespace {
 
+using testing::DoubleEq;
 using testing::ElementsAre;
+using testing::Pointwise;
 
-/// Runs of less than `kBurst` seconds see `burst`, and longer ones `sustained`. The clock sinks steadily by `drift`.
+/// Runs of less than `kBurst` seconds see `burst`, and longer ones `sustained`. The clock sinks steadily by `drift`,
+/// and loses `dip` for a third of each second.
 struct Card {
   static constexpr double kBurst = 0.1;
 
   std::vector<double> sustained;
   std::vector<double> burst = sustained;
   double drift = 0;
+  double dip = 0;
   double elapsed = 0;
 
+  [[nodiscard]] double time_in_dips() const {
+    return std::floor(elapsed) / 3 + std::min(std::fmod(elapsed, 1), 1.0 / 3);
+  }
+
   Ranking rank() {
-    return rank_candidates(sustained.size(), 2, [&](std::size_t candidate, double seconds) {
+    return rank_candidates(sustained.size(), 4, [&](std::size_t candidate, double seconds) {
+      const double before = time_in_dips();
       elapsed += seconds;
-      return (seconds < kBurst ? burst : sustained)[candidate] * (1 + drift * (elapsed - seconds / 2));
+      const double slowdown = 1 + drift * (elapsed - seconds / 2) + dip * (time_in_dips() - before) / seconds;
+      return (seconds < kBurst ? burst : sustained)[candidate] * slowdown * 1e-6;
     });
   }
 };
@@ -36,8 +46,8 @@ TEST(Ranking, TheFastestWinsWithinTheBudget) {
   Card card{{100, 130, 97, 200, 99}};
   const Ranking ranking = card.rank();
   EXPECT_EQ(ranking.winner, 2);
-  EXPECT_THAT(ranking.long_runs, ElementsAre(100, 0, 97, 0, 99));
-  EXPECT_LE(card.elapsed, 2.0001);
+  EXPECT_THAT(ranking.long_runs, Pointwise(DoubleEq(), {100e-6, 0.0, 97e-6, 0.0, 99e-6}));
+  EXPECT_LE(card.elapsed, 4);
 }
 
 TEST(Ranking, TheFirstChoiceKeepsATie) { EXPECT_EQ((Card{{100, 99.7, 99.9}}.rank().winner), 0); }
@@ -56,6 +66,13 @@ TEST(Ranking, ADriftingClockFavoursNobody) {
   for (const double drift : {-0.1, 0.1}) {
     EXPECT_EQ((Card{.sustained = {100, 100, 100}, .drift = drift}.rank().winner), 0);
     EXPECT_EQ((Card{.sustained = {100, 101, 97}, .drift = drift}.rank().winner), 2);
+  }
+}
+
+TEST(Ranking, ASwingingClockFavoursNobody) {
+  for (const double start : {0.0, 0.2, 0.4, 0.6, 0.8}) {
+    EXPECT_EQ((Card{.sustained = {100, 101, 102, 103}, .dip = 0.15, .elapsed = start}.rank().winner), 0);
+    EXPECT_EQ((Card{.sustained = {100, 99, 103, 98}, .dip = 0.15, .elapsed = start}.rank().winner), 3);
   }
 }
 
