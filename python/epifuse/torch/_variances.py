@@ -22,7 +22,7 @@ _FEWEST_ROWS = 256  # it would split fewer over several kernels
 
 
 def take_variances_in_two_passes(graph: Graph) -> None:
-    replacements = {}
+    replacements: dict[Node, Node] = {}
     for node in graph.find_nodes(op="call_function", target=aten.var_mean.correction):
         given = arguments(node)
         x, dims = given["self"], given["dim"]
