@@ -117,7 +117,8 @@ StagingPlan plan_staging(const Survey& survey, const PassSurvey& pass, const Con
     staging.span_columns = segments[i].group_digit >= 0 ? narrowest_tap(segments[i]) : staging.chunk_columns;
     staging.rolls_spans = instructions > kMostInstructions && staging.span_columns < staging.tap_width;
     staging.rolls_cells = traffic.cost * config.slabs * staging.span_columns / 2 > 2 * kMostInstructions;
-    staging.read_ahead = staging.rolls_cells ? 0 : kFragmentSide;
+    const bool holds_two_fragments = survey.is_hopper() && 2 * traffic.registers <= spare_registers(config);
+    staging.read_ahead = holds_two_fragments && !staging.rolls_cells ? kFragmentSide : 0;
     plan.slot_bytes = std::max(plan.slot_bytes, staging.slot_bytes);
     for (const PlacedBox& box : staging.boxes) plan.uses_tma = plan.uses_tma || box.transfer->by_tma;
   }
