@@ -66,8 +66,10 @@ set_target_properties(epifuse_main PROPERTIES OUTPUT_NAME epifuse RUNTIME_OUTPUT
 
 # Unoptimised, most of a build is parsing these. Other builds go without, since clang-tidy cannot read GCC's.
 if(EPIFUSE_SANITIZE)
-  target_precompile_headers(epifuse PRIVATE <algorithm> <filesystem> <functional> <map> <optional> <set> <span> <variant>
-                            <vector> <fmt/format.h> <fmt/ranges.h>)
+  set(common_headers <algorithm> <filesystem> <functional> <map> <optional> <set> <span> <variant> <vector> <fmt/format.h>
+                     <fmt/ranges.h>)
+  target_precompile_headers(epifuse PRIVATE ${common_headers})
+  target_precompile_headers(epifuse_cli REUSE_FROM epifuse)
   # Eigen must come before fmt, whose optimisation pragma breaks GCC's intrinsics at -O0.
   set_source_files_properties(${fmt_sources} src/cpu/product.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 endif()
