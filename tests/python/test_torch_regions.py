@@ -272,7 +272,7 @@ def test_long_stored_rows_get_their_variance_in_two_passes(width, two_passes):
         h = x + a @ b
         return h, F.layer_norm(h, (width,))
 
-    offset = normal(256, width) + 100  # which a sum of squares would not survive
+    offset = normal(256, width) + 100
     (graph,) = plan(fn, normal(256, K), pair(n=width)[1], offset).graphs
     assert bool(graph.graph.find_nodes(op="call_function", target=torch.ops.aten.var_mean.correction)) != two_passes
 
