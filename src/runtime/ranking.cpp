@@ -17,8 +17,9 @@ constexpr std::size_t kMostChallengers = 2;
 /// How far behind the best of the short round a candidate may be and still go on.
 constexpr double kClose = 1.06;
 constexpr double kCloseForFirstChoice = 1.12;
-/// A challenger has to take less than this share of the first choice's time, in both rounds.
-constexpr double kClearlyFaster = 0.995;
+/// A challenger has to take less than these shares of the first choice's time. Long runs are the noisier.
+constexpr double kFasterInShortRound = 0.995;
+constexpr double kFasterInLongRuns = 0.985;
 
 /// Each of the field runs once, and every other pass goes backwards.
 std::vector<double> run_pass(const std::vector<std::size_t>& field, int pass, double seconds, const Measure& measure) {
@@ -58,7 +59,7 @@ std::vector<std::size_t> finalists(const std::vector<double>& seconds) {
   const double best = std::ranges::min(seconds);
   std::vector<std::size_t> field;
   for (std::size_t i = 1; i < seconds.size(); ++i) {
-    if (seconds[i] <= best * kClose && seconds[i] < seconds[0] * kClearlyFaster) field.push_back(i);
+    if (seconds[i] <= best * kClose && seconds[i] < seconds[0] * kFasterInShortRound) field.push_back(i);
   }
   std::ranges::stable_sort(field, {}, [&](std::size_t i) { return seconds[i]; });
   while (field.size() > kMostChallengers) field.pop_back();
@@ -79,8 +80,8 @@ Ranking rank_candidates(std::size_t count, double budget, const Measure& measure
   const std::vector<double> forwards = run_pass(field, 0, budget * kLongRun, measure);
   const std::vector<double> backwards = run_pass(field, 1, budget * kLongRun, measure);
   for (std::size_t i = 0; i < field.size(); ++i) ranking.long_runs[field[i]] = std::midpoint(forwards[i], backwards[i]);
-  ranking.winner =
-      std::ranges::min(field, {}, [&](std::size_t i) { return ranking.long_runs[i] * (i == 0 ? kClearlyFaster : 1); });
+  ranking.winner = std::ranges::min(
+      field, {}, [&](std::size_t i) { return ranking.long_runs[i] * (i == 0 ? kFasterInLongRuns : 1); });
   return ranking;
 }
 

@@ -50,7 +50,7 @@ TEST(Ranking, TheFastestWinsWithinTheBudget) {
   EXPECT_LE(card.elapsed, 4);
 }
 
-TEST(Ranking, TheFirstChoiceKeepsATie) { EXPECT_EQ((Card{{100, 99.7, 99.9}}.rank().winner), 0); }
+TEST(Ranking, TheFirstChoiceKeepsATie) { EXPECT_EQ((Card{{100, 99.7, 99}}.rank().winner), 0); }
 
 TEST(Ranking, AClearWinnerNeedsNoLongRuns) {
   Card card{{100, 150, 70}};
