@@ -43,7 +43,7 @@ class Fused:
         """Computes the program with `accum = a @ b`, and returns a tensor, or a tuple if it has several outputs.
 
         `a` and `b` come first, by position; the inputs follow, by position or by name. `out=` is a tuple with, for each
-        output, a tensor to write or None.
+        output, a tensor to write or None. `a` may be a tuple of two matrices, which stand side by side.
         """
         compiler = sys.modules.get("torch.compiler")
         if compiler and compiler.is_dynamo_compiling():

@@ -71,9 +71,18 @@ class Fused::Call {
     bind_positions(args);
     for (const auto& [key, value] : kwargs) bind_keyword(key, value);
 
-    adapter_ = &Adapter::of(args[0]);
-    arguments_.a = tensor(args[0], a_name, access);
+    a_ = args[0];
+    nb::handle tail;
+    if (nb::isinstance<nb::tuple>(a_)) {
+      const auto parts = nb::borrow<nb::tuple>(a_);
+      if (parts.size() != 2) refuse("takes a tensor for a, or a tuple of two");
+      a_ = parts[0];
+      tail = parts[1];
+    }
+    adapter_ = &Adapter::of(a_);
+    arguments_.a = tensor(a_, a_name, access);
     if (access != Access::Layout) stream_ = adapter_->stream(arguments_.a.device);
+    if (tail) arguments_.a_tail = tensor(tail, a_name, access);
     arguments_.b = tensor(args[1], b_name, access);
     arguments_.inputs.reserve(values_.size());
     for (std::size_t i = 0; i < values_.size(); ++i) {
@@ -85,6 +94,8 @@ class Fused::Call {
   [[nodiscard]] const Arguments& arguments() const { return arguments_; }
   [[nodiscard]] const Adapter& adapter() const { return *adapter_; }
   [[nodiscard]] void* stream() const { return stream_; }
+  /// A, or its first part.
+  [[nodiscard]] nb::handle a() const { return a_; }
 
   /// The `out=` tensor of an output, or null.
   [[nodiscard]] nb::handle target(std::size_t index) const {
@@ -166,6 +177,7 @@ class Fused::Call {
   std::vector<nb::handle> values_;
   Owners targets_;
   Owners owners_;
+  nb::handle a_;
   const Adapter* adapter_ = nullptr;
   void* stream_ = nullptr;
   Arguments arguments_;
@@ -187,7 +199,7 @@ nb::object Fused::run(const nb::tuple& args, const nb::dict& kwargs) const {
 
   const auto result = [&](std::size_t index) {
     const nb::handle target = call.target(index);
-    if (!target) return call.adapter().result(allocator.tensor(index), args[0]);
+    if (!target) return call.adapter().result(allocator.tensor(index), call.a());
     Adapter::of(target).mark_written(target);
     return nb::borrow(target);
   };

@@ -21,7 +21,8 @@ class CpuRunner final : public Runner {
 
   void run(const Arguments& arguments, std::span<const Tensor> outputs, std::span<const Number> numbers,
            Allocator& /*allocator*/, void* /*stream*/) const override {
-    cpu::interpret(graph_, make_product(arguments.a, arguments.b), arguments.inputs, numbers, outputs);
+    cpu::interpret(graph_, make_product(arguments.a, arguments.b, arguments.a_tail), arguments.inputs, numbers,
+                   outputs);
   }
 
  private:

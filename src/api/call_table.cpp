@@ -11,7 +11,8 @@ using Key = std::vector<std::int64_t>;
 
 // Each operand begins with a word that says how many follow: negative for one that is no tensor.
 constexpr std::int64_t kFreshOutput = -1;
-constexpr std::int64_t kFirstNumberKind = -2;
+constexpr std::int64_t kTailFollows = -2;
+constexpr std::int64_t kFirstNumberKind = -3;
 
 void append(Key& key, const Tensor& tensor) {
   const auto remainder = static_cast<std::int64_t>(reinterpret_cast<std::uintptr_t>(tensor.data) % kAlignment);
@@ -28,6 +29,10 @@ const Key& key_of(const Arguments& arguments) {
   Key& key = scratch;
   key.clear();
   append(key, arguments.a);
+  if (arguments.a_tail) {
+    key.push_back(kTailFollows);
+    append(key, *arguments.a_tail);
+  }
   append(key, arguments.b);
   for (const Input& input : arguments.inputs) {
     if (const auto* tensor = std::get_if<Tensor>(&input)) {

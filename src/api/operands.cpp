@@ -29,6 +29,7 @@ struct Operand {
   [[nodiscard]] std::string name() const {
     if (buffer.kind == Buffer::Kind::Input) return fmt::format("input '{}'", function.parameters[buffer.index].name);
     if (buffer.kind == Buffer::Kind::Output) return fmt::format("out[{}]", buffer.index);
+    if (buffer.kind == Buffer::Kind::ATail) return "a's second part";
     return buffer.kind == Buffer::Kind::A ? "a" : "b";
   }
 
@@ -46,6 +47,7 @@ template <class Visitor>
 void for_each_operand(const Function& function, const Arguments& arguments, const Visitor& visit) {
   using enum Buffer::Kind;
   visit(Operand{function, arguments.a, {A}});
+  if (arguments.a_tail) visit(Operand{function, *arguments.a_tail, {ATail}});
   visit(Operand{function, arguments.b, {B}});
   for (int index = 0; index < arguments.inputs.size(); ++index) {
     if (const auto* input = std::get_if<Tensor>(&arguments.inputs[index])) visit({function, *input, {Input, index}});
@@ -160,7 +162,7 @@ std::optional<Arguments> complete(const Function& function, const Arguments& arg
 Problem make_problem(const Function& function, const Options& options, const Arguments& arguments) {
   const Arguments completed = complete(function, arguments).value_or(arguments);
   for_each_operand(function, completed, [&](const Operand& operand) { check_layout(operand, completed.a.device); });
-  Problem problem{.product = make_product(completed.a, completed.b), .inputs = completed.inputs};
+  Problem problem{.product = make_product(completed.a, completed.b, completed.a_tail), .inputs = completed.inputs};
   problem.graph = trace(function, problem.product, problem.inputs, options.out_dtype);
   problem.outputs = output_layouts(function, problem.graph, completed);
   for (int index = 0; index < std::ssize(completed.out); ++index) {

@@ -20,9 +20,11 @@ constexpr std::int64_t kProductGrain = std::int64_t{1} << 21;
 /// Up to kBlock rows and columns of one matrix of a batch.
 class Block {
  public:
-  Block(const Tensor& tensor, std::int64_t batch, std::int64_t row, std::int64_t column) : tensor_(tensor) {
+  Block(const Tensor& tensor, std::int64_t batch, std::int64_t row, std::int64_t column,
+        std::int64_t most_rows = kBlock)
+      : tensor_(tensor) {
     const std::size_t rank = tensor.shape.size();
-    rows_ = std::min(kBlock, tensor.shape[rank - 2] - row);
+    rows_ = std::min(most_rows, tensor.shape[rank - 2] - row);
     columns_ = std::min(kBlock, tensor.shape[rank - 1] - column);
     row_stride_ = tensor.strides[rank - 2];
     offset_ = row * row_stride_ + column * tensor.strides.back();
@@ -65,12 +67,16 @@ void multiply_block(const Product& product, const Array& result, std::int64_t ba
   Matrix<float> a;
   Matrix<float> b;
   Matrix<float> part;
-  for (std::int64_t k = 0; k < product.k(); k += kBlock) {
-    Block(product.a, batch, row, k).load(a);
-    Block(product.b, batch, k, column).load(b);
-    part.noalias() = a * b;
-    total += part.cast<double>();
-  }
+  const auto add_products = [&](const Tensor& left, std::int64_t first_k) {
+    for (std::int64_t k = 0; k < left.shape.back(); k += kBlock) {
+      Block(left, batch, row, k).load(a);
+      Block(product.b, batch, first_k + k, column, a.cols()).load(b);
+      part.noalias() = a * b;
+      total += part.cast<double>();
+    }
+  };
+  add_products(product.a, 0);
+  if (product.a_tail) add_products(*product.a_tail, product.a.shape.back());
   if (is_floating(result.dtype)) {
     block.store(total, DType::Float64);
   } else {

@@ -25,6 +25,10 @@ std::int64_t distinct_bytes(const Tensor& tensor) {
   return bytes;
 }
 
+std::int64_t operand_bytes(const Product& product) {
+  return distinct_bytes(product.a) + (product.a_tail ? distinct_bytes(*product.a_tail) : 0) + distinct_bytes(product.b);
+}
+
 struct Movement {
   std::int64_t bytes = 0;
   int kernels = 0;
@@ -34,7 +38,7 @@ struct Movement {
 Movement unfused_movement(const Problem& problem) {
   const Graph& graph = problem.graph;
   const int float_bytes = std::max(2, bytes_of(problem.product.a.dtype));
-  Movement total{distinct_bytes(problem.product.a) + distinct_bytes(problem.product.b)};
+  Movement total{operand_bytes(problem.product)};
   std::vector<std::int64_t> bytes(graph.nodes.size());
   for (std::size_t id = 0; id < bytes.size(); ++id) {
     const Node& node = graph.nodes[id];
@@ -68,7 +72,7 @@ Movement fused_movement(const Plan& plan) {
   const Problem& problem = *plan.survey->problem;
   Movement total{2 * plan.workspace_bytes,
                  static_cast<int>(plan.survey->cells->before.size() + plan.survey->cells->after.size())};
-  if (!plan.gemms.empty()) total.bytes += distinct_bytes(problem.product.a) + distinct_bytes(problem.product.b);
+  if (!plan.gemms.empty()) total.bytes += operand_bytes(problem.product);
   for (const Node& node : problem.graph.nodes) {
     if (node.kind == NodeKind::Input) total.bytes += distinct_bytes(std::get<Tensor>(problem.inputs[node.index]));
   }
@@ -156,9 +160,8 @@ std::string describe_gemm(const Plan& plan, const GemmPlan& gemm) {
 
 std::string explain_plan(const Plan& plan) {
   const Survey& survey = *plan.survey;
-  const Product& product = survey.problem->product;
-  std::string text = fmt::format("{} @ {} on {} ({})\n", describe(product.a.dtype, product.a.shape),
-                                 describe(product.b.dtype, product.b.shape), survey.gpu.name, survey.gpu.arch());
+  std::string text =
+      fmt::format("{} on {} ({})\n", describe(survey.problem->product), survey.gpu.name, survey.gpu.arch());
   for (const GemmPlan& gemm : plan.gemms) {
     text += fmt::format("  kernel         {} {}\n", survey.is_hopper() ? "hopper" : "portable",
                         label_of(survey, plan.config));

@@ -64,7 +64,8 @@ void print_constants(Code& code, const Plan& plan, const GemmPlan& gemm) {
             config.cluster_columns);
   code.line("static constexpr bool kSlotsUseTma = {};", gemm.staging.uses_tma);
   if (survey.is_hopper()) {
-    code.line("static constexpr bool kPromotes = {};", survey.main_loop == MainLoop::PromotedWgmma);
+    code.line("static constexpr bool kPromotes = {}, kAHasTail = {};", survey.main_loop == MainLoop::PromotedWgmma,
+              pass.a.tail.has_value());
     code.line("static constexpr int kWgmmaColumns = {}, kProducerRegisters = {}, kConsumerRegisters = {};",
               wgmma_columns(plan), gemm.producer_registers, gemm.consumer_registers);
   }

@@ -139,6 +139,11 @@ void print_a_boxes(Code& code, SegmentScope& scope) {
   code.line("const Row row = locate_row(p, tile, index * kBoxLines);");
   print_source(code, scope, "a", a, a.lines[0].sources[0], scope.gemm.a_boxes.lines, "row");
   code.close();
+  if (!a.tail) return;
+  scope.parameters.count("tail_start", a.lines[0].sources[0].inner.count);
+  code.line("EPIFUSE_DEVICE static const TensorMap& tail(const Params& p) {{ return {}; }}",
+            tensor_map(scope, MapUser::MainLoop, "a_tail", *a.tail, kStepBytes / bytes_of(a.dtype),
+                       scope.gemm.a_boxes.lines));
 }
 
 void print_b_boxes(Code& code, SegmentScope& scope) {

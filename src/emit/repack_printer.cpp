@@ -27,16 +27,17 @@ KernelLaunch print_repacks(const Plan& plan, const OperandPlan& operand, const s
     const Repack& repack = operand.repacks[i];
     const std::string prefix = fmt::format("copy{}_", i);
     const std::int64_t lines = element_count(repack.sizes);
-    const DType from = repack.source.buffer.kind == Buffer::Kind::A ? product.a.dtype : product.b.dtype;
-    open_job(code, parameters, launch, prefix, ceil_div(lines, kRepackSide) * ceil_div(pitch, kRepackSide));
+    const DType from = repack.source.buffer.kind == Buffer::Kind::B ? product.b.dtype : product.a.dtype;
+    const std::int64_t padded_k = repack.first_k + repack.k == product.k() ? pitch - repack.first_k : repack.k;
+    open_job(code, parameters, launch, prefix, ceil_div(lines, kRepackSide) * ceil_div(padded_k, kRepackSide));
     const auto field = [&](const std::string& label, std::int64_t value) {
       return parameters.wide(prefix + label, value);
     };
-    const std::array shape = {field("lines", lines), field("k", product.k()), field("padded_k", pitch),
-                              field("k_stride", repack.k_stride)};
+    const std::array shape = {field("lines", lines), field("k", repack.k), field("padded_k", padded_k),
+                              field("k_stride", repack.k_stride), field("pitch", pitch)};
     const std::string source = parameters.pointer(prefix + "from", cuda_type(from), repack.source);
-    const std::string destination =
-        parameters.pointer(prefix + "to", cuda_type(operand.dtype), plan.locate(repack.destination, operand.dtype, 0));
+    const std::string destination = parameters.pointer(prefix + "to", cuda_type(operand.dtype),
+                                                       plan.locate(repack.destination, operand.dtype, repack.first_k));
     code.line("repack({}, {}, {{{}}}, block, [&](i64 line) {{", source, destination, fmt::join(shape, ", "));
     code.line("i64 offset = 0;");
     for (std::size_t digit = repack.sizes.size(); digit-- > 1;) {

@@ -66,6 +66,8 @@ int slot_of(const Buffer& buffer, const Problem& problem) {
   switch (buffer.kind) {
     case Buffer::Kind::A:
       return 0;
+    case Buffer::Kind::ATail:
+      throw Error("an export cannot take an a in two parts");
     case Buffer::Kind::B:
       return 1;
     case Buffer::Kind::Input:

@@ -44,23 +44,39 @@ void broadcast_to(Tensor& tensor, std::size_t dim, std::int64_t size) {
   tensor.shape[dim] = size;
 }
 
+void check_parts(const Tensor& a, const Tensor& tail, const Tensor& b) {
+  const auto require = [&](bool holds, std::string_view need) {
+    if (holds) return;
+    throw OperandError(fmt::format("cannot multiply an a in the two parts {} and {} by b, which is {}: {}",
+                                   describe(a.dtype, a.shape), describe(tail.dtype, tail.shape),
+                                   describe(b.dtype, b.shape), need));
+  };
+  require(a.shape.size() == 2 && tail.shape.size() == 2 && b.shape.size() == 2, "all three must be matrices");
+  require(a.dtype == tail.dtype && a.shape[0] == tail.shape[0], "the parts must have one type, and as many rows");
+  require(a.shape[1] > 0 && tail.shape[1] > 0, "each part needs at least one column");
+  require(
+      a.shape[1] * bytes_of(a.dtype) % kStepBytes == 0,
+      fmt::format("the first part's columns must be a multiple of {}. Join the parts", kStepBytes / bytes_of(a.dtype)));
+}
+
 }  // namespace
 
-Product make_product(const Tensor& a, const Tensor& b) {
+Product make_product(const Tensor& a, const Tensor& b, const std::optional<Tensor>& a_tail) {
+  if (a_tail) check_parts(a, *a_tail, b);
   if (!can_multiply(a.dtype, b.dtype)) {
     refuse(a, b, "both must be float16, bfloat16, float32 or int8, or each one of float8_e4m3fn and float8_e5m2");
   }
   if (a.shape.empty() || b.shape.empty()) refuse(a, b, "each needs at least one dim");
 
-  Product product{a, b};
+  Product product{.a = a, .b = b, .a_tail = a_tail};
   if (a.shape.size() == 1) make_matrix(product.a, 0);
   if (b.shape.size() == 1) make_matrix(product.b, 1);
   const std::size_t rank = std::max(product.a.shape.size(), product.b.shape.size());
   while (product.a.shape.size() < rank) insert_unit_dim(product.a, 0);
   while (product.b.shape.size() < rank) insert_unit_dim(product.b, 0);
 
-  if (const std::int64_t rows = product.b.shape[rank - 2]; rows != product.k()) {
-    refuse(a, b, fmt::format("the inner sizes, {} and {}, differ", product.k(), rows));
+  if (const std::int64_t columns = product.a.shape.back() + (a_tail ? a_tail->shape[1] : 0); columns != product.k()) {
+    refuse(a, b, fmt::format("the inner sizes, {} and {}, differ", columns, product.k()));
   }
   if (std::max({product.m(), product.n(), product.k()}) >= kSizeLimit) {
     refuse(a, b, fmt::format("M, N and K must each be below 2^31 ({})", kSizeLimit));
@@ -82,6 +98,13 @@ Product make_product(const Tensor& a, const Tensor& b) {
   for (const std::int64_t size : product.shape) elements *= static_cast<double>(std::max<std::int64_t>(size, 1));
   if (elements >= kElementLimit) refuse(a, b, "the product must have fewer than 2^60 elements");
   return product;
+}
+
+std::string describe(const Product& product) {
+  const auto describe_tensor = [](const Tensor& tensor) { return describe(tensor.dtype, tensor.shape); };
+  std::string a = describe_tensor(product.a);
+  if (product.a_tail) a = fmt::format("({}, {})", a, describe_tensor(*product.a_tail));
+  return fmt::format("{} @ {}", a, describe_tensor(product.b));
 }
 
 }  // namespace epifuse

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <set>
+#include <string>
 #include <vector>
 
 #include "epifuse/tensor.h"
@@ -16,14 +18,22 @@ struct Product {
   Tensor b;
   /// The shape that `a @ b` has in PyTorch, which lacks M or N when an operand is 1-D.
   Shape shape;
+  /// A's later columns, if `a` has only the first ones.
+  std::optional<Tensor> a_tail;
 
   [[nodiscard]] std::int64_t m() const { return a.shape[a.shape.size() - 2]; }
   [[nodiscard]] std::int64_t n() const { return b.shape.back(); }
-  [[nodiscard]] std::int64_t k() const { return a.shape.back(); }
+  [[nodiscard]] std::int64_t k() const { return b.shape[b.shape.size() - 2]; }
 };
 
-/// Throws an OperandError unless the two can be multiplied.
-Product make_product(const Tensor& a, const Tensor& b);
+/// One step of a main loop covers this much of K. A's tail starts between two.
+constexpr int kStepBytes = 128;
+
+/// Throws an OperandError unless they can be multiplied.
+Product make_product(const Tensor& a, const Tensor& b, const std::optional<Tensor>& a_tail = std::nullopt);
+
+/// "bfloat16[64, 32] @ bfloat16[32, 128]".
+std::string describe(const Product& product);
 
 /// Compilation reads a tensor's `data` only for its remainder by this, so its results serve any call with these
 /// layouts.

@@ -52,6 +52,8 @@ struct OperandLoader {
 
   MappedLines boxes[kOwnBoxes];
   int first;
+  /// Where in K the boxes' tensor starts.
+  int first_k = 0;
 
   template <class Params>
   EPIFUSE_DEVICE OperandLoader(const Params& p, const Tile& tile, int rank) : first(rank % kSharers) {
@@ -59,7 +61,15 @@ struct OperandLoader {
     for (int i = 0; i < kOwnBoxes; ++i) boxes[i] = Operand::box(p, tile, first + i * kSharers);
   }
 
+  /// The operand goes on in `map`, whose lines are numbered alike.
+  EPIFUSE_DEVICE void continue_in(const TensorMap& map, int k) {
+    first_k = k;
+#pragma unroll
+    for (MappedLines& box : boxes) box.map = &map;
+  }
+
   EPIFUSE_DEVICE void load(u32 destination, int k, u32 barrier) const {
+    k -= first_k;
 #pragma unroll
     for (int i = 0; i < kOwnBoxes; ++i) {
       const int index = first + i * kSharers;
@@ -81,13 +91,16 @@ EPIFUSE_DEVICE void produce(const typename Kernel::Params& p) {
   Ring<Kernel> ring;
   for (u32 item = blockIdx.x / Kernel::kCluster; item < p.items; item += gridDim.x / Kernel::kCluster) {
     const Tile tile = locate_tile<Kernel>(p, item, rank);
-    const OperandLoader<typename Kernel::Rows, Kernel::kAIsKMajor, Kernel::kClusterColumns> a(p, tile, rank);
+    OperandLoader<typename Kernel::Rows, Kernel::kAIsKMajor, Kernel::kClusterColumns> a(p, tile, rank);
     Kernel::with_segment(p, tile, [&]<class Segment>(Segment) {
       const OperandLoader<Segment, Kernel::kBIsKMajor, Kernel::kClusterRows> b(p, tile, rank);
       if (item < gridDim.x / Kernel::kCluster) wait_for_previous_kernel();
 #pragma unroll 1
       for (u32 step = tile.first_step; step < tile.first_step + tile.steps; ++step, ring.advance()) {
         const int k = step * (kStepBytes / sizeof(typename Kernel::A));
+        if constexpr (Kernel::kAHasTail) {
+          if (k >= p.tail_start) a.continue_in(Kernel::Rows::tail(p), p.tail_start);
+        }
         barrier_wait(ring.empty(ring.stage), ring.phase ^ 1);
         barrier_expect(ring.full(ring.stage), a.kBytes + b.kBytes);
         a.load(ring.a(), k, ring.full(ring.stage));

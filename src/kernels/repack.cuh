@@ -16,6 +16,8 @@ struct RepackShape {
   /// A multiple of 16 bytes; the rest of each line is filled with zeros.
   i64 padded_k;
   i64 k_stride;
+  /// From one line of the destination to the next.
+  i64 pitch;
 };
 
 /// Moves square `block` of the operand through shared memory, so that reads follow whichever of its dims is the denser.
@@ -59,7 +61,7 @@ EPIFUSE_DEVICE void repack(const From* source, To* destination, RepackShape shap
     Packed<u32, 4> words;
 #pragma unroll
     for (int w = 0; w < 4; ++w) words.at[w] = load_shared<u32>(square + line * kPitch + k * sizeof(To) + 4 * w);
-    *reinterpret_cast<Packed<u32, 4>*>(destination + (first_line + line) * shape.padded_k + first_k + k) = words;
+    *reinterpret_cast<Packed<u32, 4>*>(destination + (first_line + line) * shape.pitch + first_k + k) = words;
   }
 }
 

@@ -131,6 +131,7 @@ struct Pass {
   /// Where a row starts in A, and a batch in B.
   Affine a_address;
   Affine b_address;
+  Affine a_tail_address;
 };
 
 /// Elements that are computed outside the tiles, one to a thread. Cell 0 is the element's number.

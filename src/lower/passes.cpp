@@ -15,17 +15,21 @@ constexpr std::size_t kMostTapsInKernel = 64;
 /// No tile, and no pair of tiles that is worth having, is taller.
 constexpr std::int64_t kTallestTile = 256;
 
-/// Where a frame's row starts in A, and where its batch starts in B.
-std::pair<Affine, Affine> operand_addresses(const Product& product, const Frame& frame) {
+/// Where a frame's row starts in an operand that has these strides along the product's batches and rows.
+Affine row_address(const Product& product, const Frame& frame, const Shape& strides) {
   std::vector<Cell> digits;
   digits.reserve(frame.digits.size());
   for (const Digit& digit : frame.digits) digits.push_back({.kind = CellKind::Digit, .size = digit.size});
   const Shape rows(product.a.shape.begin(), product.a.shape.end() - 1);
+  // No digit spans dims that an operand walks unevenly, so this adds no cell.
+  return Indexer(nullptr, 0, &digits).restride(frame.row, rows, strides);
+}
+
+/// Where a frame's row starts in A, and where its batch starts in B.
+std::pair<Affine, Affine> operand_addresses(const Product& product, const Frame& frame) {
   Shape b_strides = product.b.strides;
-  b_strides[rows.size() - 1] = 0;
-  // No digit spans dims that an operand walks unevenly, so these add no cell.
-  Indexer indexer(nullptr, 0, &digits);
-  return {indexer.restride(frame.row, rows, product.a.strides), indexer.restride(frame.row, rows, b_strides)};
+  b_strides[b_strides.size() - 2] = 0;
+  return {row_address(product, frame, product.a.strides), row_address(product, frame, b_strides)};
 }
 
 bool interleave(const Affine& first, const Affine& second) {
@@ -116,6 +120,7 @@ std::vector<Pass> make_passes(const Product& product, const Frames& frames, std:
     if (home == frame_and_taps.end()) {
       const auto [a, b] = operand_addresses(product, frames[frame]);
       passes.push_back({{}, first_tiled[frame], frames[frame].row_digits(), a, b});
+      if (product.a_tail) passes.back().a_tail_address = row_address(product, frames[frame], product.a_tail->strides);
       home = frame_and_taps.insert(home, {frame, 0});
     }
     home->second += segment.taps.size();

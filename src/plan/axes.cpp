@@ -28,6 +28,8 @@ const void* data_of(const Problem& problem, Buffer buffer) {
   switch (buffer.kind) {
     case Buffer::Kind::A:
       return problem.product.a.data;
+    case Buffer::Kind::ATail:
+      return problem.product.a_tail ? problem.product.a_tail->data : nullptr;
     case Buffer::Kind::B:
       return problem.product.b.data;
     case Buffer::Kind::Input:

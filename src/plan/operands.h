@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "plan/axes.h"
@@ -19,6 +20,9 @@ struct Repack {
   Shape sizes;
   Shape strides;
   std::int64_t k_stride = 0;
+  /// The stretch of K that the source holds.
+  std::int64_t first_k = 0;
+  std::int64_t k = 0;
 };
 
 /// The lines of one operand, for one segment.
@@ -36,6 +40,8 @@ struct OperandPlan {
   /// One for A; for B one for each segment.
   std::vector<OperandLines> lines;
   std::vector<Repack> repacks;
+  /// Where A goes on after its one source, if it is read in two parts. Lines are numbered alike in both.
+  std::optional<BoxView> tail;
 
   /// The run of a source that follows the lines rather than K.
   [[nodiscard]] const Run& line_run(const BoxView& source) const { return is_k_major ? source.lines : source.inner; }
@@ -46,8 +52,8 @@ std::int64_t multiplied_k(const Product& product);
 /// The distance between the lines of a repacked operand.
 std::int64_t repacked_pitch(const Product& product, DType dtype);
 
-/// `dtype` is the type to multiply in. Repacks add to `temporaries`.
-OperandPlan plan_a(const Problem& problem, const Pass& pass, const AxisLayout& rows, DType dtype,
+/// `dtype` is the type to multiply in. Repacks add to `temporaries`. Without TMA, an A in two parts is repacked as one.
+OperandPlan plan_a(const Problem& problem, const Pass& pass, const AxisLayout& rows, DType dtype, bool has_tma,
                    std::vector<Temporary>& temporaries);
 OperandPlan plan_b(const Problem& problem, const Pass& pass, const std::vector<AxisLayout>& columns, DType dtype,
                    std::vector<Temporary>& temporaries);

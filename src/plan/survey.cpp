@@ -43,7 +43,7 @@ Survey make_survey(const Problem& problem, const Cells& cells, const GpuFacts& g
       for (const Digit& digit : segment.digits) cells *= static_cast<double>(digit.size);
       own.epilogue_bytes += cells * own.traffic.back().bytes;
     }
-    own.a = plan_a(problem, pass, own.rows, multiplied(product.a.dtype), survey.temporaries);
+    own.a = plan_a(problem, pass, own.rows, multiplied(product.a.dtype), survey.is_hopper(), survey.temporaries);
     own.b = plan_b(problem, pass, own.columns, multiplied(product.b.dtype), survey.temporaries);
   }
   return survey;

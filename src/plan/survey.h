@@ -11,9 +11,6 @@
 
 namespace epifuse {
 
-/// One step of a main loop covers this much of K.
-constexpr int kStepBytes = 128;
-
 enum class MainLoop : std::uint8_t {
   Wgmma,
   /// Adds each step's fp8 sums in float32.

@@ -27,6 +27,7 @@ void GpuCall::run(const Arguments& arguments, std::span<const Tensor> outputs, s
                   Allocator& allocator, cu::Stream stream) const {
   const DeviceScope scope(gpu_);
   Bindings call{arguments.a.data, arguments.b.data, arguments.inputs, outputs, numbers};
+  if (arguments.a_tail) call.a_tail = arguments.a_tail->data;
   const Launcher& launcher = choose_launcher(call, stream);
   if (launcher.workspace_bytes() > 0) call.workspace = allocator.workspace(launcher.workspace_bytes());
   launcher.launch(call, stream);

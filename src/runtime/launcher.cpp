@@ -73,6 +73,8 @@ void* base_of(const Buffer& buffer, const Bindings& bindings) {
   switch (buffer.kind) {
     case Buffer::Kind::A:
       return bindings.a;
+    case Buffer::Kind::ATail:
+      return bindings.a_tail;
     case Buffer::Kind::B:
       return bindings.b;
     case Buffer::Kind::Input:

@@ -21,6 +21,7 @@ struct Bindings {
   std::span<const Tensor> outputs;
   std::span<const Number> numbers;
   void* workspace = nullptr;
+  void* a_tail = nullptr;
 };
 
 /// It is made and used within a DeviceScope of its GPU, by any number of threads at once, during a capture or not.

@@ -43,6 +43,7 @@ std::int64_t room_for(const std::vector<Tensor*>& tensors) {
 
 std::vector<Tensor*> TrialMemory::Operands::tensors() {
   std::vector<Tensor*> all = {&a, &b};
+  if (a_tail) all.push_back(&*a_tail);
   for (Input& input : inputs) {
     if (auto* tensor = std::get_if<Tensor>(&input)) all.push_back(tensor);
   }
@@ -51,12 +52,13 @@ std::vector<Tensor*> TrialMemory::Operands::tensors() {
 
 TrialMemory::TrialMemory(const Problem& problem, const Bindings& call, std::int64_t workspace_bytes, cu::Stream stream)
     : stream_(stream),
-      sets_{{problem.product.a, problem.product.b, {call.inputs.begin(), call.inputs.end()}}},
+      sets_{{problem.product.a, problem.product.b, {call.inputs.begin(), call.inputs.end()}, problem.product.a_tail}},
       outputs_(problem.outputs),
       numbers_(call.numbers),
       workspace_(allocate(workspace_bytes)) {
   sets_[0].a.data = call.a;
   sets_[0].b.data = call.b;
+  if (std::optional<Tensor>& tail = sets_[0].a_tail) tail->data = call.a_tail;
   std::vector<Tensor*> outputs;
   outputs.reserve(outputs_.size());
   for (Tensor& output : outputs_) outputs.push_back(&output);
@@ -80,7 +82,8 @@ void TrialMemory::add_cold_sets(std::int64_t l2_bytes, int most_sets) {
 
 Bindings TrialMemory::bindings(int set) const {
   const Operands& operands = sets_[set];
-  return {operands.a.data, operands.b.data, operands.inputs, outputs_, numbers_, workspace_};
+  void* const a_tail = operands.a_tail ? operands.a_tail->data : nullptr;
+  return {operands.a.data, operands.b.data, operands.inputs, outputs_, numbers_, workspace_, a_tail};
 }
 
 void TrialMemory::poison_outputs() const {

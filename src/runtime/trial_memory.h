@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "ir/problem.h"
@@ -34,6 +35,7 @@ class TrialMemory {
     Tensor a;
     Tensor b;
     std::vector<Input> inputs;
+    std::optional<Tensor> a_tail;
 
     std::vector<Tensor*> tensors();
   };

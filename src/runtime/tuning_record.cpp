@@ -46,6 +46,7 @@ std::string layout_kind(const Tensor& tensor) {
 
 std::string operands_kind(const Problem& problem) {
   std::string kind = layout_kind(problem.product.a) + layout_kind(problem.product.b);
+  if (problem.product.a_tail) kind += "tail " + layout_kind(*problem.product.a_tail);
   for (const Input& input : problem.inputs) {
     const auto* tensor = std::get_if<Tensor>(&input);
     kind += tensor != nullptr ? layout_kind(*tensor) : "number;";
@@ -104,9 +105,7 @@ void write_tuning_record(const Workload& workload, const std::string& label) {
 }
 
 std::string describe(const Workload& workload) {
-  const Product& product = workload.compiler.problem().product;
-  return fmt::format("{} @ {} on {}", describe(product.a.dtype, product.a.shape),
-                     describe(product.b.dtype, product.b.shape), workload.gpu.name);
+  return fmt::format("{} on {}", describe(workload.compiler.problem().product), workload.gpu.name);
 }
 
 }  // namespace epifuse

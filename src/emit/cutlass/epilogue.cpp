@@ -88,6 +88,7 @@ class Flattener {
  private:
   void describe_product() {
     const Product& product = problem_.product;
+    if (product.a_tail) throw OperandError(fmt::format("CUTLASS cannot multiply an a in two parts: {}", kUseOurs));
     if (element_count(product.a.shape) == 0 || element_count(product.b.shape) == 0) {
       throw OperandError(fmt::format("CUTLASS cannot multiply the empty operands {} and {}: {}",
                                      describe(product.a.dtype, product.a.shape),
