@@ -72,6 +72,32 @@ def test_parts_of_a_cat_are_written_in_place(device):
     assert code.count("# alias") == 4
 
 
+def test_a_librarys_result_is_not_copied_into_a_cat_along_k(device):
+    def fn(a, b, w):
+        return torch.cat([a.sort().values, (a @ b).relu()], -1) @ w
+
+    arguments = *pair(device, k=64), pair(device, k=160)[1]
+    result, (code,) = run_and_get_code(compiled(fn), *arguments)
+    assert_as_good_as_eager([result], fn, arguments)
+    assert "(64, 160)" not in code
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("width", "kernel"), [(3072, "triton_per_"), (8200, "triton_red_")])
+def test_a_layer_norms_rows_stay_in_registers_if_they_fit(width, kernel):
+    def fn(a, b, x):
+        h = x + a @ b
+        return h, F.layer_norm(h, (width,))
+
+    arguments = *pair("cuda", m=512, n=width, dtype=torch.float32), torch.randn(512, width, device="cuda")
+    results, (code,) = run_and_get_code(compiled(fn), *arguments)
+    assert kernel in code
+    assert_as_good_as_eager(results, fn, arguments)
+
+    arguments[2].add_(3000)  # a sum of squares would lose this variance
+    torch.testing.assert_close(compiled(fn)(*arguments), fn(*arguments), atol=0.01, rtol=0)
+
+
 def test_graph_partitions_get_their_sizes_and_results():
     """With CUDA graphs, Inductor cuts its code into functions around what cannot be captured."""
 

@@ -113,6 +113,14 @@ def test_a_residual_does_not_pay_for_a_slower_product(m, n, k, pays):
     assert plan_for_h100(fn, empty(m, k), empty(n, k).T, empty(m, n)).decisions[0].fused == pays
 
 
+def test_a_bare_product_pays_beside_a_fused_one_or_after_a_cat():
+    def fn(x, y, w):
+        return F.gelu(F.linear(x, w)), F.linear(x, w * 2), F.linear(y, w), torch.cat([x, y], -1) @ w.repeat(2, 1)
+
+    record = plan_for_h100(fn, empty(2, 1024, 2048), empty(2, 1024, 2048), empty(2048, 2048))
+    assert [decision.fused for decision in record.decisions] == [True, True, False, True]
+
+
 def test_views_that_the_compiler_takes_slowly_are_left_outside():
     def fn(a, b):
         return F.gelu(a @ b).view(3008, 4096).T.contiguous()

@@ -266,15 +266,34 @@ def test_a_matrix_and_its_transpose_are_padded_once():
     assert sorted(work_left(record.graphs[0])) == ["constant_pad_nd", "mm", "mm"]
 
 
-@pytest.mark.parametrize(("width", "two_passes"), [(1040, True), (512, False)])
-def test_long_stored_rows_get_their_variance_in_two_passes(width, two_passes):
-    def fn(a, b, x):
-        h = x + a @ b
-        return h, F.layer_norm(h, (width,))
+def after_cat(x, y, w):
+    return F.linear(torch.cat([x, y.tanh()], -1), w).relu()
 
-    offset = normal(256, width) + 100
-    (graph,) = plan(fn, normal(256, K), pair(n=width)[1], offset).graphs
-    assert bool(graph.graph.find_nodes(op="call_function", target=torch.ops.aten.var_mean.correction)) != two_passes
+
+def test_a_cat_along_k_is_read_from_its_parts():
+    record = plan(after_cat, normal(2, 5, 64), normal(2, 5, 16), normal(N, 80), dynamic=None)
+    assert "cat" not in work_left(record.graphs[0])
+    other = normal(3, 7, 64), normal(3, 7, 16), normal(N, 80)
+    assert_as_good_as_eager(step(record.compiled, other), after_cat, other)
+    assert "cat" not in work_left(record.graphs[1])  # with dynamic rows
+
+    (op,) = record.graphs[1].graph.find_nodes(op="call_function", target=torch.ops.epifuse.gemm.default)
+    with mock.patch.object(epifuse.torch._op.launcher(op.args[0]), "_run", side_effect=epifuse.ProgramError("no")):
+        assert_as_good_as_eager(step(record.compiled, other), after_cat, other)
+
+
+@pytest.mark.parametrize(
+    ("joined", "widths"),
+    [
+        pytest.param(lambda x, y: torch.cat([x, y], -1), (48, 32), id="uneven"),
+        pytest.param(lambda x, y: torch.cat([x.sin(), y.sin()], -1), (64, 16), id="written_in_place"),
+        pytest.param(lambda x, y: torch.cat([x, y], -1).T, (64, 16), id="transposed"),
+        pytest.param(lambda x, y: torch.cat([x, y], -1).view(-1, 80), (128, 32), id="other_rows"),
+    ],
+)
+def test_other_cats_are_kept(joined, widths):
+    record = plan(lambda x, y, w: joined(x, y) @ w, *(normal(80, width) for width in widths), normal(80, 8))
+    assert "cat" in work_left(record.graphs[0])
 
 
 def test_dynamic_sizes_need_one_graph():

@@ -17,6 +17,7 @@ from torch.fx import Graph, GraphModule
 import epifuse
 from epifuse.torch import _lowering
 from epifuse.torch._cats import push_through_cats
+from epifuse.torch._long_rows import long_rows_in_registers
 from epifuse.torch._matmuls import MATMULS
 from epifuse.torch._nodes import op_name
 from epifuse.torch._op import log
@@ -25,7 +26,6 @@ from epifuse.torch._planner import Planner
 from epifuse.torch._report import Decision
 from epifuse.torch._rewrite import apply_fusions, remove_dead_work
 from epifuse.torch._settings import Settings, read_options
-from epifuse.torch._variances import take_variances_in_two_passes
 
 _HOOK = "post_grad_custom_post_pass"
 
@@ -70,11 +70,6 @@ class FusionPass(CustomGraphPass):
         except Exception:
             _abandon(graph, "fusing this graph")
             return []
-        try:
-            if planner.fusions:
-                take_variances_in_two_passes(graph)
-        except Exception:
-            _abandon(graph, "rewriting variances")
         return planner.decisions
 
 
@@ -120,7 +115,8 @@ class _Backend:
     ) -> Any:
         patches = inductor_options(mode, options)
         self._used_cuda_graphs |= bool(patches.get("triton.cudagraphs", config.triton.cudagraphs))
-        return compile_fx(graph, inputs, config_patches=patches)
+        with config.patch(patches), long_rows_in_registers():  # a patch may name the user's own heuristics
+            return compile_fx(graph, inputs, config_patches=patches)
 
     def reset(self) -> None:
         """`torch.compiler.reset()` calls it."""

@@ -15,6 +15,7 @@ from epifuse.torch._flow import Value
 from epifuse.torch._forms import Kind
 from epifuse.torch._matmuls import Matmul
 from epifuse.torch._nodes import Size, count, fake, hint, static, stored_bytes
+from epifuse.torch._parts import is_copied_by_cat, parts_of_a
 from epifuse.torch._region import (
     Demand,
     Reach,
@@ -33,6 +34,7 @@ _L2_BYTES_IN_A_MICROSECOND = 7e6
 _FLOPS_IN_A_MICROSECOND = {"8-bit": 1.3e9, "16-bit": 6.8e8, "tf32": 3.3e8, "float32": 5e7}
 _INSTRUCTIONS_IN_A_MICROSECOND = 2e7
 _LAUNCH = 2.0
+_DEPENDENT_LAUNCH = 3.0  # an op starts up while the one before it ends, which the library's kernels do not
 _FINISHING_KERNEL = 3.0
 _SPLIT_K = 3.5  # more than the library takes to add up the parts
 _TILE = 128
@@ -64,8 +66,8 @@ def is_competitive(matmul: Matmul) -> bool:
     return gpu is not None and _handicap(matmul, gpu) < 0.2
 
 
-def saving(region: Region, gpu: Gpu) -> float:
-    """Microseconds; it may be negative."""
+def saving(region: Region, gpu: Gpu, *, follows_fused_op: bool) -> float:
+    """Microseconds; it may be negative. `follows_fused_op` says that an earlier op has the same A."""
     reach, matmul = region.reach, region.reach.matmul.matmul
     assert matmul
     work = [value for value in region.body if value.form and not value.is_view]
@@ -81,6 +83,9 @@ def saving(region: Region, gpu: Gpu) -> float:
             saved += 0.5 * arithmetic  # the loop stays, with less to do
     elif any(value.is_in_memory for value in work):
         saved += _LAUNCH * (1 + bool(reductions))
+    saved += sum(_time_to_copy(part.node) for part in parts_of_a(reach.matmul) if is_copied_by_cat(part))
+    if follows_fused_op and gpu.is_hopper:
+        saved += _DEPENDENT_LAUNCH
     return saved + _product_saving(matmul, gpu) + _padding_saving(reach.matmul) + _alignment_saving(region)
 
 

@@ -94,6 +94,11 @@ def _lower(spec: str, tensors: list[Any], sizes: list[Any]) -> Any:
     return [ir.TensorBox.create(result) for result in _Launch(spec, operands, sizes, layouts).results]
 
 
+def has_fused_ops() -> bool:
+    """Of the graph that Inductor is compiling."""
+    return any(isinstance(operation, _Launch) for operation in V.graph.operations)
+
+
 def register() -> None:
     lowering.register_lowering(GEMM, type_promotion_kind=None)(_lower)
     lowering.needs_realized_inputs.add(GEMM)

@@ -28,8 +28,9 @@ class Layout(NamedTuple):
     strides: str
 
 
-def make_spec(text: str, options: dict[str, Any], layouts: Sequence[Layout], size_count: int) -> str:
-    return json.dumps({"program": text, "options": options, "outputs": layouts, "sizes": size_count})
+def make_spec(text: str, options: dict[str, Any], layouts: Sequence[Layout], size_count: int, a_in_parts: bool) -> str:
+    fields = {"program": text, "options": options, "outputs": layouts, "sizes": size_count}
+    return json.dumps(fields | {"a_in_parts": a_in_parts})
 
 
 class Launcher:
@@ -44,6 +45,7 @@ class Launcher:
         sizes = ", ".join(f"s{index}" for index in range(fields["sizes"]))
         pairs = ", ".join(f"({layout.sizes}, {layout.strides})" for layout in layouts)
         self._layouts: Callable[..., Any] = eval(f"lambda {sizes}: [{pairs}]", {})
+        self._a_in_parts: bool = fields.get("a_in_parts", False)
         self._run = self.fused._program.run
         self._event = f"epifuse::{self.fused.__name__}"
 
@@ -52,7 +54,12 @@ class Launcher:
         with _RecordFunctionFast(self._event):
             self.run(arguments, out)
 
+    def grouped(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The op's arguments, as the program takes them."""
+        return (arguments[:2], *arguments[2:]) if self._a_in_parts else arguments
+
     def run(self, arguments: tuple[Any, ...], out: tuple[torch.Tensor | None, ...]) -> None:
+        arguments = self.grouped(arguments)
         try:
             self._run(arguments, {"out": out})
         except epifuse.ProgramError as refusal:
@@ -81,6 +88,8 @@ def _run_in_pytorch(text: str, arguments: tuple[Any, ...], out: tuple[torch.Tens
     names |= {"torch": torch, "F": torch.nn.functional}
     defined: dict[str, Callable[..., Any]] = {}
     exec(text, names, defined)
+    if isinstance(arguments[0], tuple):
+        arguments = (torch.cat(arguments[0], 1), *arguments[1:])
     a, b, *inputs = (x.float() if isinstance(x, torch.Tensor) and x.is_floating_point() else x for x in arguments)
     with torch.device(a.device), torch.autocast(a.device.type, enabled=False):
         accum = a @ b if a.is_floating_point() else (a.double() @ b.double()).int()
@@ -100,7 +109,8 @@ def _gemm(spec: str, tensors: list[torch.Tensor], sizes: list[int]) -> list[torc
     return out
 
 
-# `tensors` are A, B and the program's inputs. The op exists only in graphs that autograd is done with.
+# `tensors` are A or its two parts, B, and the program's inputs.
+# The op exists only in graphs that autograd is done with.
 torch.library.define("epifuse::gemm", "(str spec, Tensor[] tensors, SymInt[] sizes) -> Tensor[]")
 torch.library.impl("epifuse::gemm", ("cpu", "cuda"), _gemm)
 torch.library.register_fake("epifuse::gemm", _allocate)

@@ -18,8 +18,9 @@ from epifuse.torch._forms import Kind
 from epifuse.torch._matmuls import Unsupported
 from epifuse.torch._nodes import count, fake, hint, is_tensor, op_name
 from epifuse.torch._op import Launcher, launcher, log, make_spec
+from epifuse.torch._parts import parts_of_a
 from epifuse.torch._printer import Printed, print_region
-from epifuse.torch._region import Reach, Region, grow, select
+from epifuse.torch._region import Reach, Region, grow, select, whole_of
 from epifuse.torch._report import Decision
 from epifuse.torch._settings import Settings
 
@@ -45,6 +46,8 @@ class Fusion:
 
     matmul: Node
     spec: str
+    parts_of_a: list[Node]
+    """None, or two with any leading dims. As matrices they go before `tensors`, which then lacks A."""
     tensors: list[Node]
     sizes: list[SizeSource]
     outputs: list[Node]
@@ -57,6 +60,7 @@ class Planner:
         self._settings = settings
         self._flow = Flow(graph)
         self._sizes = _size_sources(graph)
+        self._fused_a: set[Value] = set()
         decisions = {node: Decision(_title(node), False, why) for node, why in self._flow.unsupported.items()}
         for matmul in self._flow.matmuls:
             decisions[matmul.node] = self._decide_safely(matmul)
@@ -79,7 +83,9 @@ class Planner:
         absorbed = tuple(value.node.name for value in region.body if value is not matmul)
         decision = Decision(title, fused, reason, printed.text, absorbed, _stops(region))
         if fused:
-            self._flow.contract(matmul, [self._flow.values[node] for node in fusion.tensors], region.outputs)
+            self._fused_a.add(_source_of_a(matmul))
+            operands = [self._flow.values[node] for node in (*fusion.parts_of_a, *fusion.tensors)]
+            self._flow.contract(matmul, operands, region.outputs)
             self.fusions.append(fusion)
         return decision
 
@@ -90,7 +96,7 @@ class Planner:
             return True, "by epifuse.force"
         if gpu is None:
             return False, f"epifuse has no fast kernel for {device}"
-        saved = saving(region, gpu)
+        saved = saving(region, gpu, follows_fused_op=_source_of_a(region.reach.matmul) in self._fused_a)
         return saved > _LEAST_SAVING, f"fusing {'saves' if saved > 0 else 'would cost'} about {abs(saved):.1f} us"
 
     def _largest_region(self, matmul: Value) -> tuple[Region, Printed, Fusion]:
@@ -122,15 +128,24 @@ class Planner:
             raise Unsupported(f"no input of the graph gives the size {missing[0]}")
         options: dict[str, Any] = {"fast_accum": matmul.fast_accum, "tf32": uses_tf32(matmul)}
         options |= {"tune": self._settings.tune, "max_sms": self._settings.max_sms}
-        spec = make_spec(printed.text, options, printed.layouts, len(printed.symbols))
-        tensors = [matmul.a, matmul.b, *(value.node for value in region.inputs)]
+        parts = [part.node for part in parts_of_a(region.reach.matmul)]
+        spec = make_spec(printed.text, options, printed.layouts, len(printed.symbols), bool(parts))
+        tensors = [*([] if parts else [matmul.a]), matmul.b, *(value.node for value in region.inputs)]
         sizes = [self._sizes[symbol] for symbol in printed.symbols]
-        arguments = (*map(_layout_of, tensors), *(hint(source.size) for source in sizes))
-        _ask_compiler(launcher(spec), arguments, region, fast_only=not self._settings.force)
-        return Fusion(matmul.node, spec, tensors, sizes, [value.node for value in region.outputs])
+        layouts = [*map(_matrix_layout_of, parts), *map(_layout_of, tensors)]
+        hints = [hint(source.size) for source in sizes]
+        _ask_compiler(launcher(spec), layouts, hints, region, fast_only=not self._settings.force)
+        return Fusion(matmul.node, spec, parts, tensors, sizes, [value.node for value in region.outputs])
 
 
-def _ask_compiler(op: Launcher, arguments: tuple[Any, ...], region: Region, fast_only: bool) -> None:
+def _source_of_a(product: Value) -> Value:
+    """Each linear layer has a view of its own of its input."""
+    assert product.matmul
+    return whole_of(next(operand for operand in product.operands if operand.node is product.matmul.a))
+
+
+def _ask_compiler(op: Launcher, tensors: list[torch.Tensor], sizes: list[int], region: Region, fast_only: bool) -> None:
+    arguments = op.grouped((*tensors, *sizes))
     outputs = op.fused._program.outputs(arguments, {})
     for (name, _, shape), value in zip(outputs, region.outputs, strict=True):
         if list(shape) != list(map(hint, fake(value.node).shape)):
@@ -139,7 +154,7 @@ def _ask_compiler(op: Launcher, arguments: tuple[Any, ...], region: Region, fast
         return
     # The compiler takes any view, but some only by way of memory, or with stores that are scattered.
     with unset_fake_temporarily():
-        out = op.allocate(arguments[0], arguments[2 + len(region.inputs) :])
+        out = op.allocate(tensors[0], sizes)
     plan = op.fused._program.explain(arguments, {"out": tuple(out)}, "sm_90a")
     product = count(region.reach.matmul.node)
     large = [name for (name, _, shape) in outputs if 8 * math.prod(shape) > product]
@@ -157,6 +172,11 @@ def _layout_of(node: Node) -> torch.Tensor:
     sizes, strides = list(map(hint, tensor.shape)), list(map(hint, tensor.stride()))
     with unset_fake_temporarily():
         return torch.empty_strided(sizes, strides, dtype=tensor.dtype, device="meta")
+
+
+def _matrix_layout_of(node: Node) -> torch.Tensor:
+    with unset_fake_temporarily():
+        return _layout_of(node).reshape(-1, hint(fake(node).shape[-1]))
 
 
 def _size_sources(graph: Graph) -> dict[sympy.Expr, SizeSource]:

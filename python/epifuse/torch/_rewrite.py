@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 from epifuse.torch._flow import is_looped
 from epifuse.torch._forms import DESCRIBED
 from epifuse.torch._matmuls import MATMULS
-from epifuse.torch._nodes import op_name
+from epifuse.torch._nodes import fake, hint, op_name
 from epifuse.torch._op import GEMM
 from epifuse.torch._planner import Fusion, SizeSource
 
@@ -52,10 +52,15 @@ def apply_fusions(graph: Graph, fusions: Sequence[Fusion]) -> None:
     replacements = {}
     for fusion in fusions:
         sizes = [_size_node(graph, fusion.matmul, source) for source in fusion.sizes]
-        op = add_call(graph, fusion.matmul, GEMM, fusion.spec, fusion.tensors, sizes)
+        parts = [_as_matrix(graph, fusion.matmul, part) for part in fusion.parts_of_a]
+        op = add_call(graph, fusion.matmul, GEMM, fusion.spec, [*parts, *fusion.tensors], sizes)
         for index, output in enumerate(fusion.outputs):
             replacements[output] = add_call(graph, fusion.matmul, operator.getitem, op, index)
     replace(graph, replacements)
+
+
+def _as_matrix(graph: Graph, origin: Node, part: Node) -> Node:
+    return add_call(graph, origin, torch.ops.aten.reshape.default, part, [-1, hint(fake(part).shape[-1])])
 
 
 def _size_node(graph: Graph, origin: Node, source: SizeSource) -> Node:
