@@ -55,6 +55,12 @@ class Value:
         return form
 
     @property
+    def a(self) -> Value:
+        """Of a matmul."""
+        assert self.matmul
+        return next(operand for operand in self.operands if operand.node is self.matmul.a)
+
+    @property
     def is_view(self) -> bool:
         return self.kind in VIEWS
 

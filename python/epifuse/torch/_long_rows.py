@@ -27,6 +27,10 @@ class _Choices:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._others, name)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Inductor may compile in another process."""
+        return _Choices, (self._others,)
+
     def should_use_persistent_reduction(self, features: Any, *args: Any, **kwargs: Any) -> bool:
         return self._others.should_use_persistent_reduction(features, *args, **kwargs) or _is_norm(features)
 

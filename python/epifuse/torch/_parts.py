@@ -21,10 +21,10 @@ def parts_of_a(product: Value) -> list[Value]:
         return []
     for node, unit in zip(joined, _ROW_BYTES, strict=True):
         tensor = fake(node)
-        if tensor.dtype != fake(cat.node).dtype or not tensor.is_contiguous():
-            return []
         width = static(tensor.shape[-1])
         if not width or width * tensor.element_size() % unit:
+            return []
+        if tensor.dtype != fake(cat.node).dtype or not tensor.is_contiguous():
             return []
     values = {operand.node: operand for operand in cat.operands}
     parts = [values[node] for node in joined]
@@ -43,7 +43,7 @@ def _sole_cat(product: Value) -> Value | None:
     assert matmul
     if fake(matmul.a).dim() != 2 or matmul.a in (matmul.b, *matmul.form.operands):
         return None
-    value = next(operand for operand in product.operands if operand.node is matmul.a)
+    value = product.a
     while len(value.users) == 1 and op_name(value.node) in ("view", "reshape", "_unsafe_view") and value.form:
         value = value.operands[0]
     if len(value.users) > 1 or value.kind is not Kind.CAT or value.epoch != product.epoch:

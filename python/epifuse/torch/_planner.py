@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,7 +61,7 @@ class Planner:
         self._settings = settings
         self._flow = Flow(graph)
         self._sizes = _size_sources(graph)
-        self._fused_a: set[Value] = set()
+        self._fused_a: set[Hashable] = set()
         decisions = {node: Decision(_title(node), False, why) for node, why in self._flow.unsupported.items()}
         for matmul in self._flow.matmuls:
             decisions[matmul.node] = self._decide_safely(matmul)
@@ -83,7 +84,7 @@ class Planner:
         absorbed = tuple(value.node.name for value in region.body if value is not matmul)
         decision = Decision(title, fused, reason, printed.text, absorbed, _stops(region))
         if fused:
-            self._fused_a.add(_source_of_a(matmul))
+            self._fused_a.add(_identity_of_a(matmul))
             operands = [self._flow.values[node] for node in (*fusion.parts_of_a, *fusion.tensors)]
             self._flow.contract(matmul, operands, region.outputs)
             self.fusions.append(fusion)
@@ -96,7 +97,7 @@ class Planner:
             return True, "by epifuse.force"
         if gpu is None:
             return False, f"epifuse has no fast kernel for {device}"
-        saved = saving(region, gpu, follows_fused_op=_source_of_a(region.reach.matmul) in self._fused_a)
+        saved = saving(region, gpu, follows_fused_op=_identity_of_a(region.reach.matmul) in self._fused_a)
         return saved > _LEAST_SAVING, f"fusing {'saves' if saved > 0 else 'would cost'} about {abs(saved):.1f} us"
 
     def _largest_region(self, matmul: Value) -> tuple[Region, Printed, Fusion]:
@@ -138,10 +139,10 @@ class Planner:
         return Fusion(matmul.node, spec, parts, tensors, sizes, [value.node for value in region.outputs])
 
 
-def _source_of_a(product: Value) -> Value:
-    """Each linear layer has a view of its own of its input."""
-    assert product.matmul
-    return whole_of(next(operand for operand in product.operands if operand.node is product.matmul.a))
+def _identity_of_a(product: Value) -> Hashable:
+    """Not its node, since each linear layer has its own view of its input."""
+    a = product.a
+    return whole_of(a), *map(hint, (*fake(a.node).shape, *fake(a.node).stride()))
 
 
 def _ask_compiler(op: Launcher, tensors: list[torch.Tensor], sizes: list[int], region: Region, fast_only: bool) -> None:
