@@ -54,9 +54,8 @@ void check_parts(const Tensor& a, const Tensor& tail, const Tensor& b) {
   require(a.shape.size() == 2 && tail.shape.size() == 2 && b.shape.size() == 2, "all three must be matrices");
   require(a.dtype == tail.dtype && a.shape[0] == tail.shape[0], "the parts must have one type, and as many rows");
   require(a.shape[1] > 0 && tail.shape[1] > 0, "each part needs at least one column");
-  require(
-      a.shape[1] * bytes_of(a.dtype) % kStepBytes == 0,
-      fmt::format("the first part's columns must be a multiple of {}. Join the parts", kStepBytes / bytes_of(a.dtype)));
+  const int step = kStepBytes / bytes_of(a.dtype);
+  require(a.shape[1] % step == 0, fmt::format("the first part's columns must be a multiple of {}", step));
 }
 
 }  // namespace

@@ -33,6 +33,13 @@ Address take_workspace(Plan& plan, std::int64_t bytes) {
   return address;
 }
 
+/// Eight from each thread of two teams, which neither the sums nor their promotion may need.
+bool can_spare_registers_for_producer(const Survey& survey, const Config& config) {
+  constexpr int kFewestForAnEpilogue = 56;
+  return config.teams <= 2 && spare_registers(config) > kFewestForAnEpilogue &&
+         survey.main_loop != MainLoop::PromotedWgmma;
+}
+
 GemmPlan plan_gemm(Plan& plan, const PassSurvey& pass) {
   const Survey& survey = *plan.survey;
   const Config& config = plan.config;
@@ -49,10 +56,9 @@ GemmPlan plan_gemm(Plan& plan, const PassSurvey& pass) {
   // Registers are handed over by whole warpgroups. A lone team needs no more, so its producer is one warp.
   const int producer_threads = config.teams > 1 ? kTeamThreads : 32;
   gemm.threads = config.teams * kTeamThreads + (survey.is_hopper() ? producer_threads : 0);
-  const bool is_tight = spare_registers(config) <= 56 || survey.main_loop == MainLoop::PromotedWgmma;
-  const bool feeds_producer = !is_tight && config.teams <= 2;
-  gemm.producer_registers = feeds_producer ? 40 : 24;
-  gemm.consumer_registers = config.most_registers() - (feeds_producer ? 8 : 0);
+  const bool is_roomy = can_spare_registers_for_producer(survey, config);
+  gemm.producer_registers = is_roomy ? 40 : 24;
+  gemm.consumer_registers = config.most_registers() - (is_roomy ? 8 : 0);
   gemm.blocks = static_cast<int>(std::min(gemm.schedule.items, gemm.schedule.workers)) * config.cluster();
   const std::int64_t parts = (gemm.schedule.items - gemm.schedule.whole_items) * config.cluster();
   gemm.part_sums = take_workspace(plan, parts * config.rows() * config.columns * 4);
