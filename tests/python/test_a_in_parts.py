@@ -63,11 +63,14 @@ def check(name, device, label="", **options):
     assert torch.equal(result, (torch.cat([x.float() for x in parts], 1) @ b.float())[case.taken])
 
 
+def aligned_labels(device):
+    fused, parts, b = prepare(CASES["aligned"], device)
+    return fused._program.configurations((parts, b), {}, "")
+
+
 def first_labels(pattern):
     """The aligned case's first configuration for each match of the pattern."""
-    fused, parts, b = prepare(CASES["aligned"], "meta")
-    labels = fused._program.configurations((parts, b), {}, "")
-    return list({"".join(re.findall(pattern, label)): label for label in reversed(labels)}.values())
+    return list({"".join(re.findall(pattern, label)): label for label in reversed(aligned_labels("meta"))}.values())
 
 
 @pytest.fixture(scope="module")
@@ -93,9 +96,7 @@ def test_on_the_twin(on_twin, name):
 
 
 def check_shared_and_split():
-    fused, parts, b = prepare(CASES["aligned"], "cpu")
-    labels = fused._program.configurations((parts, b), {}, "")
-    check("aligned", "cpu", next(label for label in labels if "shareA-k" in label))
+    check("aligned", "cpu", next(label for label in aligned_labels("cpu") if "shareA-k" in label))
 
 
 def test_a_cluster_shares_both_parts_and_splits_k_on_the_twin(on_twin):
