@@ -38,8 +38,8 @@ struct Arguments {
   std::vector<Input> inputs;
   /// Empty, or one for each output: the tensor to write, or nothing for a fresh one.
   std::vector<std::optional<Tensor>> out;
-  /// More columns of A: the product is then `cat([a, a_tail], 1) @ b`, with neither part copied. Both are matrices of
-  /// one type, and a row of `a` holds a multiple of 128 bytes.
+  /// More columns of A: the product is then `cat([a, a_tail], 1) @ b`. All three are matrices, the parts have one type,
+  /// and a row of `a` holds a multiple of 128 bytes.
   std::optional<Tensor> a_tail = std::nullopt;
 };
 

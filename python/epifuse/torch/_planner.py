@@ -48,7 +48,7 @@ class Fusion:
     matmul: Node
     spec: str
     parts_of_a: list[Node]
-    """None, or two with any leading dims. As matrices they go before `tensors`, which then lacks A."""
+    """Empty, or two with any leading dims. As matrices they go before `tensors`, which then lacks A."""
     tensors: list[Node]
     sizes: list[SizeSource]
     outputs: list[Node]
