@@ -18,7 +18,16 @@ from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.scheduler import Scheduler
 from torch._inductor.utils import run_and_get_code
-from torch_helpers import FORCE, assert_as_good_as_eager, no_warnings, normal, scaled_mm_on_cpu, step
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch_helpers import (
+    FORCE,
+    assert_as_good_as_eager,
+    attention_beside_an_mlp,
+    no_warnings,
+    normal,
+    scaled_mm_on_cpu,
+    step,
+)
 
 import epifuse
 import epifuse.torch
@@ -80,6 +89,15 @@ def test_a_librarys_result_is_not_copied_into_a_cat_along_k(device):
     result, (code,) = run_and_get_code(compiled(fn), *arguments)
     assert_as_good_as_eager([result], fn, arguments)
     assert "(64, 160)" not in code
+
+
+@pytest.mark.gpu
+def test_cudnns_attention_trains_after_an_eager_step():
+    fn, arguments = attention_beside_an_mlp("cuda")
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        step(fn, arguments)  # cuDNN plans for this step's strides
+        results = step(compiled(fn), arguments)
+    assert_as_good_as_eager(results, fn, arguments)
 
 
 @pytest.mark.gpu

@@ -8,11 +8,21 @@ import pytest
 import torch
 import torch.nn.functional as F
 import workloads
-from torch_helpers import FORCE, assert_as_good_as_eager, normal, plan, scaled_mm_on_cpu, step, work_left
+from torch_helpers import (
+    FORCE,
+    assert_as_good_as_eager,
+    attention_beside_an_mlp,
+    normal,
+    plan,
+    scaled_mm_on_cpu,
+    step,
+    work_left,
+)
 
 import epifuse.torch
 from epifuse.torch import _planner
 from epifuse.torch._explain import DryRun
+from epifuse.torch._nodes import op_name
 
 M, N, K = 24, 320, 16  # N is too wide for a reduction to feed back
 
@@ -222,6 +232,16 @@ def test_a_slice_that_is_joined_and_returned_keeps_its_strides():
         return part, torch.cat([part, a])
 
     plan(fn, *pair())
+
+
+def test_attentions_gradient_keeps_its_strides():
+    fn, arguments = attention_beside_an_mlp()
+    backward = plan(fn, *arguments).graphs[1]
+    (attention,) = (node for node in backward.graph.nodes if op_name(node).endswith("attention_for_cpu_backward"))
+    run = torch.fx.Interpreter(backward, garbage_collect_values=False)
+    inputs = [node.meta["val"] for node in backward.graph.find_nodes(op="placeholder")]
+    run.run(*(torch.empty_strided(x.shape, x.stride(), dtype=x.dtype) for x in inputs))
+    assert run.env[attention.args[0]].stride() == (24 * 192, 64, 192, 1)
 
 
 def test_an_input_is_read_before_it_is_overwritten():

@@ -41,6 +41,18 @@ def as_on_h100():
         yield
 
 
+def attention_beside_an_mlp(device="cpu"):
+    """A function and its arguments. As in FLUX's single block, attention's gradient is a slice of a product."""
+
+    def fn(x, up, down):
+        heads = x.unflatten(-1, (2, 64)).transpose(1, 2)
+        attended = torch.nn.functional.scaled_dot_product_attention(heads, heads, heads).transpose(1, 2).flatten(2)
+        return torch.cat([attended, (x @ up).tanh()], -1) @ down
+
+    shapes = (2, 24, 128), (128, 64), (192, 32)
+    return fn, [normal(*shape, scale=0.2).to(device).requires_grad_() for shape in shapes]
+
+
 def step(fn, args, module=None):
     """The outputs, and then the gradients of whatever asks for one."""
     leaves = [x for x in [*args, *(module.parameters() if module else ())] if torch.is_tensor(x) and x.requires_grad]

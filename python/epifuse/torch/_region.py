@@ -8,6 +8,7 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
+from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
 from epifuse.torch._flow import Value
@@ -207,8 +208,14 @@ def _is_bare_slice(value: Value, reach: Reach) -> bool:
 
 def _is_exposed(value: Value) -> bool:
     """Whether someone can see its strides, and so tell a view from a copy."""
-    readers = (reader.node for reader in value.readers())
-    return any(node.op == "output" or op_name(node).startswith(("as_strided", "sym_")) for node in readers)
+    return any(_sees_strides(reader.node) for reader in value.readers())
+
+
+def _sees_strides(node: Node) -> bool:
+    name = op_name(node)
+    # PyTorch 2.11 reuses cuDNN's plan whatever the gradient's strides, so these must be what any other call has.
+    is_attention_backward = "attention" in name and name.endswith("backward")
+    return node.op == "output" or name.startswith(("as_strided", "sym_")) or is_attention_backward
 
 
 def is_returned(value: Value) -> bool:
