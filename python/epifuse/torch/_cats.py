@@ -17,7 +17,7 @@ from torch.fx import Graph, Node
 
 from epifuse.torch._estimate import is_competitive, pays_to_reduce
 from epifuse.torch._flow import Flow, Value
-from epifuse.torch._forms import FLOATS, Kind, describe
+from epifuse.torch._forms import FLOATS, RESHAPES, Kind, describe
 from epifuse.torch._nodes import arguments, fake, is_tensor, op_name, same, static
 from epifuse.torch._region import MAX_GROUP, dense_bytes
 from epifuse.torch._rewrite import add_call, replace
@@ -167,7 +167,7 @@ class _Push:
         args: Any
         args, kwargs = torch.fx.map_arg((node.args, node.kwargs), operand)
         target: Any = node.target
-        if op_name(node) in ("view", "reshape", "_unsafe_view", "expand"):
+        if op_name(node) in (*RESHAPES, "expand"):
             sizes = [static(size) or given for size, given in zip(fake(node).shape, args[1], strict=True)]
             sizes[self.dims[node]] = -1
             target, args = aten.reshape.default, (args[0], sizes)
@@ -192,7 +192,7 @@ def _spans(tensor: Node, dim: int) -> bool:
 def _reshaped_dim(source: Node, node: Node, dim: int) -> int | None:
     """The dim's place after a reshape that leaves it whole. No other size may be a -1 that is dynamic."""
     before, after = fake(source).shape, fake(node).shape
-    written = node.args[1] if op_name(node) in ("view", "reshape", "_unsafe_view", "expand") else None
+    written = node.args[1] if op_name(node) in (*RESHAPES, "expand") else None
     for new in range(len(after)):
         if same(after[new], before[dim]) and same(math.prod(after[:new]), math.prod(before[:dim])):
             guessed = [i for i, size in enumerate(written or ()) if isinstance(size, int) and size == -1 and i != new]  # type: ignore[arg-type]

@@ -18,6 +18,7 @@ FLOATS = (*HALVES, torch.float32)
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 TYPES = (*FLOATS, *FP8, torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64)
 MAX_RANK = 8
+RESHAPES = ("view", "reshape", "_unsafe_view")  # the ops that are given their new sizes
 
 
 class Kind(enum.Enum):
@@ -326,9 +327,7 @@ _RULES: dict[str, Rule] = {
     "full": lambda node, given: _constant(node, given["fill_value"]),
     "scalar_tensor": lambda node, given: _constant(node, given["s"]),
     "iota": _iota,
-    **dict.fromkeys(
-        ["view", "reshape", "_unsafe_view", "squeeze", "unsqueeze", "alias"], _shaped(Kind.RESHAPE, "reshape")
-    ),
+    **dict.fromkeys([*RESHAPES, "squeeze", "unsqueeze", "alias"], _shaped(Kind.RESHAPE, "reshape")),
     "expand": _expand,
     "permute": lambda node, given: Form(Kind.RESHAPE, "{0}.permute({1})", (given["self"], list(given["dims"]))),
     "slice": _slice,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from epifuse.torch._flow import Value, is_looped
-from epifuse.torch._forms import Kind, describe
+from epifuse.torch._forms import RESHAPES, Kind, describe
 from epifuse.torch._matmuls import MATMULS
 from epifuse.torch._nodes import arguments, fake, op_name, same, static
 from epifuse.torch._region import base_of
@@ -44,7 +44,7 @@ def _sole_cat(product: Value) -> Value | None:
     if fake(matmul.a).dim() != 2 or matmul.a in (matmul.b, *matmul.form.operands):
         return None
     value = product.a
-    while len(value.users) == 1 and op_name(value.node) in ("view", "reshape", "_unsafe_view") and value.form:
+    while len(value.users) == 1 and op_name(value.node) in RESHAPES and value.form:
         value = value.operands[0]
     if len(value.users) > 1 or value.kind is not Kind.CAT or value.epoch != product.epoch:
         return None
