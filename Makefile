@@ -61,9 +61,10 @@ test-package: build
 	$(BUILD) build/example
 	$(BIN)/ctest --test-dir build/example --output-on-failure --no-tests=error
 
-# PyTorch's threads spin while they wait, which starves the other workers.
+# PyTorch's threads spin while they wait, which starves the other workers. Many containers turn the bytecode cache off,
+# and each of the tests' processes would then compile PyTorch's sources anew.
 test-python: build $(VENV)/.test
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n $(JOBS) --maxprocesses 4
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n $(JOBS) --maxprocesses 4
 
 # Not part of `make test`. It needs Clang and its runtime (libclang-rt-dev).
 FUZZ_SECONDS ?= 600
