@@ -64,8 +64,8 @@ add_executable(epifuse_main src/cli/main.cpp)
 target_link_libraries(epifuse_main PRIVATE epifuse_cli)
 set_target_properties(epifuse_main PROPERTIES OUTPUT_NAME epifuse RUNTIME_OUTPUT_DIRECTORY bin)
 
-# Unoptimised, most of a build is parsing these. Other builds go without, since clang-tidy cannot read GCC's.
-if(EPIFUSE_SANITIZE)
+# Parsing these is much of a build. ccache would cache no file that uses them precompiled.
+if(NOT CMAKE_CXX_COMPILER_LAUNCHER)
   set(common_headers <algorithm> <filesystem> <functional> <map> <optional> <set> <span> <variant> <vector> <fmt/format.h>
                      <fmt/ranges.h>)
   target_precompile_headers(epifuse PRIVATE ${common_headers})

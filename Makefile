@@ -11,6 +11,7 @@ export PATH := $(BIN):$(PATH)
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 RELEASE := build/release
 SANITIZE := build/sanitize
+TIDY := build/tidy
 PREFIX := $(abspath build/install)
 # One name for the compiler, so that the wheel finds in ccache what `build` has compiled.
 export CXX
@@ -40,9 +41,12 @@ lint: $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/mypy
 
-tidy: build $(VENV)/.test
+# clang-tidy cannot read GCC's precompiled headers, so it gets compile commands of its own.
+tidy: $(VENV)/.build $(VENV)/.test
+	$(CONFIGURE) -B $(TIDY) -DEPIFUSE_TESTS=ON -DPython_EXECUTABLE=$(BIN)/python -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON
+	$(BUILD) $(TIDY) --target generated/device_headers.inc
 	@echo clang-tidy; printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | \
-		xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy --quiet -p $(RELEASE)
+		xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy --quiet -p $(TIDY)
 
 format: $(VENV)/.test
 	@$(BIN)/clang-format -i $(CXX_FILES)
