@@ -72,6 +72,9 @@ if(NOT CMAKE_CXX_COMPILER_LAUNCHER)
   target_precompile_headers(epifuse_cli REUSE_FROM epifuse)
   # Eigen must come before fmt, whose optimisation pragma breaks GCC's intrinsics at -O0.
   set_source_files_properties(${fmt_sources} src/cpu/product.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+  # With <string> precompiled, GCC 12 warns wrongly in these of a copy of 2^63 bytes.
+  set_source_files_properties(src/lang/arithmetic.cpp src/lang/expressions.cpp
+                              src/runtime/gpu_call.cpp src/runtime/tuner.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 endif()
 
 if(EPIFUSE_PYTHON)
