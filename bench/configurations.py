@@ -80,7 +80,7 @@ def compile_one(name: str, label: str, backend: str) -> None:
 
 def time_workload(name: str, labels: dict[str, int], flags: argparse.Namespace) -> dict[str, float]:
     workload = find_workload(name)
-    input_sets = cold_input_sets(workload)
+    input_sets = cold_input_sets(workload.inputs)
     workload.bare_gemm(*input_sets[0])
     wanted = workload.fn(*input_sets[0])
     wanted = (wanted[0] if isinstance(wanted, tuple) else wanted).float()

@@ -62,7 +62,7 @@ def compile_all(workloads: list[Workload]) -> dict[tuple[str, str], float]:
 
 
 def microseconds(workload: Workload, seconds: float) -> dict[str, float]:
-    input_sets = race.cold_input_sets(workload)
+    input_sets = race.cold_input_sets(workload.inputs)
     first = input_sets[0]
     field = {name: race.capture(contestant(workload, name, first), input_sets) for name in (OURS, *CUTLASS)}
     times, _ = race.time_in_turn(field, seconds)
