@@ -191,7 +191,8 @@ Result cuDeviceGet(Device* device, int index) {
 }
 
 Result cuDeviceGetName(char* name, int length, Device) {
-  std::snprintf(name, length, "Host twin");
+  const char* posing_as = std::getenv("EPIFUSE_TWIN_NAME");
+  std::snprintf(name, length, "%s", posing_as != nullptr ? posing_as : "Host twin");
   return kSuccess;
 }
 

@@ -104,19 +104,24 @@ class TwinAdapter(TorchAdapter):
         return self.memory.add(tensor, writable=True)
 
 
-def install(*, sms=4, capability=90, cache=None):
-    """For the rest of this process, which must not have used a GPU, every PyTorch tensor is on the twin."""
+def variables(*, sms=4, capability=90, cache=None):
+    """The environment in which a new process has the twin for its driver and NVRTC."""
     library()
     # The product's cache cannot know that a kernel also depends on the twin's headers.
     headers = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(FOLDER.glob("*.h")))).hexdigest()
-    os.environ.update(
-        EPIFUSE_DRIVER=str(PATH),
-        EPIFUSE_NVRTC=str(PATH),
-        EPIFUSE_CACHE_DIR=str(cache or BUILD / "cache" / headers[:16]),
-        EPIFUSE_TWIN_SMS=str(sms),
-        EPIFUSE_TWIN_CAPABILITY=str(capability),
-        EPIFUSE_TWIN_SHARED_BYTES=str(SHARED_BYTES[capability]),
-    )
+    return {
+        "EPIFUSE_DRIVER": str(PATH),
+        "EPIFUSE_NVRTC": str(PATH),
+        "EPIFUSE_CACHE_DIR": str(cache or BUILD / "cache" / headers[:16]),
+        "EPIFUSE_TWIN_SMS": str(sms),
+        "EPIFUSE_TWIN_CAPABILITY": str(capability),
+        "EPIFUSE_TWIN_SHARED_BYTES": str(SHARED_BYTES[capability]),
+    }
+
+
+def install(**settings):
+    """For the rest of this process, which must not have used a GPU, every PyTorch tensor is on the twin."""
+    os.environ.update(variables(**settings))
     torch.set_num_threads(1)
     _adapters.register(torch.Tensor, TwinAdapter())
 
