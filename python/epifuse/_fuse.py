@@ -55,6 +55,18 @@ class Fused:
         """Describes the kernel, tiles, bytes moved and buffers saved for these arguments. It needs no GPU."""
         return self._program.explain(args, kwargs, "")
 
+    def emit(self, /, *args: Any, target: str = "cuda", arch: str | None = None, **kwargs: Any) -> str | bytes:
+        """What `epifuse emit` prints for these arguments: text, or bytes for a cubin. It reads no data.
+
+        `target` is "cuda", "ptx", "cubin" or "cutlass". `arch` is by default the GPU present, or else "sm_90a".
+        """
+        if target not in list(_core.Target.__members__):
+            raise Error(f"target is {target!r}, and must be one of {', '.join(_core.Target.__members__)}")
+        if not isinstance(arch, str | None):
+            raise Error(f"arch is {arch!r}, and must be a name such as 'sm_90a', or None")
+        code = self._program.emit(args, kwargs, _core.Target[target], arch or "")
+        return code if target == "cubin" else code.decode()
+
     def __repr__(self) -> str:
         return f"<epifuse.Fused {self.__name__}({', '.join(['a', 'b', '/', *self._program.parameters])})>"
 

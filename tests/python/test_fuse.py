@@ -258,6 +258,21 @@ def test_explain_needs_no_data_and_takes_parameters():
     assert "4096" in epifuse.fuse(AFFINE).explain(a, b.requires_grad_(), 1.0)
 
 
+@pytest.mark.parametrize("target", ["cuda", "cutlass"])
+def test_emit_gives_what_the_command_prints(target, tmp_path):
+    (tmp_path / "p.py").write_text(AFFINE)
+    command = ["emit", tmp_path / "p.py", "bf16:256x64", "bf16:64x128", "bias=bf16:128", "--target", target]
+    operands = (torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in [(256, 64), (64, 128), (128,)])
+    printed = python("", "-m", "epifuse", *command, "--arch", "sm_90a").stdout
+    assert epifuse.fuse(AFFINE).emit(*operands, target=target, arch="sm_90a") == printed
+
+
+def test_emit_gives_a_cubin_as_bytes_and_names_a_bad_target():
+    assert epifuse.fuse(AFFINE).emit(A, B, BIAS, target="cubin", arch="sm_80").startswith(b"\x7fELF")
+    with pytest.raises(epifuse.Error, match="target is 'sass'"):
+        epifuse.fuse(AFFINE).emit(A, B, BIAS, target="sass")
+
+
 def test_ops_are_only_names():
     with pytest.raises(epifuse.Error, match="epifuse.ops.gelu has a meaning only inside"):
         gelu(A)
