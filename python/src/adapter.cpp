@@ -73,6 +73,9 @@ Tensor from_dlpack(const dlpack::Tensor& tensor, nb::handle name) {
 /// The capsule is left unconsumed, so it frees the tensor when it is dropped.
 Tensor from_capsule(nb::handle capsule, nb::handle name, Access access) {
   if (PyCapsule_IsValid(capsule.ptr(), "dltensor")) {
+    if (access == Access::Write) {
+      refuse(name, "may be read-only: its DLPack is older than version 1, and does not say. Leave it out of out=");
+    }
     return from_dlpack(*static_cast<dlpack::Tensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor")), name);
   }
   if (!PyCapsule_IsValid(capsule.ptr(), "dltensor_versioned")) refuse(name, "did not give a DLPack capsule");
@@ -90,6 +93,11 @@ const dlpack::ExchangeApi* exchange_api(nb::handle type) {
   const auto* api = static_cast<const dlpack::ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
   while (api && api->version.major != dlpack::kMajorVersion) api = api->previous;
   return api && api->tensor_from_object ? api : nullptr;
+}
+
+nb::object optional_method(nb::handle adapter, const char* name) {
+  nb::object method = adapter.attr(name);
+  return method.is_none() ? nb::object() : method;
 }
 
 nb::tuple to_tuple(const Shape& shape) {
@@ -135,7 +143,10 @@ Adapter::Adapter(nb::handle type, nb::handle adapter)
       write_(adapter.attr("write")),
       stream_(adapter.attr("stream")),
       empty_(adapter.attr("empty")),
-      result_(adapter.attr("result")),
+      result_(optional_method(adapter, "result")),
+      storage_(optional_method(adapter, "storage")),
+      storage_offset_(optional_method(adapter, "storage_offset")),
+      has_streams_(nb::cast<bool>(adapter.attr("has_streams"))),
       exchange_(exchange_api(type)) {}
 
 Tensor Adapter::unwrap(nb::handle view, nb::handle name, Access access) const {
@@ -153,18 +164,38 @@ Tensor Adapter::unwrap(nb::handle view, nb::handle name, Access access) const {
   return nb::cast<Tensor>(adapter_.attr("describe")(view, name));
 }
 
+void Adapter::check_storage(nb::handle view, const Tensor& tensor, nb::handle name) const {
+  static const nb::handle nbytes = PyUnicode_InternFromString("nbytes");
+  auto last = nb::cast<std::int64_t>(storage_offset_(view));
+  for (std::size_t dim = 0; dim < tensor.shape.size(); ++dim) last += (tensor.shape[dim] - 1) * tensor.strides[dim];
+  const std::int64_t needed = (last + 1) * bytes_of(tensor.dtype);
+  const auto held = nb::cast<std::int64_t>(storage_(view).attr(nbytes)());
+  if (needed > held) {
+    refuse(name, fmt::format("needs {} bytes of a storage that has {}: it was freed or shrunk, as FSDP does to a "
+                             "parameter outside its module's call",
+                             needed, held));
+  }
+}
+
 Input Adapter::input(nb::handle value, nb::handle name, Access access, Owners& owners) const {
   const nb::object& method = access == Access::Read ? read_ : access == Access::Write ? write_ : layout_;
   const nb::object view = method(value, name);
   if (const auto number = as_number(view, name)) return *number;
   Tensor tensor = unwrap(view, name, access);
-  if (access != Access::Layout && !tensor.data && element_count(tensor.shape) != 0) refuse(name, "has no data");
+  if (access != Access::Layout && element_count(tensor.shape) != 0) {
+    if (storage_) check_storage(view, tensor, name);
+    if (!tensor.data) refuse(name, "has no data");
+  }
   if (!view.is(value)) owners.push_back(view);
   return tensor;
 }
 
 void Adapter::share(nb::handle value, void* stream) const {
   adapter_.attr("share")(value, reinterpret_cast<std::uintptr_t>(stream));
+}
+
+void Adapter::take_back(const Device& device, void* stream) const {
+  adapter_.attr("take_back")(device.index, reinterpret_cast<std::uintptr_t>(stream));
 }
 
 void* Adapter::stream(const Device& device) const {
@@ -178,12 +209,17 @@ std::pair<nb::object, void*> Adapter::empty(DType dtype, const Shape& shape, con
   static const nb::handle name = nb::str("a new output").release();
   nb::object tensor =
       empty_(to_tuple(shape), to_tuple(contiguous_strides(shape)), static_cast<int>(dtype), to_index(device));
+  const Adapter& maker = of(tensor);
   Owners owners;
-  void* const data = std::get<Tensor>(of(tensor).input(tensor, name, Access::Read, owners)).data;
+  // A framework with storages hands its tensors over as they are, and a new one needs no checks.
+  void* const data = maker.storage_ ? maker.unwrap(tensor, name, Access::Read).data
+                                    : std::get<Tensor>(maker.input(tensor, name, Access::Read, owners)).data;
   return {std::move(tensor), data};
 }
 
-nb::object Adapter::result(nb::handle tensor, nb::handle a) const { return result_(tensor, a); }
+nb::object Adapter::result(nb::handle tensor, nb::handle a) const {
+  return result_ ? result_(tensor, a) : nb::borrow(tensor);
+}
 
 void Adapter::mark_written(nb::handle value) const { adapter_.attr("mark_written")(value); }
 

@@ -32,11 +32,15 @@ class Adapter {
   Adapter(nb::handle type, nb::handle adapter);
 
   [[nodiscard]] bool same_framework(const Adapter& other) const { return adapter_.is(other.adapter_); }
+  /// False where only DLPack is known of the framework, so that its work may be on any stream.
+  [[nodiscard]] bool has_streams() const { return has_streams_; }
 
   /// A tensor, or a number where the framework has scalars of its own. Errors name the operand `name`.
   Input input(nb::handle value, nb::handle name, Access access, Owners& owners) const;
   /// Makes `stream` wait for the work that this framework has queued on `value`.
   void share(nb::handle value, void* stream) const;
+  /// Makes this framework's later work, and its reuse of freed memory, wait for what is queued on `stream`.
+  void take_back(const Device& device, void* stream) const;
   [[nodiscard]] void* stream(const Device& device) const;
 
   /// A new contiguous tensor, and its address.
@@ -48,11 +52,16 @@ class Adapter {
  private:
   /// The tensor behind what one of the adapter's methods returned.
   [[nodiscard]] Tensor unwrap(nb::handle view, nb::handle name, Access access) const;
+  /// Refuses a view, not empty, that reaches past the end of its storage.
+  void check_storage(nb::handle view, const Tensor& tensor, nb::handle name) const;
 
   /// Held so that no other type takes its address, by which the adapter is found.
   nb::object type_;
   nb::object adapter_;
-  nb::object layout_, read_, write_, stream_, empty_, result_;
+  nb::object layout_, read_, write_, stream_, empty_;
+  /// Null where the adapter has None.
+  nb::object result_, storage_, storage_offset_;
+  bool has_streams_;
   const dlpack::ExchangeApi* exchange_ = nullptr;
 };
 

@@ -97,6 +97,11 @@ class Fused::Call {
   /// A, or its first part.
   [[nodiscard]] nb::handle a() const { return a_; }
 
+  /// For when the work is queued: orders it before whatever the other frameworks do next with their memory.
+  void give_back() const {
+    for (const Adapter* lender : lenders_) lender->take_back(arguments_.a.device, stream_);
+  }
+
   /// The `out=` tensor of an output, or null.
   [[nodiscard]] nb::handle target(std::size_t index) const {
     return index < targets_.size() && !targets_[index].is_none() ? targets_[index].ptr() : nullptr;
@@ -144,8 +149,11 @@ class Fused::Call {
     const Adapter& adapter = Adapter::of(value);
     Input read = adapter.input(value, name, access, owners_);
     const Tensor* tensor = std::get_if<Tensor>(&read);
-    const bool foreign = tensor && tensor->device.kind == Device::Kind::Cuda && !adapter.same_framework(*adapter_);
-    if (foreign && access != Access::Layout && tensor->device == arguments_.a.device) {
+    if (!tensor || tensor->device.kind != Device::Kind::Cuda || access == Access::Layout) return read;
+    const bool foreign = !adapter.same_framework(*adapter_);
+    if ((foreign || !adapter.has_streams()) && std::ranges::count(lenders_, &adapter) == 0)
+      lenders_.push_back(&adapter);
+    if (foreign && tensor->device == arguments_.a.device) {
       if (access == Access::Write) {
         throw OperandError(
             fmt::format("{} must come from a's framework, on whose stream it is written", nb::str(name).c_str()));
@@ -177,6 +185,8 @@ class Fused::Call {
   std::vector<nb::handle> values_;
   Owners targets_;
   Owners owners_;
+  /// The frameworks whose GPU memory is used on a stream that is not theirs.
+  std::vector<const Adapter*> lenders_;
   nb::handle a_;
   const Adapter* adapter_ = nullptr;
   void* stream_ = nullptr;
@@ -196,6 +206,7 @@ nb::object Fused::run(const nb::tuple& args, const nb::dict& kwargs) const {
   FrameworkAllocator allocator(call.adapter(), call.arguments().a.device);
   const std::size_t count =
       released(origin_, [&] { return program_.run(call.arguments(), allocator, call.stream()).size(); });
+  call.give_back();
 
   const auto result = [&](std::size_t index) {
     const nb::handle target = call.target(index);

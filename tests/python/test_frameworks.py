@@ -107,6 +107,19 @@ def test_torch_unreadable_tensor_is_named(change, message):
         add(a, b, change(x))
 
 
+@pytest.mark.parametrize("first_row", [0, 1])
+@pytest.mark.parametrize("missing", [80, 24])
+def test_torch_view_of_a_shrunk_storage_is_refused(first_row, missing, device):
+    a, b, x = tensors(device)
+    view = torch.ones(4, 5, device=device)[first_row : first_row + 3]
+    add(a, b, view)
+    view.untyped_storage().resize_(80 - missing)
+    with pytest.raises(epifuse.OperandError, match="^x .*(shrunk|no data)"):
+        add(a, b, view)
+    with pytest.raises(epifuse.OperandError, match=r"^out\[0\] .*(shrunk|no data)"):
+        add(a, b, x, out=(view,))
+
+
 def test_torch_vmap_is_refused():
     a, b, x = tensors()
     with pytest.raises(epifuse.OperandError, match="^x has no data"):
@@ -137,7 +150,7 @@ def test_torch_out_of_memory_is_both_kinds_of_error(monkeypatch):
     def exhausted(*args, **kwargs):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    monkeypatch.setattr(torch, "empty_strided", exhausted)
+    monkeypatch.setattr("epifuse._adapters.torch._empty_on_host", exhausted)
     with pytest.raises(epifuse.DeviceError, match=r"no room for float32\[3, 5\]") as caught:
         add(*tensors())
     assert isinstance(pickle.loads(pickle.dumps(caught.value)), torch.OutOfMemoryError)
@@ -196,6 +209,19 @@ def test_read_only_out_is_refused(wrap):
     with pytest.raises(epifuse.OperandError, match=r"out\[0\] is read-only"):
         add(A, B, X, out=(wrap(frozen),))
     assert frozen.tolist() == X.tolist()
+
+
+def test_unversioned_capsule_is_never_written():
+    target = X.copy()
+    with pytest.raises(epifuse.OperandError, match=r"out\[0\] may be read-only"):
+        add(A, B, X, out=(OldProducer(target),))
+    assert target.tolist() == X.tolist()
+
+
+def test_jax_tracer_is_refused_in_one_sentence():
+    tracer = type("DynamicJaxprTracer", (type("Tracer", (Producer,), {"__module__": "jax._src.core"}),), {})
+    with pytest.raises(epifuse.OperandError, match="^a fused function cannot run under jax.jit"):
+        add(tracer(A), B, X)
 
 
 @pytest.mark.parametrize(
@@ -263,3 +289,31 @@ def test_input_of_another_framework_is_waited_for():
         assert add(a, b, x).get().tolist() == WANT.tolist()
     with pytest.raises(epifuse.OperandError, match="a's framework"):
         add(a, b, x, out=(x,))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("framework", ["cupy", "dlpack"])
+def test_temporary_of_another_framework_outlives_the_kernel(framework):
+    wrap = pytest.importorskip("cupy").from_dlpack if framework == "cupy" else Producer
+    a, b, x = tensors("cuda")
+    add(a, b, wrap(x))
+    torch.cuda.synchronize()
+    temporary = wrap(x)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(100_000_000)
+        result = add(a, b, temporary)
+    x.zero_()  # as the next user of its memory would, on the default stream
+    torch.cuda.synchronize()
+    assert result.tolist() == WANT.tolist()
+
+
+@pytest.mark.gpu
+def test_out_of_any_producer_is_ready_for_every_stream():
+    a, b, x = map(Producer, tensors("cuda"))
+    target, reader = torch.zeros(3, 5, device="cuda"), torch.cuda.Stream()
+    add(a, b, x, out=(Producer(torch.empty_like(target)),))
+    torch.cuda.synchronize()
+    torch.cuda._sleep(100_000_000)
+    add(a, b, x, out=(Producer(target),))
+    with torch.cuda.stream(reader):
+        assert target.tolist() == WANT.tolist()

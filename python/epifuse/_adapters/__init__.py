@@ -7,7 +7,7 @@ import importlib
 import numbers
 
 from epifuse import _core
-from epifuse._adapters.base import Adapter, DescriptionAdapter, NumberAdapter
+from epifuse._adapters.base import Adapter, DescriptionAdapter, JaxTracerAdapter, NumberAdapter
 
 # Types go by name, so that recognising one imports nothing.
 _MODULES = {"torch.Tensor": "torch", "numpy.ndarray": "numpy", "numpy.generic": "numpy", "cupy.ndarray": "cupy"}
@@ -27,6 +27,8 @@ def adapter_for(kind: type) -> Adapter:
             return _registered[base]
         if module := _MODULES.get(f"{base.__module__}.{base.__name__}"):
             return load(module)
+        if base.__name__ == "Tracer" and base.__module__.startswith("jax."):
+            return JaxTracerAdapter()
     if issubclass(kind, numbers.Real):
         return NumberAdapter()
     return load("dlpack") if hasattr(kind, "__dlpack__") else Adapter()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 from epifuse import _core
@@ -19,6 +20,15 @@ class Adapter:
     capsule, a Python number, or a tensor of the framework. The core reads the last through DLPack's C exchange API
     where it can, and else asks `describe`. `name` is the operand's, for errors.
     """
+
+    has_streams = True
+    """False if `stream` is not the one that the framework itself works on."""
+    storage: Callable[[Any], Any] | None = None
+    """Where a storage can shrink under its views: gives a view's, which has `nbytes()`."""
+    storage_offset: Callable[[Any], Any] | None = None
+    """With `storage`: how many elements of it lie before the view."""
+    result: Callable[[Any, Any], Any] | None = None
+    """Given a tensor from `empty`, and the call's first operand: what the caller gets, if not the tensor itself."""
 
     def read(self, value: Any, name: str) -> Any:
         raise OperandError(f"{name} is of type {type(value).__name__}: pass a number or a tensor with DLPack")
@@ -41,13 +51,17 @@ class Adapter:
         """Makes another framework's `stream` wait for the work queued on `value`."""
         value.__dlpack__(stream=stream or LEGACY_STREAM)
 
+    def take_back(self, device: int, stream: int) -> None:
+        """Makes this framework's later work, and its reuse of freed memory, wait for what is queued on `stream`."""
+        raise NotImplementedError
+
+    def finish(self, device: int) -> None:
+        """Blocks until the current stream has done its work. A stream that is being captured has none."""
+        raise NotImplementedError
+
     def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: int, device: int) -> Any:
         """A new tensor from the framework's allocator. `strides` are the contiguous ones."""
         raise NotImplementedError
-
-    def result(self, tensor: Any, a: Any) -> Any:
-        """What the caller gets for a tensor from `empty`."""
-        return tensor
 
     def mark_written(self, value: Any) -> None:
         """Called for each `out=` tensor once the work is queued."""
@@ -65,6 +79,13 @@ class DescriptionAdapter(Adapter):
 
     def layout(self, value: Any, name: str) -> Any:
         return value
+
+
+class JaxTracerAdapter(Adapter):
+    def read(self, value: Any, name: str) -> Any:
+        raise OperandError(
+            f"a fused function cannot run under jax.jit, grad or vmap, where {name} has no data: call it outside them"
+        )
 
 
 def dtype_name(dtype: object) -> str:

@@ -26,6 +26,17 @@ class CupyAdapter(Adapter):
         with value.device:
             super().share(value, stream)
 
+    def take_back(self, device: int, stream: int) -> None:
+        with cupy.cuda.Device(device):
+            done = cupy.cuda.Event(disable_timing=True)
+            cupy.cuda.runtime.eventRecord(done.ptr, stream)
+            cupy.cuda.get_current_stream().wait_event(done)
+
+    def finish(self, device: int) -> None:
+        with cupy.cuda.Device(device):
+            if not (stream := cupy.cuda.get_current_stream()).is_capturing():
+                stream.synchronize()
+
     def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: int, device: int) -> Any:
         with cupy.cuda.Device(device):
             return cupy.empty(shape, numpy_dtype(dtype))

@@ -22,7 +22,19 @@ def _lender() -> Adapter | None:
     return load(min(installed, key=lambda name: name not in sys.modules)) if installed else None
 
 
+def _from_dlpack(tensor: Any, a: Any) -> Any:
+    namespace = a.__array_namespace__() if hasattr(a, "__array_namespace__") else None
+    package = sys.modules.get(type(a).__module__.partition(".")[0])
+    for owner in (namespace, type(a), package):
+        if convert := getattr(owner, "from_dlpack", None):
+            return convert(tensor)
+    return tensor
+
+
 class DLPackAdapter(Adapter):
+    has_streams = False
+    result = staticmethod(_from_dlpack)
+
     def read(self, value: Any, name: str) -> Any:
         if getattr(value, "requires_grad", False):
             raise OperandError(f"{name} requires grad, and a fused function has no backward pass: detach it")
@@ -40,6 +52,12 @@ class DLPackAdapter(Adapter):
         lender = _lender()
         return lender.stream(device) if lender else 0
 
+    def take_back(self, device: int, stream: int) -> None:
+        """DLPack does not tell which streams the producer uses, so the host waits."""
+        if lender := _lender():
+            lender.take_back(device, stream)
+            lender.finish(device)
+
     def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: int, device: int) -> Any:
         if device == HOST:
             return _core.host_array(shape, dtype)
@@ -47,14 +65,6 @@ class DLPackAdapter(Adapter):
         if lender is None:
             raise OperandError("a's framework has no allocator that epifuse can use: install CuPy or PyTorch")
         return lender.empty(shape, strides, dtype, device)
-
-    def result(self, tensor: Any, a: Any) -> Any:
-        namespace = a.__array_namespace__() if hasattr(a, "__array_namespace__") else None
-        package = sys.modules.get(type(a).__module__.partition(".")[0])
-        for owner in (namespace, type(a), package):
-            if convert := getattr(owner, "from_dlpack", None):
-                return convert(tensor)
-        return tensor
 
 
 ADAPTER = DLPackAdapter()

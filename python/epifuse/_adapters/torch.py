@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
@@ -16,15 +15,14 @@ PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 # Inductor's way to the stream, which builds no Stream object. Builds without CUDA lack it.
 _raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)
+_current_gpu = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+# Inductor's allocators, which skip the dispatcher.
+_guards: Any = torch._C._dynamo.guards
+_empty_on_host, _empty_on_gpu = _guards._empty_strided_cpu, _guards._empty_strided_cuda
 
 
 class OutOfMemoryError(DeviceError, torch.OutOfMemoryError):
     """Code that retries with a smaller batch catches PyTorch's error; code that uses epifuse catches ours."""
-
-
-@functools.cache
-def _device(index: int) -> torch.device:
-    return torch.device("cpu") if index == HOST else torch.device("cuda", index)
 
 
 def _holds_no_data(tensor: torch.Tensor) -> bool:
@@ -33,6 +31,9 @@ def _holds_no_data(tensor: torch.Tensor) -> bool:
 
 
 class TorchAdapter(Adapter):
+    storage = staticmethod(torch.Tensor.untyped_storage)
+    storage_offset = staticmethod(torch.Tensor.storage_offset)
+
     def read(self, value: torch.Tensor, name: str) -> torch.Tensor:
         if value.requires_grad and torch.is_grad_enabled():
             raise OperandError(
@@ -75,9 +76,22 @@ class TorchAdapter(Adapter):
         with torch.cuda.device(value.device):
             super().share(value.detach(), stream)
 
+    def take_back(self, device: int, stream: int) -> None:
+        other = torch.cuda.get_stream_from_external(stream, device) if stream else torch.cuda.default_stream(device)
+        torch.cuda.current_stream(device).wait_stream(other)
+
+    def finish(self, device: int) -> None:
+        with torch.cuda.device(device):
+            if not torch.cuda.is_current_stream_capturing():
+                torch.cuda.current_stream().synchronize()
+
     def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: int, device: int) -> Any:
         try:
-            return torch.empty_strided(shape, strides, dtype=DTYPES[dtype], device=_device(device))
+            if device == HOST:
+                return _empty_on_host(shape, strides, DTYPES[dtype])
+            if device == _current_gpu():
+                return _empty_on_gpu(shape, strides, DTYPES[dtype])
+            return torch.empty_strided(shape, strides, dtype=DTYPES[dtype], device=torch.device("cuda", device))
         except torch.OutOfMemoryError as error:
             raise OutOfMemoryError(
                 f"no room for {_core.DTYPES[dtype]}{list(shape)}: free some memory or use smaller operands, and call "
