@@ -74,7 +74,7 @@ if(NOT CMAKE_CXX_COMPILER_LAUNCHER)
   set_source_files_properties(${fmt_sources} src/cpu/product.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
   # With <string> precompiled, GCC 12 warns wrongly in these of a copy of 2^63 bytes.
   set_source_files_properties(src/lang/arithmetic.cpp src/lang/expressions.cpp
-                              src/runtime/gpu_call.cpp src/runtime/tuner.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+                              src/runtime/gpu_runner.cpp src/runtime/tuner.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 endif()
 
 if(EPIFUSE_PYTHON)

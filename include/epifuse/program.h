@@ -1,7 +1,6 @@
 // A matrix product and its epilogue, compiled on first use.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -9,26 +8,12 @@
 #include <string_view>
 #include <vector>
 
+#include "epifuse/allocator.h"
 #include "epifuse/error.h"
+#include "epifuse/options.h"
 #include "epifuse/tensor.h"
 
 namespace epifuse {
-
-enum class Backend : std::uint8_t { Auto, Hopper, Portable, Cutlass, Cpu };
-
-struct Options {
-  /// The type of outputs that are neither cast nor reduced. By default A's, or bfloat16 for fp8 and int8.
-  std::optional<DType> out_dtype;
-  /// Leave fp8 sums in the tensor cores instead of promoting them to float32 every 128 of K.
-  bool fast_accum = false;
-  /// Let float32 operands be rounded to tf32.
-  bool tf32 = false;
-  /// Time the best candidates on first use, and keep the winner on disk.
-  bool tune = false;
-  /// The most multiprocessors to occupy; 0 is all of them.
-  int max_sms = 0;
-  Backend backend = Backend::Auto;
-};
 
 struct Arguments {
   /// Shaped as in `a @ b`.
@@ -41,24 +26,6 @@ struct Arguments {
   /// More columns of A: the product is then `cat([a, a_tail], 1) @ b`. All three are matrices, the parts have one type,
   /// and a row of `a` holds a multiple of 128 bytes.
   std::optional<Tensor> a_tail = std::nullopt;
-};
-
-struct OutputType {
-  /// The returned variable's name, or else `out0`, `out1` by position. No two are alike.
-  std::string name;
-  DType dtype = DType::Float32;
-  Shape shape;
-};
-
-/// Gives a call its memory, on A's device and aligned to 16 bytes, so that the caller's framework accounts for it.
-class Allocator {
- public:
-  virtual ~Allocator() = default;
-
-  /// Room for a contiguous output.
-  virtual void* output(std::size_t index, const OutputType& type) = 0;
-  /// Scratch memory, which may be reused by work that is queued on the stream after `run` has returned.
-  virtual void* workspace(std::size_t bytes) = 0;
 };
 
 enum class Target : std::uint8_t { Cuda, Ptx, Cubin, Cutlass };

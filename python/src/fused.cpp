@@ -240,8 +240,7 @@ std::vector<std::string> Fused::ask_back_end(Question question, const nb::tuple&
                                              std::string_view arch) const {
   const Call call(*this, args, kwargs, Access::Layout);
   return released(origin_, [&] {
-    const auto problem = std::make_shared<const Problem>(make_problem(parse(text_), options_, call.arguments()));
-    return question({problem, options_}, arch);
+    return question(Compiler(make_problem(parse(text_), options_, call.arguments()), options_), arch);
   });
 }
 

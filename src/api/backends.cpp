@@ -8,8 +8,9 @@
 #include "api/operands.h"
 #include "cpu/interpreter.h"
 #include "ir/types.h"
-#include "runtime/cutlass_call.h"
-#include "runtime/gpu_call.h"
+#include "runtime/choice.h"
+#include "runtime/cutlass_runner.h"
+#include "runtime/gpu_runner.h"
 #include "runtime/kernel_cache.h"
 
 namespace epifuse {
@@ -17,48 +18,23 @@ namespace {
 
 class CpuRunner final : public Runner {
  public:
-  explicit CpuRunner(const Job& job) : graph_(job.problem->graph) {}
+  explicit CpuRunner(const Problem& problem) : problem_(problem) {}
 
-  void run(const Arguments& arguments, std::span<const Tensor> outputs, std::span<const Number> numbers,
-           Allocator& /*allocator*/, void* /*stream*/) const override {
-    cpu::interpret(graph_, make_product(arguments.a, arguments.b, arguments.a_tail), arguments.inputs, numbers,
-                   outputs);
+  void run(Bindings call, Allocator& /*allocator*/, void* /*stream*/) const override {
+    Product product = problem_.product;
+    product.a.data = call.a;
+    product.b.data = call.b;
+    if (product.a_tail) product.a_tail->data = call.a_tail;
+    cpu::interpret(problem_.graph, product, call.inputs, call.numbers, call.outputs);
   }
 
  private:
-  const Graph& graph_;
+  const Problem& problem_;
 };
 
-class GpuRunner final : public Runner {
- public:
-  explicit GpuRunner(const Job& job) : call_(job.compiler, job.options) {}
-
-  void run(const Arguments& arguments, std::span<const Tensor> outputs, std::span<const Number> numbers,
-           Allocator& allocator, void* stream) const override {
-    call_.run(arguments, outputs, numbers, allocator, stream);
-  }
-
- private:
-  GpuCall call_;
-};
-
-evt::Kernel cutlass_kernel(const Job& job, std::string_view arch = {}) {
-  return make_cutlass_kernel(*job.problem, job.parameters, job.options, arch);
+evt::Kernel cutlass_kernel(const Compiler& compiler, std::string_view arch = {}) {
+  return make_cutlass_kernel(compiler.problem(), compiler.problem().input_names, compiler.options(), arch);
 }
-
-class CutlassRunner final : public Runner {
- public:
-  explicit CutlassRunner(const Job& job)
-      : call_(cutlass_kernel(job), gpu_at(job.problem->product.a.device.index), job.options.max_sms) {}
-
-  void run(const Arguments& arguments, std::span<const Tensor> outputs, std::span<const Number> numbers,
-           Allocator& allocator, void* stream) const override {
-    call_.run({arguments.a.data, arguments.b.data, arguments.inputs, outputs, numbers}, allocator, stream);
-  }
-
- private:
-  CutlassCall call_;
-};
 
 void check_device(Backend backend, const Tensor& a) {
   const bool on_host = a.device.kind == Device::Kind::Cpu;
@@ -69,8 +45,13 @@ void check_device(Backend backend, const Tensor& a) {
 }
 
 /// An empty `arch` is the operands' GPU, or any that is present.
-Workload workload_for(const Job& job, std::string_view arch) {
-  return {job.compiler, job.options, facts_for(arch, job.problem->product.a.device.index)};
+GpuFacts target_gpu(const Compiler& compiler, std::string_view arch) {
+  return facts_for(arch, compiler.problem().product.a.device.index);
+}
+
+/// The configuration that a call would run without tuning first.
+std::string untimed_label(const Compiler& compiler, const GpuFacts& gpu) {
+  return settled_label(compiler, gpu).value_or("");
 }
 
 std::string all_sources(const Executable& executable) {
@@ -97,45 +78,47 @@ const KernelLaunch& main_kernel(const Executable& executable) {
 
 }  // namespace
 
-std::unique_ptr<Runner> make_runner(const Job& job) {
-  const Tensor& a = job.problem->product.a;
-  check_device(job.options.backend, a);
-  if (a.device.kind == Device::Kind::Cpu) return std::make_unique<CpuRunner>(job);
-  if (job.options.backend == Backend::Cutlass) return std::make_unique<CutlassRunner>(job);
-  return std::make_unique<GpuRunner>(job);
+std::unique_ptr<Runner> make_runner(const Compiler& compiler) {
+  const Tensor& a = compiler.problem().product.a;
+  check_device(compiler.options().backend, a);
+  if (a.device.kind == Device::Kind::Cpu) return std::make_unique<CpuRunner>(compiler.problem());
+  if (compiler.options().backend == Backend::Cutlass) {
+    return std::make_unique<CutlassRunner>(cutlass_kernel(compiler), gpu_at(a.device.index),
+                                           compiler.options().max_sms);
+  }
+  return std::make_unique<GpuRunner>(compiler);
 }
 
-std::vector<std::string> configurations(const Job& job, std::string_view arch) {
-  return workload_for(job, arch).configurations();
+std::vector<std::string> configurations(const Compiler& compiler, std::string_view arch) {
+  return compiler.configurations(target_gpu(compiler, arch));
 }
 
-std::vector<std::string> compiler_logs(const Job& job, std::string_view arch) {
-  const Workload workload = workload_for(job, arch);
-  const Executable executable = workload.build(settled_label(workload).value_or(""));
+std::vector<std::string> compiler_logs(const Compiler& compiler, std::string_view arch) {
+  const GpuFacts gpu = target_gpu(compiler, arch);
+  const Executable executable = compiler.build(gpu, untimed_label(compiler, gpu));
   std::vector<std::string> logs;
   logs.reserve(executable.launches.size());
-  for (const KernelLaunch& launch : executable.launches)
-    logs.push_back(compile_kernel(launch, workload.gpu.arch()).log);
+  for (const KernelLaunch& launch : executable.launches) logs.push_back(compile_kernel(launch, gpu.arch()).log);
   return logs;
 }
 
-std::string explain(const Job& job, std::string_view arch) {
-  if (job.options.backend == Backend::Cutlass) return cutlass_kernel(job, arch).explain();
-  const Workload workload = workload_for(job, arch);
-  return job.compiler.explain(workload.gpu, job.options, settled_label(workload).value_or(""));
+std::string explain(const Compiler& compiler, std::string_view arch) {
+  if (compiler.options().backend == Backend::Cutlass) return cutlass_kernel(compiler, arch).explain();
+  const GpuFacts gpu = target_gpu(compiler, arch);
+  return compiler.explain(gpu, untimed_label(compiler, gpu));
 }
 
-std::string emit(const Job& job, std::span<const Input> inputs, Target target, std::string_view arch) {
+std::string emit(const Compiler& compiler, std::span<const Input> inputs, Target target, std::string_view arch) {
   if (target == Target::Cutlass) {
-    const evt::Kernel kernel = cutlass_kernel(job, arch);
-    return kernel.source() + kernel.example(evaluate(job.problem->graph.numbers, inputs));
+    const evt::Kernel kernel = cutlass_kernel(compiler, arch);
+    return kernel.source() + kernel.example(evaluate(compiler.problem().graph.numbers, inputs));
   }
-  if (job.options.backend == Backend::Cutlass) throw Error("the cutlass back end's only target is cutlass");
-  const Workload workload = workload_for(job, arch);
-  const Executable executable = workload.build(settled_label(workload).value_or(""));
+  if (compiler.options().backend == Backend::Cutlass) throw Error("the cutlass back end's only target is cutlass");
+  const GpuFacts gpu = target_gpu(compiler, arch);
+  const Executable executable = compiler.build(gpu, untimed_label(compiler, gpu));
   if (target == Target::Cuda) return all_sources(executable);
   const CodeFormat format = target == Target::Ptx ? CodeFormat::Ptx : CodeFormat::Cubin;
-  return compile_kernel(main_kernel(executable), workload.gpu.arch(), format).code;
+  return compile_kernel(main_kernel(executable), gpu.arch(), format).code;
 }
 
 }  // namespace epifuse

@@ -169,6 +169,7 @@ Problem make_problem(const Function& function, const Options& options, const Arg
     // CUTLASS writes all outputs in one kernel, so it cannot put the fresh ones first.
     if (completed.out[index] || options.backend == Backend::Cutlass) problem.given_outputs.insert(index);
   }
+  for (const Parameter& parameter : function.parameters) problem.input_names.push_back(parameter.name);
   return problem;
 }
 

@@ -24,43 +24,44 @@ void* allocate_output(Allocator& allocator, std::size_t index, const OutputType&
 }  // namespace
 
 PreparedCall::PreparedCall(const Function& function, const Options& options, const Arguments& arguments)
-    : function_(function), job_{std::make_shared<const Problem>(make_problem(function, options, arguments)), options} {
-  for (const Parameter& parameter : function.parameters) job_.parameters.push_back(parameter.name);
-  const Problem& problem = *job_.problem;
+    : function_(function), compiler_(make_problem(function, options, arguments), options) {
+  const Problem& problem = compiler_.problem();
   for (std::size_t index = 0; index < problem.outputs.size(); ++index) {
     outputs_.push_back({problem.graph.outputs[index].name, problem.outputs[index].dtype, problem.outputs[index].shape});
   }
 }
 
 bool PreparedCall::serves(std::span<const Input> inputs) const {
-  return std::ranges::all_of(job_.problem->graph.numbers.pinned,
+  return std::ranges::all_of(compiler_.problem().graph.numbers.pinned,
                              [&](const auto& pin) { return std::get<Number>(inputs[pin.first]) == pin.second; });
 }
 
 void PreparedCall::check_aliases(const Arguments& arguments) const {
   check_overlaps(function_, arguments,
-                 [&](int input, int output) { return job_.compiler.can_run_in_place(input, output); });
+                 [&](int input, int output) { return compiler_.can_run_in_place(input, output); });
 }
 
 std::vector<Tensor> PreparedCall::run(const Arguments& arguments, Allocator& allocator, void* stream) const {
   check_pointers(function_, arguments);
   check_aliases(arguments);
-  const std::vector<Number> numbers = evaluate(job_.problem->graph.numbers, arguments.inputs);
+  const std::vector<Number> numbers = evaluate(compiler_.problem().graph.numbers, arguments.inputs);
   const Runner& back_end = runner();
 
-  std::vector<Tensor> outputs = job_.problem->outputs;
+  std::vector<Tensor> outputs = compiler_.problem().outputs;
   for (std::size_t index = 0; index < outputs.size(); ++index) {
     const Tensor* given = !arguments.out.empty() && arguments.out[index] ? &*arguments.out[index] : nullptr;
     outputs[index].data = given != nullptr ? given->data : allocate_output(allocator, index, outputs_[index]);
   }
-  back_end.run(arguments, outputs, numbers, allocator, stream);
+  Bindings call{arguments.a.data, arguments.b.data, arguments.inputs, outputs, numbers};
+  if (arguments.a_tail) call.a_tail = arguments.a_tail->data;
+  back_end.run(call, allocator, stream);
   return outputs;
 }
 
 const Runner& PreparedCall::runner() const {
   if (!has_runner_) {
     const std::scoped_lock lock(runner_mutex_);
-    if (!runner_) runner_ = make_runner(job_);
+    if (!runner_) runner_ = make_runner(compiler_);
     has_runner_ = true;
   }
   return *runner_;

@@ -19,7 +19,7 @@ class PreparedCall {
   /// `function` must outlive the call.
   PreparedCall(const Function& function, const Options& options, const Arguments& arguments);
 
-  [[nodiscard]] const Job& job() const { return job_; }
+  [[nodiscard]] const Compiler& compiler() const { return compiler_; }
   [[nodiscard]] const std::vector<OutputType>& outputs() const { return outputs_; }
 
   /// Whether the numbers that shaped the graph have the same values in `inputs`.
@@ -35,7 +35,7 @@ class PreparedCall {
   [[nodiscard]] const Runner& runner() const;
 
   const Function& function_;
-  Job job_;
+  Compiler compiler_;
   std::vector<OutputType> outputs_;
 
   mutable std::mutex runner_mutex_;

@@ -17,7 +17,7 @@ constexpr std::size_t kRememberedCalls = 1024;
 
 void check_options(const Options& options) {
   if (options.max_sms < 0) {
-    throw Error(fmt::format("max_sms is {}: give a positive count, or 0 for every multiprocessor", options.max_sms));
+    throw Error(fmt::format("max_sms is {}: give a positive count, or 0 for every SM", options.max_sms));
   }
   if (options.out_dtype > DType::Float64) throw Error("out_dtype is not one of the element types");
   if (options.backend > Backend::Cpu) throw Error("backend is not one of the back ends");
@@ -81,12 +81,12 @@ std::vector<OutputType> Program::outputs(const Arguments& arguments) const {
 }
 
 std::string Program::explain(const Arguments& arguments, std::string_view arch) const {
-  return epifuse::explain(impl_->inspect(arguments)->job(), arch);
+  return epifuse::explain(impl_->inspect(arguments)->compiler(), arch);
 }
 
 std::string Program::emit(const Arguments& arguments, Target target, std::string_view arch) const {
   const Arguments completed = impl_->with_defaults(arguments);
-  return epifuse::emit(impl_->inspect(completed)->job(), completed.inputs, target, arch);
+  return epifuse::emit(impl_->inspect(completed)->compiler(), completed.inputs, target, arch);
 }
 
 }  // namespace epifuse

@@ -10,7 +10,7 @@
 #include "cli/input_error.h"
 #include "cli/output_file.h"
 #include "lang/parser.h"
-#include "runtime/workload.h"
+#include "runtime/choice.h"
 
 namespace epifuse::cli {
 namespace {

@@ -35,14 +35,14 @@ class ProgressBar {
   bool on_terminal_ = isatty(STDERR_FILENO) != 0;
 };
 
-TuneReport tune_with_progress(const Workload& workload, const Gpu& gpu, TuneSettings settings) {
-  const Problem& problem = workload.compiler.problem();
+TuneReport tune_with_progress(const Compiler& compiler, const Gpu& gpu, TuneSettings settings) {
+  const Problem& problem = compiler.problem();
   const std::vector<Number> numbers = evaluate(problem.graph.numbers, problem.inputs);
   const Bindings bindings{problem.product.a.data, problem.product.b.data, problem.inputs, problem.outputs, numbers};
   const Owned stream = create_stream();
   const ProgressBar bar;
   settings.progress = [&](auto... step) { bar.show(step...); };
-  return tune(workload, gpu, bindings, stream.get(), settings);
+  return tune(compiler, gpu, bindings, stream.get(), settings);
 }
 
 }  // namespace
@@ -53,11 +53,10 @@ void tune_command(const Call& call, const TuneSettings& settings) {
   const Gpu& gpu = gpu_at(0);
   const DeviceScope scope(gpu);
   const DeviceArguments device = upload(call.load().arguments);
-  const Compiler compiler(std::make_shared<const Problem>(call.problem(device.arguments)));
-  const Workload workload{compiler, call.options(), gpu.facts};
+  const Compiler compiler(call.problem(device.arguments), call.options());
 
-  const TuneReport report = tune_with_progress(workload, gpu, settings);
-  fmt::print("{}: {}\n{}", call.program().name(), describe(workload), format_table(report));
+  const TuneReport report = tune_with_progress(compiler, gpu, settings);
+  fmt::print("{}: {}\n{}", call.program().name(), describe(compiler, gpu.facts), format_table(report));
   fmt::print("recorded {}, which calls with --tune or tune=True now use\n", report.label());
 }
 

@@ -17,10 +17,10 @@ std::string BoxPrinter::label(const PlacedBox& box) const {
 
 std::string BoxPrinter::map(const PlacedBox& box) {
   const Transfer& transfer = *box.transfer;
-  const int line =
+  const int inner =
       transfer.is_transposed ? kFragmentSide : staging_.chunk_columns * static_cast<int>(transfer.lanes.size());
   return tensor_map(scope_, MapUser::Epilogue, label(box), transfer.view,
-                    std::min(line, kStepBytes / bytes_of(transfer.view.dtype)),
+                    std::min(inner, kStepBytes / bytes_of(transfer.view.dtype)),
                     transfer.is_transposed ? staging_.chunk_columns : kFragmentSide);
 }
 
@@ -41,12 +41,12 @@ std::string BoxPrinter::declare(Code& code) {
   }
   if (staging_.fetched_bytes == 0) return "NoFeed{}";
 
-  code.line("const auto feed = make_feed<kSlabs * kTapWidth / kChunk, {}>([&](int chunk, Delivery delivery) {{",
+  code.line("const auto feed = make_feed<kAtoms * kTapWidth / kChunk, {}>([&](int chunk, Delivery delivery) {{",
             staging_.fetched_bytes);
   code.line("constexpr int kInSpan = kSpan / kChunk;");
-  code.line("const Row row = locate_row(p, tile, place.first_row(chunk / kInSpan % kSlabs));");
+  code.line("const Row row = locate_row(p, tile, place.first_row(chunk / kInSpan % kAtoms));");
   code.line(
-      "const Column column = locate_column(p, tile, chunk / (kInSpan * kSlabs) * kSpan + chunk % kInSpan * kChunk, "
+      "const Column column = locate_column(p, tile, chunk / (kInSpan * kAtoms) * kSpan + chunk % kInSpan * kChunk, "
       "0);");
   for (const PlacedBox& box : staging_.boxes) {
     if (box.transfer->is_store) continue;
@@ -72,7 +72,7 @@ void BoxPrinter::begin_chunk(Code& code) const {
   if (staging_.boxes.empty()) return;
   code.line("const u32 slot = slots.address(slots.current);");
   if (staging_.fetched_bytes == 0) return;
-  code.line("const int chunk = (span * kSlabs + slab * kSpan + left - span) / kChunk;");
+  code.line("const int chunk = (span * kAtoms + atom * kSpan + left - span) / kChunk;");
   code.line("slots.await_filled();");
   for (const PlacedBox& box : staging_.boxes) {
     if (!box.transfer->is_store)
@@ -122,7 +122,7 @@ void BoxPrinter::end_fragment(Code& code) const {
 
 void BoxPrinter::print_copy(Code& code, const PlacedBox& box) {
   const Store& store = scope_.segment().body.stores[box.transfer->lanes[0]];
-  code.line("{}::copy_out<{}>(slot, place.lane, [&](int down, int across) {{", type(box), box.transfer->copy_run);
+  code.line("{}::copy_out<{}>(slot, place.lane, [&](int down, int across) {{", type(box), box.transfer->copy_width);
   code.line("const Row row = locate_row(p, tile, top + down);");
   code.line("const Column column = locate_column(p, tile, left, across);");
   code.line("return Destination{{row.valid && column.valid, {}}};",

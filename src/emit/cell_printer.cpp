@@ -32,12 +32,12 @@ std::string reducer_type(Reduction reduction, DType dtype) {
 }
 
 CellPrinter::CellPrinter(const Plan& plan, const Body& body, Parameters& parameters, std::string prefix,
-                         const PassSurvey* pass, std::size_t segment)
+                         const GemmLayout* layout, std::size_t segment)
     : plan_(plan), body_(body), parameters_(parameters), prefix_(std::move(prefix)) {
-  if (pass == nullptr) return;
-  rows_ = &pass->rows;
-  columns_ = &pass->columns[segment];
-  traffic_ = &pass->traffic[segment];
+  if (layout == nullptr) return;
+  rows_ = &layout->rows;
+  columns_ = &layout->columns[segment];
+  traffic_ = &layout->traffic[segment];
 }
 
 std::string CellPrinter::name(CellId cell) const { return identifier(body_.cells[cell].name, cell); }
@@ -102,7 +102,7 @@ std::string CellPrinter::stored_value(Code& code, CellId load) {
 
 bool CellPrinter::is_wide(const Affine& index) const {
   std::int64_t greatest = index.offset;
-  for (const Term& term : index.terms) greatest += term.step * (body_.cells[term.variable].size - 1);
+  for (const AffineTerm& term : index.terms) greatest += term.step * (body_.cells[term.variable].size - 1);
   return greatest > std::numeric_limits<std::int32_t>::max();
 }
 
@@ -134,7 +134,7 @@ std::string CellPrinter::expression(CellId id, const Given& given) {
       const std::string converted = fmt::format("convert<{}>({})", cuda_type(cell.stored), operands[0]);
       return cell.stored == cell.dtype ? converted : fmt::format("widen({})", converted);
     }
-    case CellKind::Group:
+    case CellKind::Window:
       if (operands.size() == 1) return operands[0];
       return fmt::format("reduce_all<{}>({})", reducer_type(cell.reduction, cell.dtype), fmt::join(operands, ", "));
     default:

@@ -22,10 +22,10 @@ enum class Steps : std::uint8_t {
 
 class CellPrinter {
  public:
-  /// `prefix` sets this body's fields apart from the others'. In a segment of `pass`, digits are fields of `row` and
+  /// `prefix` sets this body's fields apart from the others'. In a segment of `layout`, digits are fields of `row` and
   /// `column`.
   CellPrinter(const Plan& plan, const Body& body, Parameters& parameters, std::string prefix,
-              const PassSurvey* pass = nullptr, std::size_t segment = 0);
+              const GemmLayout* layout = nullptr, std::size_t segment = 0);
 
   /// Declares what `roots` need, and returns their expressions.
   std::vector<std::string> print(Code& code, const std::vector<CellId>& roots, Given given = {});

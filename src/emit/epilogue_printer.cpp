@@ -9,7 +9,7 @@
 namespace epifuse {
 namespace {
 
-constexpr int kTeamThreads = 32 * kTeamWarps;
+constexpr int kWarpgroupThreads = 32 * kWarpgroupWarps;
 /// The registers that loads may hold through the main loop.
 constexpr int kMostEarlyRegisters = 16;
 
@@ -27,7 +27,7 @@ class EpiloguePrinter {
     Code small_loads;
     const int registers = print_small_loads(small_loads);
     // The portable main loop has no register to spare.
-    const bool loads_early = scope_.plan.survey->is_hopper() && registers <= kMostEarlyRegisters;
+    const bool loads_early = scope_.plan.analysis->is_hopper() && registers <= kMostEarlyRegisters;
 
     Code body;
     const std::string feed = boxes_.declare(body);
@@ -53,14 +53,14 @@ class EpiloguePrinter {
     code.line(
         "EPIFUSE_DEVICE static void run(const Params& p, const Tile& tile, Place<Kernel> place, Slots<Kernel>& slots, "
         "Multiply multiply) {{");
-    if (!scope_.gemm.pass->rows.outer.empty())
+    if (!scope_.gemm.layout->rows.outer.empty())
       code.line("[[maybe_unused]] const Row row = locate_row(p, tile, 0);  // for its batch");
     code.add(body);
     code.close();
   }
 
  private:
-  [[nodiscard]] int vector_rounds() const { return static_cast<int>(ceil_div(staging_.tap_width, kTeamThreads)); }
+  [[nodiscard]] int vector_rounds() const { return static_cast<int>(ceil_div(staging_.tap_width, kWarpgroupThreads)); }
 
   [[nodiscard]] std::vector<CellId> vector_cells() const {
     std::vector<CellId> cells;
@@ -69,10 +69,10 @@ class EpiloguePrinter {
     return cells;
   }
 
-  /// Opens a loop in which each of a team's threads takes some of the tile's columns.
+  /// Opens a loop in which each of a warpgroup's threads takes some of the tile's columns.
   void open_vector_loop(Code& code) const {
     code.open_loop("round", std::to_string(vector_rounds()));
-    code.line("const int at = place.team_thread() + round * kTeamThreads;");
+    code.line("const int at = place.warpgroup_thread() + round * kWarpgroupThreads;");
     code.line("[[maybe_unused]] const Column column = locate_column(p, tile, at & ~15, at & 15);");
   }
 
@@ -92,12 +92,12 @@ class EpiloguePrinter {
         in_cells_[id] = in_vectors_[id] = fmt::format("widen({})", raw);
         registers += 1;
       } else if (std::ranges::count(scope_.traffic().row_loads, id) > 0) {
-        code.line("{} {}[2 * kSlabs];", type, raw);
-        code.open_loop("own", "2 * kSlabs");
+        code.line("{} {}[2 * kAtoms];", type, raw);
+        code.open_loop("own", "2 * kAtoms");
         code.line("const Row row = locate_row(p, tile, place.first_row(own / 2) + fragment_row(place.lane, own % 2));");
         element = raw + "[own]";
-        in_cells_[id] = fmt::format("widen({}[2 * slab + own_row(i)])", raw);
-        registers += 2 * scope_.plan.config.slabs;
+        in_cells_[id] = fmt::format("widen({}[2 * atom + own_row(i)])", raw);
+        registers += 2 * scope_.plan.config.atoms;
       } else if (std::ranges::binary_search(for_vectors, id)) {
         code.line("{} {}[{}];", type, raw, vector_rounds());
         open_vector_loop(code);
@@ -116,7 +116,7 @@ class EpiloguePrinter {
 
   void print_vectors(Code& code) {
     if (staging_.vectors.empty()) return;
-    code.line("place.sync_team();");
+    code.line("place.sync_warpgroup();");
     open_vector_loop(code);
     code.line("if (at >= kTapWidth) break;");
     const std::vector<std::string> values = cells_.print(code, vector_cells(), in_vectors_);
@@ -124,20 +124,20 @@ class EpiloguePrinter {
       code.line("{}_vector::write(place, at, {});", cells_.name(staging_.vectors[i].cell), values[i]);
     }
     code.close();
-    code.line("place.sync_team();");
+    code.line("place.sync_warpgroup();");
   }
 
   void print_spans(Code& code) {
     code.open_loop("span", "kTapWidth", "kSpan", staging_.rolls_spans);
     partials_.begin_span(code);
-    code.open_loop("slab", "kSlabs");
-    code.line("[[maybe_unused]] const int top = place.first_row(slab);");
-    print_group_walks(code);
+    code.open_loop("atom", "kAtoms");
+    code.line("[[maybe_unused]] const int top = place.first_row(atom);");
+    print_window_walks(code);
     const bool has_chunks = staging_.span_columns > staging_.chunk_columns;
-    if (has_chunks) code.open_loop("part", "kSpan", "kChunk");
-    code.line("[[maybe_unused]] const int left = span{};", has_chunks ? " + part" : "");
+    if (has_chunks) code.open_loop("chunk_start", "kSpan", "kChunk");
+    code.line("[[maybe_unused]] const int left = span{};", has_chunks ? " + chunk_start" : "");
     boxes_.begin_chunk(code);
-    print_fragments(code, has_chunks ? "part + step" : "step");
+    print_fragments(code, has_chunks ? "chunk_start + step" : "step");
     boxes_.end_chunk(code);
     if (has_chunks) code.close();
     code.close();
@@ -146,7 +146,7 @@ class EpiloguePrinter {
     code.close();
   }
 
-  [[nodiscard]] bool is_paired() const { return scope_.gemm.pass->b.lines[scope_.index].is_paired; }
+  [[nodiscard]] bool is_paired() const { return scope_.gemm.layout->b.by_segment[scope_.index].is_paired; }
 
   /// The accumulators and the vectors that `roots` need.
   [[nodiscard]] std::vector<CellId> operands_of(const std::vector<CellId>& roots, const Given& given) const {
@@ -164,9 +164,9 @@ class EpiloguePrinter {
     const std::string column = fmt::format("{}{}", staging_.rolls_spans ? "" : "span + ", in_span);
     const int tap = body_.cells[id].index;
     code.line("const auto {}_cells = {};", cells_.name(id),
-              is_paired() ? fmt::format("take_alternate(sums[slab], 2 * ({} * kTapWidth + {}), {}, place.lane)",
+              is_paired() ? fmt::format("take_alternate(sums[atom], 2 * ({} * kTapWidth + {}), {}, place.lane)",
                                         tap / 2, column, tap % 2)
-                          : fmt::format("take(sums[slab], {} * kTapWidth + {})", tap, column));
+                          : fmt::format("take(sums[atom], {} * kTapWidth + {})", tap, column));
     given[id] = cells_.name(id) + "_cells.at[i]";
   }
 
@@ -183,26 +183,26 @@ class EpiloguePrinter {
     code.close();
   }
 
-  /// One walk finishes all the groups that do not depend on each other.
-  void print_group_walks(Code& code) {
+  /// One walk finishes all the windows that do not depend on each other.
+  void print_window_walks(Code& code) {
     std::vector<int> depth(body_.cells.size());
     std::vector<std::vector<CellId>> walks;
     for (CellId id = 0; id < std::ssize(depth); ++id) {
       for (const CellId operand : body_.cells[id].operands) depth[id] = std::max(depth[id], depth[operand]);
-      if (!body_.cells[id].across_group) continue;
+      if (!body_.cells[id].across_window) continue;
       walks.resize(std::max<std::size_t>(walks.size(), ++depth[id]));
       walks[depth[id] - 1].push_back(id);
     }
-    for (const std::vector<CellId>& groups : walks) print_group_walk(code, groups);
+    for (const std::vector<CellId>& windows : walks) print_window_walk(code, windows);
   }
 
-  void print_group_walk(Code& code, const std::vector<CellId>& groups) {
+  void print_window_walk(Code& code, const std::vector<CellId>& windows) {
     std::vector<CellId> addends;
     std::vector<CellId> owners;
-    for (const CellId id : groups) {
-      const Cell& group = body_.cells[id];
-      code.line("{} {}_rows[2];", reducer_type(group.reduction, group.dtype), cells_.name(id));
-      addends.insert(addends.end(), group.operands.begin(), group.operands.end());
+    for (const CellId id : windows) {
+      const Cell& window = body_.cells[id];
+      code.line("{} {}_rows[2];", reducer_type(window.reduction, window.dtype), cells_.name(id));
+      addends.insert(addends.end(), window.operands.begin(), window.operands.end());
       owners.resize(addends.size(), id);
     }
     code.open_loop("step", "kSpan", "16");
@@ -218,23 +218,23 @@ class EpiloguePrinter {
     Code cell;
     Code adds;
     const std::vector<std::string> values = cells_.print(cell, addends, given);
-    // Padding must not count. A group that is wholly past the edge may be anything.
-    const AxisLayout& columns = scope_.gemm.pass->columns[scope_.index];
+    // Padding must not count. A window that is wholly past the edge may be anything.
+    const AxisLayout& columns = scope_.gemm.layout->columns[scope_.index];
     for (std::size_t i = 0; i < values.size(); ++i) {
-      const Cell& group = body_.cells[owners[i]];
-      code.line("Fragment<{}> members{};", cuda_type(accumulator_type(group.dtype)), i);
+      const Cell& window = body_.cells[owners[i]];
+      code.line("Fragment<{}> members{};", cuda_type(accumulator_type(window.dtype)), i);
       const std::string masked =
-          fmt::format("column.valid ? {} : {}::identity()", values[i], reducer_type(group.reduction, group.dtype));
+          fmt::format("column.valid ? {} : {}::identity()", values[i], reducer_type(window.reduction, window.dtype));
       cell.line("members{}.at[i] = {};", i, columns.pitch == columns.inner_count ? values[i] : masked);
       adds.line("add_along_rows({}_rows, members{});", cells_.name(owners[i]), i);
     }
     print_cell_loop(code, cell, "span");
     code.add(adds);
     code.close();
-    for (const CellId id : groups) {
-      code.line("const {0} {1}_groups[2] = {{row_result({1}_rows[0]), row_result({1}_rows[1])}};",
+    for (const CellId id : windows) {
+      code.line("const {0} {1}_windows[2] = {{row_result({1}_rows[0]), row_result({1}_rows[1])}};",
                 cuda_type(accumulator_type(body_.cells[id].dtype)), cells_.name(id));
-      in_cells_[id] = cells_.name(id) + "_groups[own_row(i)]";
+      in_cells_[id] = cells_.name(id) + "_windows[own_row(i)]";
     }
   }
 
@@ -288,7 +288,7 @@ class EpiloguePrinter {
       return;
     }
     const Store& store = body_.stores[index];
-    cell.line("if (row.valid && column.{}) *({}) = convert<{}>({});", store.per_group ? "starts_group" : "valid",
+    cell.line("if (row.valid && column.{}) *({}) = convert<{}>({});", store.per_window ? "starts_window" : "valid",
               cells_.address(store_label(body_, index), store.buffer, store.dtype, store.address, Steps::WideOrOne),
               cuda_type(store.dtype), value);
   }

@@ -69,23 +69,23 @@ Movement unfused_movement(const Problem& problem) {
 }
 
 Movement fused_movement(const Plan& plan) {
-  const Problem& problem = *plan.survey->problem;
+  const Problem& problem = *plan.analysis->problem;
   Movement total{2 * plan.workspace_bytes,
-                 static_cast<int>(plan.survey->cells->before.size() + plan.survey->cells->after.size())};
+                 static_cast<int>(plan.analysis->cells->before.size() + plan.analysis->cells->after.size())};
   if (!plan.gemms.empty()) total.bytes += operand_bytes(problem.product);
   for (const Node& node : problem.graph.nodes) {
     if (node.kind == NodeKind::Input) total.bytes += distinct_bytes(std::get<Tensor>(problem.inputs[node.index]));
   }
   for (const Tensor& output : problem.outputs) total.bytes += distinct_bytes(output);
-  for (const PassSurvey& pass : plan.survey->passes) {
-    total.kernels += 1 + (pass.a.repacks.empty() ? 0 : 1) + (pass.b.repacks.empty() ? 0 : 1);
+  for (const GemmLayout& layout : plan.analysis->gemms) {
+    total.kernels += 1 + (layout.a.repacks.empty() ? 0 : 1) + (layout.b.repacks.empty() ? 0 : 1);
   }
   return total;
 }
 
-std::string describe_operand(const OperandPlan& operand, char line) {
+std::string describe_operand(const OperandPlan& operand, char other_dim) {
   if (!operand.repacks.empty()) return "repacked into the workspace";
-  return fmt::format("{}-major", operand.is_k_major ? 'K' : line);
+  return fmt::format("{}-major", operand.is_k_major ? 'K' : other_dim);
 }
 
 std::string buffer_name(const Problem& problem, Buffer buffer) {
@@ -130,26 +130,26 @@ std::set<std::string> describe_accesses(const Problem& problem, const Segment& s
 
 std::string describe_gemm(const Plan& plan, const GemmPlan& gemm) {
   const Config& config = plan.config;
-  const PassSurvey& pass = *gemm.pass;
+  const GemmLayout& layout = *gemm.layout;
   const SharedLayout& shared = gemm.shared;
   std::string text =
-      fmt::format("  operands       A {}, B {}\n", describe_operand(pass.a, 'M'), describe_operand(pass.b, 'N'));
-  text += fmt::format("  tiles          {} x {} x {} of {} x {}, on {} blocks of {} threads\n", pass.rows.outer_count,
+      fmt::format("  operands       A {}, B {}\n", describe_operand(layout.a, 'M'), describe_operand(layout.b, 'N'));
+  text += fmt::format("  tiles          {} x {} x {} of {} x {}, on {} blocks of {} threads\n", layout.rows.outer_count,
                       gemm.schedule.row_tiles, gemm.schedule.column_tiles, config.rows(), config.columns, gemm.blocks,
                       gemm.threads);
   text += fmt::format("  shared memory  {}: {} stages of {}, {} warps x {} slots of {}, {} of vectors\n",
                       in_units(shared.bytes), config.stages, in_units(config.stage_bytes()), config.warps(),
                       gemm.staging.slots, in_units(gemm.staging.slot_bytes),
-                      in_units(std::int64_t{config.teams} * gemm.staging.vector_bytes));
+                      in_units(std::int64_t{config.warpgroups} * gemm.staging.vector_bytes));
   for (std::size_t i = 0; i < gemm.staging.segments.size(); ++i) {
-    const Segment& segment = pass.pass->segments[i];
-    const AxisLayout& columns = pass.columns[i];
+    const Segment& segment = layout.lowered->segments[i];
+    const AxisLayout& columns = layout.columns[i];
     text += fmt::format("  epilogue       {} columns x {} tap(s){}, in chunks of {}, about {} instructions each\n",
                         columns.outer_count * columns.inner_count, segment.taps.size(),
-                        segment.group_digit < 0 ? "" : fmt::format(", groups of {}", columns.inner_count),
-                        gemm.staging.segments[i].chunk_columns, pass.traffic[i].cost);
+                        segment.window_digit < 0 ? "" : fmt::format(", groups of {}", columns.inner_count),
+                        gemm.staging.segments[i].chunk_columns, layout.traffic[i].cost);
     for (const std::string& line :
-         describe_accesses(*plan.survey->problem, segment, pass.traffic[i], gemm.staging.segments[i])) {
+         describe_accesses(*plan.analysis->problem, segment, layout.traffic[i], gemm.staging.segments[i])) {
       text += fmt::format("                   {}\n", line);
     }
   }
@@ -159,22 +159,22 @@ std::string describe_gemm(const Plan& plan, const GemmPlan& gemm) {
 }  // namespace
 
 std::string explain_plan(const Plan& plan) {
-  const Survey& survey = *plan.survey;
+  const Analysis& analysis = *plan.analysis;
   std::string text =
-      fmt::format("{} on {} ({})\n", describe(survey.problem->product), survey.gpu.name, survey.gpu.arch());
+      fmt::format("{} on {} ({})\n", describe(analysis.problem->product), analysis.gpu.name, analysis.gpu.arch());
   for (const GemmPlan& gemm : plan.gemms) {
-    text += fmt::format("  kernel         {} {}\n", survey.is_hopper() ? "hopper" : "portable",
-                        label_of(survey, plan.config));
+    text += fmt::format("  kernel         {} {}\n", analysis.is_hopper() ? "hopper" : "portable",
+                        label_of(analysis, plan.config));
     text += describe_gemm(plan, gemm);
   }
-  for (std::size_t i = 0; i < survey.problem->outputs.size(); ++i) {
-    const Tensor& output = survey.problem->outputs[i];
-    text += fmt::format("  output         {}: {}\n", survey.problem->graph.outputs[i].name,
+  for (std::size_t i = 0; i < analysis.problem->outputs.size(); ++i) {
+    const Tensor& output = analysis.problem->outputs[i];
+    text += fmt::format("  output         {}: {}\n", analysis.problem->graph.outputs[i].name,
                         describe(output.dtype, output.shape));
   }
   const Movement fused = fused_movement(plan);
-  const Movement unfused = unfused_movement(*survey.problem);
-  const auto outputs = static_cast<int>(survey.problem->outputs.size());
+  const Movement unfused = unfused_movement(*analysis.problem);
+  const auto outputs = static_cast<int>(analysis.problem->outputs.size());
   text += fmt::format("  workspace      {}\n", in_units(plan.workspace_bytes));
   text += fmt::format("  bytes moved    {} in {} kernel(s); unfused, {} in {}\n", in_units(fused.bytes), fused.kernels,
                       in_units(unfused.bytes), unfused.kernels);

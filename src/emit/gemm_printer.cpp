@@ -10,23 +10,23 @@ namespace {
 
 /// Promotion holds a second set of accumulators, so the widest tile is multiplied in halves.
 int wgmma_columns(const Plan& plan) {
-  const bool halves = plan.survey->main_loop == MainLoop::PromotedWgmma && plan.config.columns == kWidestTile;
+  const bool halves = plan.analysis->main_loop == MainLoop::PromotedWgmma && plan.config.columns == kWidestTile;
   return halves ? kWidestTile / 2 : plan.config.columns;
 }
 
-std::string_view operand_type(const Survey& survey, const OperandPlan& operand) {
-  return survey.is_tf32 ? "tf32" : cuda_type(operand.dtype);
+std::string_view operand_type(const Analysis& analysis, const OperandPlan& operand) {
+  return analysis.is_tf32 ? "tf32" : cuda_type(operand.dtype);
 }
 
-std::string wgmma_macro(const Plan& plan, const PassSurvey& pass) {
+std::string wgmma_macro(const Plan& plan, const GemmLayout& layout) {
   const int count = wgmma_columns(plan) / 2;
-  const bool is_integer = pass.a.dtype == DType::Int8;
-  const int bytes = bytes_of(pass.a.dtype);
-  const std::string types =
-      is_integer ? "s32.s8.s8"
-                 : fmt::format("f32.{}.{}", operand_type(*plan.survey, pass.a), operand_type(*plan.survey, pass.b));
+  const bool is_integer = layout.a.dtype == DType::Int8;
+  const int bytes = bytes_of(layout.a.dtype);
+  const std::string types = is_integer ? "s32.s8.s8"
+                                       : fmt::format("f32.{}.{}", operand_type(*plan.analysis, layout.a),
+                                                     operand_type(*plan.analysis, layout.b));
   std::string modifiers = is_integer ? "" : ", 1, 1";
-  if (bytes == 2) modifiers += fmt::format(", {:d}, {:d}", !pass.a.is_k_major, !pass.b.is_k_major);
+  if (bytes == 2) modifiers += fmt::format(", {:d}, {:d}", !layout.a.is_k_major, !layout.b.is_k_major);
   std::string registers;
   std::string operands;
   for (int i = 0; i < count; ++i) {
@@ -48,24 +48,24 @@ std::string wgmma_macro(const Plan& plan, const PassSurvey& pass) {
 }
 
 void print_constants(Code& code, const Plan& plan, const GemmPlan& gemm) {
-  const Survey& survey = *plan.survey;
+  const Analysis& analysis = *plan.analysis;
   const Config& config = plan.config;
-  const PassSurvey& pass = *gemm.pass;
+  const GemmLayout& layout = *gemm.layout;
   const SharedLayout& shared = gemm.shared;
-  code.line("using A = {};\nusing B = {};", operand_type(survey, pass.a), operand_type(survey, pass.b));
-  code.line("using Sum = {};", pass.a.dtype == DType::Int8 ? "i32" : "float");
-  code.line("static constexpr bool kAIsKMajor = {}, kBIsKMajor = {}, kBatched = {};", pass.a.is_k_major,
-            pass.b.is_k_major, !pass.rows.outer.empty());
-  code.line("static constexpr int kTileRows = {}, kTileColumns = {}, kTeams = {}, kSlabs = {}, kCluster = {};",
-            config.rows(), config.columns, config.teams, config.slabs, config.cluster());
-  code.line("static constexpr bool kHasTma = {}, kPingPong = {}, kSplitsK = {};", survey.is_hopper(),
-            config.is_ping_pong, config.parts > 1);
+  code.line("using A = {};\nusing B = {};", operand_type(analysis, layout.a), operand_type(analysis, layout.b));
+  code.line("using Sum = {};", layout.a.dtype == DType::Int8 ? "i32" : "float");
+  code.line("static constexpr bool kAIsKMajor = {}, kBIsKMajor = {}, kBatched = {};", layout.a.is_k_major,
+            layout.b.is_k_major, !layout.rows.outer.empty());
+  code.line("static constexpr int kTileRows = {}, kTileColumns = {}, kWarpgroups = {}, kAtoms = {}, kCluster = {};",
+            config.rows(), config.columns, config.warpgroups, config.atoms, config.cluster());
+  code.line("static constexpr bool kHasTma = {}, kPingPong = {}, kSplitsK = {};", analysis.is_hopper(),
+            config.is_ping_pong, config.splits > 1);
   code.line("static constexpr int kClusterRows = {}, kClusterColumns = {};", config.cluster_rows,
             config.cluster_columns);
   code.line("static constexpr bool kSlotsUseTma = {};", gemm.staging.uses_tma);
-  if (survey.is_hopper()) {
-    code.line("static constexpr bool kPromotes = {}, kAHasTail = {};", survey.main_loop == MainLoop::PromotedWgmma,
-              pass.a.tail.has_value());
+  if (analysis.is_hopper()) {
+    code.line("static constexpr bool kPromotes = {}, kAHasTail = {};", analysis.main_loop == MainLoop::PromotedWgmma,
+              layout.a.tail.has_value());
     code.line("static constexpr int kWgmmaColumns = {}, kProducerRegisters = {}, kConsumerRegisters = {};",
               wgmma_columns(plan), gemm.producer_registers, gemm.consumer_registers);
   }
@@ -80,23 +80,23 @@ void print_constants(Code& code, const Plan& plan, const GemmPlan& gemm) {
 /// The fields that the headers read by name.
 void add_schedule(Parameters& parameters, const Plan& plan, const GemmPlan& gemm) {
   const Schedule& schedule = gemm.schedule;
-  parameters.count("rows", gemm.pass->rows.inner_count);
-  parameters.count("k", multiplied_k(plan.survey->problem->product));
-  parameters.count("steps", plan.survey->steps);
+  parameters.count("rows", gemm.layout->rows.inner_count);
+  parameters.count("k", multiplied_k(plan.analysis->problem->product));
+  parameters.count("steps", plan.analysis->steps);
   parameters.count("row_tiles", schedule.row_tiles);
   parameters.count("column_tiles", schedule.column_tiles);
   parameters.count("cluster_rows", schedule.cluster_rows);
-  parameters.count("bands_of_rows", schedule.bands_of_rows ? 1 : 0);
-  parameters.count("banded_extent", schedule.banded_extent);
-  parameters.count("band_width", schedule.band_width);
-  parameters.count("band_length", schedule.band_length);
-  parameters.count("run_length", schedule.run_length);
+  parameters.count("supertiles_of_rows", schedule.supertiles_of_rows ? 1 : 0);
+  parameters.count("raster_extent", schedule.raster_extent);
+  parameters.count("supertile_width", schedule.supertile_width);
+  parameters.count("supertile_length", schedule.supertile_length);
+  parameters.count("stripe_length", schedule.stripe_length);
   parameters.count("items", schedule.items);
   parameters.count("whole_items", schedule.whole_items);
-  parameters.count("parts", plan.config.parts);
-  if (plan.config.parts > 1) {
-    parameters.pointer("part_sums", "void", gemm.part_sums);
-    parameters.pointer("part_counters", "u64", gemm.part_counters);
+  parameters.count("splits", plan.config.splits);
+  if (plan.config.splits > 1) {
+    parameters.pointer("split_sums", "void", gemm.split_sums);
+    parameters.pointer("split_counters", "u64", gemm.split_counters);
   }
 }
 
@@ -126,7 +126,7 @@ void print_dispatch(Code& code, std::size_t segments) {
 }  // namespace
 
 KernelLaunch print_gemm(const Plan& plan, const GemmPlan& gemm, const std::string& name) {
-  const bool is_hopper = plan.survey->is_hopper();
+  const bool is_hopper = plan.analysis->is_hopper();
   KernelLaunch launch{.name = name,
                       .blocks = gemm.blocks,
                       .threads = gemm.threads,
@@ -135,21 +135,21 @@ KernelLaunch print_gemm(const Plan& plan, const GemmPlan& gemm, const std::strin
   Parameters parameters;
   add_schedule(parameters, plan, gemm);
 
-  Code parts;
+  Code members;
   SegmentScope first(plan, gemm, 0, parameters);
-  print_rows(parts, first);
-  parts.line("\nstruct Kernel::Rows {{");
-  print_a_boxes(parts, first);
-  parts.line("}};");
+  print_rows(members, first);
+  members.line("\nstruct Kernel::Rows {{");
+  print_a_boxes(members, first);
+  members.line("}};");
   for (std::size_t i = 0; i < gemm.staging.segments.size(); ++i) {
     SegmentScope scope(plan, gemm, i, parameters);
-    print_segment(parts, scope);
+    print_segment(members, scope);
   }
-  print_dispatch(parts, gemm.staging.segments.size());
+  print_dispatch(members, gemm.staging.segments.size());
 
   Code code;
   parameters.finish(code, launch);
-  code.line("\nstruct Kernel {{\nusing Params = {}_parts::Params;", name);
+  code.line("\nstruct Kernel {{\nusing Params = {}_code::Params;", name);
   print_constants(code, plan, gemm);
   code.line("\nstruct Rows;");
   for (std::size_t i = 0; i < gemm.staging.segments.size(); ++i) code.line("struct Segment{};", i);
@@ -157,7 +157,7 @@ KernelLaunch print_gemm(const Plan& plan, const GemmPlan& gemm, const std::strin
       "template <class Visit>\nEPIFUSE_DEVICE static void with_segment(const Params& p, const Tile& tile, Visit "
       "visit);");
   code.line("}};\n");
-  code.add(parts);
+  code.add(members);
 
   Code body;
   constexpr std::size_t kMostPrefetchedMaps = 8;
@@ -167,7 +167,7 @@ KernelLaunch print_gemm(const Plan& plan, const GemmPlan& gemm, const std::strin
   }
   body.line("run_gemm<Kernel>(p);");
   const std::string preamble =
-      fmt::format("{}#include \"{}.cuh\"\n#include \"reduce.cuh\"\n", is_hopper ? wgmma_macro(plan, *gemm.pass) : "",
+      fmt::format("{}#include \"{}.cuh\"\n#include \"reduce.cuh\"\n", is_hopper ? wgmma_macro(plan, *gemm.layout) : "",
                   is_hopper ? "hopper" : "portable");
   assemble(launch, preamble, code,
            fmt::format("__launch_bounds__({}, {}){}", gemm.threads, plan.config.blocks_per_sm,

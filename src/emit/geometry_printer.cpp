@@ -39,34 +39,34 @@ std::string coordinate(SegmentScope& scope, const std::string& label, const Affi
   return position.terms.empty() ? "0" : fmt::format("int({})", scope.cells.terms(label, position, Steps::Narrow));
 }
 
-/// Returns the lines of one source at `row` and `column`. `at` is the one of these that they follow.
+/// Prints the return of one source's box at `row` and `column`. `at` is the one of these that it follows.
 void print_source(Code& code, SegmentScope& scope, const std::string& label, const OperandPlan& operand,
-                  const BoxView& source, int box_lines, std::string_view at) {
-  const Run& run = operand.line_run(source);
-  const std::string first = coordinate(scope, label + "_line", run.position);
-  if (scope.plan.survey->is_hopper()) {
+                  const BoxView& source, int box_mn, std::string_view at) {
+  const BoxDim& dim = operand.mn_dim(source);
+  const std::string first = coordinate(scope, label + "_mn", dim.position);
+  if (scope.plan.analysis->is_hopper()) {
     const int step = kStepBytes / bytes_of(operand.dtype);
-    const std::string map = tensor_map(scope, MapUser::MainLoop, label, source, operand.is_k_major ? step : box_lines,
-                                       operand.is_k_major ? box_lines : step);
+    const std::string map = tensor_map(scope, MapUser::MainLoop, label, source, operand.is_k_major ? step : box_mn,
+                                       operand.is_k_major ? box_mn : step);
     code.line("if (!{}.valid) return {{&{}, 0, int({})}};", at, map, outer_count(scope, label, source));
     code.line("return {{&{}, {}, {}}};", map, first, coordinate(scope, label + "_outer", source.outer));
     return;
   }
-  const Affine start = run.position * run.stride + source.outer * source.outer_stride + source.offset;
+  const Affine start = dim.position * dim.stride + source.outer * source.outer_stride + source.offset;
   const std::string base = scope.cells.address(label, source.buffer, source.dtype, {source.offset, {}}, Steps::Wide);
   const std::string stride =
-      scope.parameters.wide(scope.cells.field_name(label) + "_stride", source.lines.stride * bytes_of(source.dtype));
+      scope.parameters.wide(scope.cells.field_name(label) + "_stride", source.middle.stride * bytes_of(source.dtype));
   code.line("if (!{}.valid) return {{reinterpret_cast<const char*>({}), {}, 1}};", at, base, stride);
   code.line("return {{reinterpret_cast<const char*>({}), {}, {} - {}}};",
             scope.cells.address(label, source.buffer, source.dtype, start, Steps::Wide), stride,
-            scope.parameters.count(scope.cells.field_name(label) + "_lines", run.count), first);
+            scope.parameters.count(scope.cells.field_name(label) + "_mn_count", dim.count), first);
 }
 
 void open_boxes(Code& code, const SegmentScope& scope, const BoxCut& cut, std::size_t sources) {
   code.line("static constexpr int kBoxes = {};", sources * cut.per_source);
-  code.line("static constexpr int kBoxLines = {};", cut.lines);
+  code.line("static constexpr int kBoxMn = {};", cut.mn);
   code.line("EPIFUSE_DEVICE static {} box(const Params& p, const Tile& tile, int index) {{",
-            scope.plan.survey->is_hopper() ? "MappedLines" : "PlainLines");
+            scope.plan.analysis->is_hopper() ? "MappedBox" : "PlainBox");
 }
 
 }  // namespace
@@ -77,7 +77,7 @@ SegmentScope::SegmentScope(const Plan& plan, const GemmPlan& gemm, std::size_t i
       index(index),
       parameters(parameters),
       cells(plan, segment().body, parameters, gemm.staging.segments.size() > 1 ? fmt::format("segment{}_", index) : "",
-            gemm.pass, index) {}
+            gemm.layout, index) {}
 
 std::string SegmentScope::column_tile() {
   if (index == 0) return "tile.column";
@@ -86,7 +86,7 @@ std::string SegmentScope::column_tile() {
 }
 
 void print_rows(Code& code, SegmentScope& scope) {
-  const AxisLayout& axis = scope.gemm.pass->rows;
+  const AxisLayout& axis = scope.gemm.layout->rows;
   code.add("struct Row {\nbool valid;\nu32 inner;");
   print_digit_fields(code, axis);
   code.add("};\n\nEPIFUSE_DEVICE Row locate_row(const Params& p, const Tile& tile, u32 offset) {");
@@ -98,17 +98,17 @@ void print_rows(Code& code, SegmentScope& scope) {
 }
 
 void print_columns(Code& code, SegmentScope& scope) {
-  const AxisLayout& axis = scope.gemm.pass->columns[scope.index];
+  const AxisLayout& axis = scope.gemm.layout->columns[scope.index];
   const auto field = [&](const char* label, std::int64_t value) {
     return scope.parameters.count(scope.cells.field_name(label), value);
   };
   // In 64 bits an inner number cannot wrap, so the compiler folds each cell's distance into its address.
-  code.add("struct Column {\nbool valid;\nbool starts_group;\ni64 inner;");
+  code.add("struct Column {\nbool valid;\nbool starts_window;\ni64 inner;");
   print_digit_fields(code, axis);
   code.add(
       "};\nEPIFUSE_DEVICE static Column locate_column(const Params& p, const Tile& tile, u32 offset, u32 within) {");
-  const bool has_group = scope.segment().group_digit >= 0;
-  if (has_group) {
+  const bool has_window = scope.segment().window_digit >= 0;
+  if (has_window) {
     code.line("const u32 outer = {} * (kTapWidth / kSpan) + offset / kSpan;", scope.column_tile());
     code.line("const i64 inner = offset % kSpan + within;");
   } else if (axis.pitch != 0) {
@@ -123,10 +123,10 @@ void print_columns(Code& code, SegmentScope& scope) {
     // Bits 1 and 2 of a cell's column come from its lane. With those on the right, the left is a constant.
     conditions.push_back(fmt::format("int(offset + (within & ~6)) < int({} - {} * kTapWidth - (within & 6))",
                                      field("columns", axis.inner_count), scope.column_tile()));
-  } else if (!has_group || axis.pitch != axis.inner_count) {
+  } else if (!has_window || axis.pitch != axis.inner_count) {
     conditions.push_back("u32(inner) < " + field("columns", axis.inner_count));
   }
-  if (axis.pitch != 0) conditions.push_back("outer < " + field("groups", axis.outer_count));
+  if (axis.pitch != 0) conditions.push_back("outer < " + field("windows", axis.outer_count));
   code.line("const bool valid = {};", fmt::join(conditions, " && "));
   const std::string outer = digit_values(scope, axis.outer, "outer");
   code.line("return {{valid, valid && inner == 0, inner{}{}}};", outer, digit_values(scope, axis.inner, "u32(inner)"));
@@ -134,39 +134,39 @@ void print_columns(Code& code, SegmentScope& scope) {
 }
 
 void print_a_boxes(Code& code, SegmentScope& scope) {
-  const OperandPlan& a = scope.gemm.pass->a;
+  const OperandPlan& a = scope.gemm.layout->a;
   open_boxes(code, scope, scope.gemm.a_boxes, 1);
-  code.line("const Row row = locate_row(p, tile, index * kBoxLines);");
-  print_source(code, scope, "a", a, a.lines[0].sources[0], scope.gemm.a_boxes.lines, "row");
+  code.line("const Row row = locate_row(p, tile, index * kBoxMn);");
+  print_source(code, scope, "a", a, a.by_segment[0].sources[0], scope.gemm.a_boxes.mn, "row");
   code.close();
   if (!a.tail) return;
-  scope.parameters.count("tail_start", a.lines[0].sources[0].inner.count);
-  code.line("EPIFUSE_DEVICE static const TensorMap& tail(const Params& p) {{ return {}; }}",
-            tensor_map(scope, MapUser::MainLoop, "a_tail", *a.tail, kStepBytes / bytes_of(a.dtype),
-                       scope.gemm.a_boxes.lines));
+  scope.parameters.count("tail_start", a.by_segment[0].sources[0].inner.count);
+  code.line(
+      "EPIFUSE_DEVICE static const TensorMap& tail(const Params& p) {{ return {}; }}",
+      tensor_map(scope, MapUser::MainLoop, "a_tail", *a.tail, kStepBytes / bytes_of(a.dtype), scope.gemm.a_boxes.mn));
 }
 
 void print_b_boxes(Code& code, SegmentScope& scope) {
-  const OperandPlan& b = scope.gemm.pass->b;
-  const OperandLines& lines = b.lines[scope.index];
+  const OperandPlan& b = scope.gemm.layout->b;
+  const OperandSources& own = b.by_segment[scope.index];
   const BoxCut& cut = scope.gemm.b_boxes[scope.index];
   Code sources;
-  for (std::size_t i = 0; i < lines.sources.size(); ++i) {
-    const bool is_last = i + 1 == lines.sources.size();
+  for (std::size_t i = 0; i < own.sources.size(); ++i) {
+    const bool is_last = i + 1 == own.sources.size();
     if (!is_last) sources.line("if (index < {}) {{", (i + 1) * cut.per_source);
-    print_source(sources, scope, fmt::format("b{}", i), b, lines.sources[i], cut.lines, "column");
+    print_source(sources, scope, fmt::format("b{}", i), b, own.sources[i], cut.mn, "column");
     if (!is_last) sources.close();
   }
-  open_boxes(code, scope, cut, lines.sources.size());
+  open_boxes(code, scope, cut, own.sources.size());
   if (sources.reads_field_of("row")) code.line("const Row row = locate_row(p, tile, 0);");
-  code.line("const Column column = locate_column(p, tile, index % {} * kBoxLines{}, 0);", cut.per_source,
-            lines.is_paired ? " / 2" : "");
+  code.line("const Column column = locate_column(p, tile, index % {} * kBoxMn{}, 0);", cut.per_source,
+            own.is_paired ? " / 2" : "");
   code.add(sources);
   code.close();
 }
 
 std::string tensor_map(SegmentScope& scope, MapUser user, const std::string& label, const BoxView& view, int inner,
-                       int lines) {
+                       int middle) {
   const int bytes = bytes_of(view.dtype);
   const bool is_operand = user == MapUser::MainLoop;
   // A dim of size 1 still needs a legal stride.
@@ -176,10 +176,10 @@ std::string tensor_map(SegmentScope& scope, MapUser user, const std::string& lab
   TensorMapSpec spec{
       .base = scope.plan.locate(view.buffer, view.dtype, view.offset),
       .element_bytes = bytes,
-      .tf32 = is_operand && scope.plan.survey->is_tf32,
-      .sizes = {view.inner.count, view.lines.count, view.outer_count},
-      .byte_strides = {stride(view.lines.count, view.lines.stride), stride(view.outer_count, view.outer_stride)},
-      .box = {inner, lines},
+      .tf32 = is_operand && scope.plan.analysis->is_tf32,
+      .sizes = {view.inner.count, view.middle.count, view.outer_count},
+      .byte_strides = {stride(view.middle.count, view.middle.stride), stride(view.outer_count, view.outer_stride)},
+      .box = {inner, middle},
       .swizzle_bytes = inner * bytes > kAlignment ? inner * bytes : 0,
       .l2_promotion_bytes = is_operand ? 256 : 128};
   return scope.parameters.map(scope.cells.field_name(label) + "_map", spec);
@@ -187,7 +187,7 @@ std::string tensor_map(SegmentScope& scope, MapUser user, const std::string& lab
 
 std::string box_origin(SegmentScope& scope, const std::string& label, const BoxView& view) {
   const std::string x = coordinate(scope, label + "_x", view.inner.position);
-  const std::string y = coordinate(scope, label + "_y", view.lines.position);
+  const std::string y = coordinate(scope, label + "_y", view.middle.position);
   return fmt::format("BoxOrigin{{{}, {}, {}}}", x, y, coordinate(scope, label + "_z", view.outer));
 }
 

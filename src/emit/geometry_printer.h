@@ -18,28 +18,28 @@ struct SegmentScope {
 
   SegmentScope(const Plan& plan, const GemmPlan& gemm, std::size_t index, Parameters& parameters);
 
-  [[nodiscard]] const Segment& segment() const { return gemm.pass->pass->segments[index]; }
+  [[nodiscard]] const Segment& segment() const { return gemm.layout->lowered->segments[index]; }
   [[nodiscard]] const Staging& staging() const { return gemm.staging.segments[index]; }
-  [[nodiscard]] const Traffic& traffic() const { return gemm.pass->traffic[index]; }
+  [[nodiscard]] const Traffic& traffic() const { return gemm.layout->traffic[index]; }
   /// The tile's number within the segment.
   std::string column_tile();
 };
 
 /// `struct Row` with `locate_row(p, tile, offset)`, and `struct Column` with `locate_column(p, tile, offset, within)`,
-/// where `within` stays inside the fragment, chunk or group at `offset`. Out of range, `valid` is false. A row's digits
-/// are then those of the last row, so that loads need guard only the column.
+/// where `within` stays inside the fragment, chunk or window at `offset`. Out of range, `valid` is false. A row's
+/// digits are then those of the last row, so that loads need guard only the column.
 void print_rows(Code& code, SegmentScope& scope);
 void print_columns(Code& code, SegmentScope& scope);
 
-/// kBoxes, kBoxLines and `box(p, tile, index)`, for the main loop.
+/// kBoxes, kBoxMn and `box(p, tile, index)`, for the main loop.
 void print_a_boxes(Code& code, SegmentScope& scope);
 void print_b_boxes(Code& code, SegmentScope& scope);
 
 enum class MapUser : std::uint8_t { MainLoop, Epilogue };
 
-/// The map for a view whose boxes are `inner` by `lines` elements.
+/// The map for a view whose boxes are `inner` by `middle` elements.
 std::string tensor_map(SegmentScope& scope, MapUser user, const std::string& label, const BoxView& view, int inner,
-                       int lines);
+                       int middle);
 /// The origin of the box at `row` and `column`, and one that is wholly out of bounds.
 std::string box_origin(SegmentScope& scope, const std::string& label, const BoxView& view);
 std::string origin_outside(SegmentScope& scope, const std::string& label, const BoxView& view);

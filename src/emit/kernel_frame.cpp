@@ -7,14 +7,14 @@ namespace epifuse {
 void assemble(KernelLaunch& launch, const std::string& preamble, const Code& declarations,
               const std::string& attributes, const Code& body) {
   Code code;
-  code.line("\n// The program's own part.\nnamespace epifuse::device::{}_parts {{\n", launch.name);
+  code.line("\n// The program's own code.\nnamespace epifuse::device::{}_code {{\n", launch.name);
   code.add(declarations);
   code.line("\nEPIFUSE_DEVICE void run(const Params& p) {{");
   code.add(body);
-  code.line("}}\n\n}}  // namespace epifuse::device::{}_parts\n", launch.name);
-  code.line("extern \"C\" __global__ void {0} {1}(const __grid_constant__ epifuse::device::{1}_parts::Params p) {{",
+  code.line("}}\n\n}}  // namespace epifuse::device::{}_code\n", launch.name);
+  code.line("extern \"C\" __global__ void {0} {1}(const __grid_constant__ epifuse::device::{1}_code::Params p) {{",
             attributes, launch.name);
-  code.line("epifuse::device::{}_parts::run(p);", launch.name);
+  code.line("epifuse::device::{}_code::run(p);", launch.name);
   code.close();
   launch.source = inline_device_headers(preamble) + code.indented();
 }

@@ -4,7 +4,7 @@ namespace epifuse {
 namespace {
 
 std::string_view column_condition(const Partial& partial) {
-  return partial.per_group ? "column.starts_group" : "column.valid";
+  return partial.per_window ? "column.starts_window" : "column.valid";
 }
 
 }  // namespace
@@ -15,14 +15,14 @@ std::string PartialPrinter::reducer(std::size_t partial) const {
 
 std::string PartialPrinter::address(std::size_t index) {
   const Partial& partial = partials_[index];
-  const Temporary& slot = scope_.plan.survey->temporaries[partial.buffer.index];
+  const Temporary& slot = scope_.plan.analysis->temporaries[partial.buffer.index];
   const SlotNumbering& numbering = scope_.plan.numberings.at(&partial);
   const std::string label = fmt::format("partial{}", index);
   const Affine at = (numbering.digits + numbering.first) * slot.elements + partial.result;
   std::string address = scope_.cells.address(label, partial.buffer, slot.dtype, at, Steps::WideOrOne);
   if (partial.over_rows) {
     address += fmt::format(
-        " + (tile.row * {} + place.warp_in_tile()) * {}", scope_.plan.config.teams_in_tile() * kTeamWarps,
+        " + (tile.row * {} + place.warp_in_tile()) * {}", scope_.plan.config.warpgroups_in_tile() * kWarpgroupWarps,
         scope_.parameters.wide(scope_.cells.field_name(label) + "_down", numbering.row_step * slot.elements));
   }
   if (partial.over_columns) {
@@ -34,7 +34,7 @@ std::string PartialPrinter::address(std::size_t index) {
 
 void PartialPrinter::begin_tile(Code& code) const {
   for (std::size_t i = 0; i < partials_.size(); ++i) {
-    if (partials_[i].over_columns) code.line("{} partial{}[kSlabs][2];", reducer(i), i);
+    if (partials_[i].over_columns) code.line("{} partial{}[kAtoms][2];", reducer(i), i);
   }
 }
 
@@ -46,7 +46,7 @@ void PartialPrinter::begin_span(Code& code) const {
 
 void PartialPrinter::begin_fragment(Code& code) const {
   for (std::size_t i = 0; i < partials_.size(); ++i) {
-    code.line("Fragment<{}> addends{};", cuda_type(scope_.plan.survey->temporaries[partials_[i].buffer.index].dtype),
+    code.line("Fragment<{}> addends{};", cuda_type(scope_.plan.analysis->temporaries[partials_[i].buffer.index].dtype),
               i);
   }
 }
@@ -59,7 +59,7 @@ void PartialPrinter::take_cell(Code& code, std::size_t index, const std::string&
 void PartialPrinter::end_fragment(Code& code) const {
   for (std::size_t i = 0; i < partials_.size(); ++i) {
     if (partials_[i].over_columns) {
-      code.line("add_along_rows(partial{0}[slab], addends{0});", i);
+      code.line("add_along_rows(partial{0}[atom], addends{0});", i);
     } else {
       code.line("add_down_columns(partial{0}[(left - span + step) / 16], addends{0});", i);
     }
@@ -81,7 +81,7 @@ void PartialPrinter::end_span(Code& code) {
 void PartialPrinter::end_tile(Code& code) {
   for (std::size_t i = 0; i < partials_.size(); ++i) {
     if (!partials_[i].over_columns) continue;
-    code.open_loop("own", "2 * kSlabs");
+    code.open_loop("own", "2 * kAtoms");
     code.line("const Row row = locate_row(p, tile, place.first_row(own / 2) + fragment_row(place.lane, own % 2));");
     if (partials_[i].over_rows) {
       code.line("if (!row.valid) partial{}[own / 2][own % 2] = {}();", i, reducer(i));

@@ -17,7 +17,7 @@ constexpr int kRepackSide = 64;
 }  // namespace
 
 KernelLaunch print_repacks(const Plan& plan, const OperandPlan& operand, const std::string& name) {
-  const Product& product = plan.survey->problem->product;
+  const Product& product = plan.analysis->problem->product;
   const std::int64_t pitch = repacked_pitch(product, operand.dtype);
   KernelLaunch launch{
       .name = name, .threads = kThreads, .shared_bytes = kRepackSide * (kRepackSide * bytes_of(operand.dtype) + 12)};
@@ -26,26 +26,26 @@ KernelLaunch print_repacks(const Plan& plan, const OperandPlan& operand, const s
   for (std::size_t i = 0; i < operand.repacks.size(); ++i) {
     const Repack& repack = operand.repacks[i];
     const std::string prefix = fmt::format("copy{}_", i);
-    const std::int64_t lines = element_count(repack.sizes);
+    const std::int64_t rows = element_count(repack.sizes);
     const DType from = repack.source.buffer.kind == Buffer::Kind::B ? product.b.dtype : product.a.dtype;
     const std::int64_t padded_k = repack.first_k + repack.k == product.k() ? pitch - repack.first_k : repack.k;
-    open_job(code, parameters, launch, prefix, ceil_div(lines, kRepackSide) * ceil_div(padded_k, kRepackSide));
+    open_job(code, parameters, launch, prefix, ceil_div(rows, kRepackSide) * ceil_div(padded_k, kRepackSide));
     const auto field = [&](const std::string& label, std::int64_t value) {
       return parameters.wide(prefix + label, value);
     };
-    const std::array shape = {field("lines", lines), field("k", repack.k), field("padded_k", padded_k),
+    const std::array shape = {field("rows", rows), field("k", repack.k), field("padded_k", padded_k),
                               field("k_stride", repack.k_stride), field("pitch", pitch)};
     const std::string source = parameters.pointer(prefix + "from", cuda_type(from), repack.source);
     const std::string destination = parameters.pointer(prefix + "to", cuda_type(operand.dtype),
                                                        plan.locate(repack.destination, operand.dtype, repack.first_k));
-    code.line("repack({}, {}, {{{}}}, block, [&](i64 line) {{", source, destination, fmt::join(shape, ", "));
+    code.line("repack({}, {}, {{{}}}, block, [&](i64 row) {{", source, destination, fmt::join(shape, ", "));
     code.line("i64 offset = 0;");
     for (std::size_t digit = repack.sizes.size(); digit-- > 1;) {
       const std::string size = field(fmt::format("size{}", digit), repack.sizes[digit]);
-      code.line("offset += line % {0} * {1};\nline /= {0};", size,
+      code.line("offset += row % {0} * {1};\nrow /= {0};", size,
                 field(fmt::format("stride{}", digit), repack.strides[digit]));
     }
-    code.line("return offset + line * {};", field("stride0", repack.strides.empty() ? 0 : repack.strides[0]));
+    code.line("return offset + row * {};", field("stride0", repack.strides.empty() ? 0 : repack.strides[0]));
     code.line("}});");
     code.close();
   }

@@ -10,8 +10,8 @@
 #include "cpu/parallel.h"
 #include "export/launch_sketch.h"
 #include "ir/types.h"
+#include "runtime/choice.h"
 #include "runtime/tuning_record.h"
-#include "runtime/workload.h"
 
 namespace epifuse::aot {
 namespace {
@@ -125,11 +125,11 @@ class Surveyor {
       const std::optional<Arguments> arguments = scaling_.at(result_.range.at(row));
       const std::optional<Compiler> compiler = arguments ? compile(*arguments) : std::nullopt;
       if (!compiler) continue;
-      const Workload workload{*compiler, request_.options, request_.gpu};
-      const std::vector<std::string> offered = workload.configurations();
-      if (label.empty()) label = settled_label(workload).value_or("");
+      const std::vector<std::string> offered = compiler->configurations(request_.gpu);
+      if (label.empty()) label = settled_label(*compiler, request_.gpu).value_or("");
       if (label.empty()) label = offered[0];
-      const Executable executable = workload.build(std::ranges::count(offered, label) > 0 ? label : offered[0]);
+      const Executable executable =
+          compiler->build(request_.gpu, std::ranges::count(offered, label) > 0 ? label : offered[0]);
       PlannedRows planned{.row = row};
       describe_buffers(*compiler, executable, *arguments, planned);
       record(std::move(planned), sketch_launches(compiler->problem(), executable), executable);
@@ -138,8 +138,8 @@ class Surveyor {
 
   std::optional<Compiler> compile(const Arguments& arguments) {
     try {
-      auto problem = std::make_shared<const Problem>(make_problem(function_, request_.options, arguments));
-      if (same_interface(*problem, *result_.example)) return Compiler(problem);
+      Problem problem = make_problem(function_, request_.options, arguments);
+      if (same_interface(problem, *result_.example)) return Compiler(std::move(problem), request_.options);
     } catch (const Error& error) {
       const std::lock_guard lock(mutex_);
       refusal_ = error.what();

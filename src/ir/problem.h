@@ -48,6 +48,8 @@ struct Problem {
   std::vector<Tensor> outputs;
   /// Which of them are the caller's. Only these can share memory with an input.
   std::set<int> given_outputs;
+  /// One for each of `inputs`.
+  std::vector<std::string> input_names;
 };
 
 }  // namespace epifuse

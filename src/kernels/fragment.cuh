@@ -55,20 +55,21 @@ EPIFUSE_DEVICE Fragment<Sum> take_alternate(const Sum (&sums)[kCount], int colum
 }
 
 /// Moves the product `kColumns` to the left. Registers cannot be indexed, so this is how a rolled loop walks a tile.
-template <int kColumns, class Sum, int kSlabs, int kCount>
-EPIFUSE_DEVICE void shift_left(Sum (&sums)[kSlabs][kCount]) {
+template <int kColumns, class Sum, int kAtoms, int kCount>
+EPIFUSE_DEVICE void shift_left(Sum (&sums)[kAtoms][kCount]) {
 #pragma unroll
-  for (int slab = 0; slab < kSlabs; ++slab) {
+  for (int atom = 0; atom < kAtoms; ++atom) {
 #pragma unroll
-    for (int i = 0; i + kColumns / 2 < kCount; ++i) sums[slab][i] = sums[slab][i + kColumns / 2];
+    for (int i = 0; i + kColumns / 2 < kCount; ++i) sums[atom][i] = sums[atom][i + kColumns / 2];
   }
 }
 
-/// A value for each column of a tile, in a team's shared memory, ordered so that a thread reads its four at once.
+/// A value for each column of a tile, in a warpgroup's shared memory, ordered so that a thread reads its four at once.
 template <class Kernel, class T, int kOffset>
 struct Vector {
   EPIFUSE_DEVICE static u32 address(Place<Kernel> place, int position) {
-    return shared_base() + Kernel::kVectorsAt + place.team() * Kernel::kVectorBytes + kOffset + position * sizeof(T);
+    return shared_base() + Kernel::kVectorsAt + place.warpgroup() * Kernel::kVectorBytes + kOffset +
+           position * sizeof(T);
   }
   EPIFUSE_DEVICE static void write(Place<Kernel> place, int column, T value) {
     store_shared(address(place, (column & ~14) | (column & 6) << 1 | (column & 8) >> 2), value);

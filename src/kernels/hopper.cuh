@@ -1,6 +1,6 @@
 // The Hopper GEMM: persistent and warp-specialised.
 //
-// One thread feeds a ring of stages by TMA. The teams (warpgroups) either share each tile, or take tiles in turn, so
+// One thread feeds a ring of stages by TMA. The consumer warpgroups either share each tile, or take tiles in turn, so
 // that one's epilogue runs beside the other's main loop. The two blocks of a cluster each load half of what they share.
 #ifndef EPIFUSE_HOPPER_CUH
 #define EPIFUSE_HOPPER_CUH
@@ -42,15 +42,15 @@ struct Ring {
   }
 };
 
-/// Loads an operand's part of each step of one tile. `Operand` gives kBoxes, kBoxLines and `box(p, tile, index)`.
-/// The `kSharers` blocks that need the same lines take the boxes in turn.
+/// Loads an operand's share of each step of one tile. `Operand` gives kBoxes, kBoxMn and `box(p, tile, index)`.
+/// The `kSharers` blocks that need the same boxes take them in turn.
 template <class Operand, bool kKMajor, int kSharers>
 struct OperandLoader {
-  static constexpr int kBoxBytes = Operand::kBoxLines * kStepBytes;
+  static constexpr int kBoxBytes = Operand::kBoxMn * kStepBytes;
   static constexpr int kBytes = Operand::kBoxes * kBoxBytes;
   static constexpr int kOwnBoxes = (Operand::kBoxes + kSharers - 1) / kSharers;
 
-  MappedLines boxes[kOwnBoxes];
+  MappedBox boxes[kOwnBoxes];
   int first;
   /// Where in K the boxes' tensor starts.
   int first_k = 0;
@@ -61,11 +61,11 @@ struct OperandLoader {
     for (int i = 0; i < kOwnBoxes; ++i) boxes[i] = Operand::box(p, tile, first + i * kSharers);
   }
 
-  /// The operand goes on in `map`, whose lines are numbered alike.
+  /// The operand goes on in `map`, whose rows are numbered alike.
   EPIFUSE_DEVICE void continue_in(const TensorMap& map, int k) {
     first_k = k;
 #pragma unroll
-    for (MappedLines& box : boxes) box.map = &map;
+    for (MappedBox& box : boxes) box.map = &map;
   }
 
   EPIFUSE_DEVICE void load(u32 destination, int k, u32 barrier) const {
@@ -74,8 +74,8 @@ struct OperandLoader {
     for (int i = 0; i < kOwnBoxes; ++i) {
       const int index = first + i * kSharers;
       if (Operand::kBoxes % kSharers != 0 && index == Operand::kBoxes) break;
-      const auto [map, line, outer] = boxes[i];
-      const BoxOrigin at = kKMajor ? BoxOrigin{k, line, outer} : BoxOrigin{line, k, outer};
+      const auto [map, mn, outer] = boxes[i];
+      const BoxOrigin at = kKMajor ? BoxOrigin{k, mn, outer} : BoxOrigin{mn, k, outer};
       if constexpr (kSharers > 1) {
         tma_load_multicast(destination + index * kBoxBytes, *map, at, barrier, 0b11);
       } else {
@@ -114,16 +114,16 @@ EPIFUSE_DEVICE void produce(const typename Kernel::Params& p) {
   }
 }
 
-/// A matrix in the 128-byte swizzle: 1024 bytes to the next 8 lines or 8 of K, and if it is not K-major, 8192 bytes to
-/// the next 64 lines.
+/// A matrix in the 128-byte swizzle: 1024 bytes to the next 8 of the dim that is not contiguous, and if it is not
+/// K-major, 8192 bytes to the next 64 of M or N.
 EPIFUSE_DEVICE u64 matrix_descriptor(u32 address) {
   return (address & 0x3FFFF) >> 4 | u64{8192 >> 4} << 16 | u64{1024 >> 4} << 32 | u64{1} << 62;
 }
 
-/// Issues quarter `quarter` of a step, for slab `slab` of those at descriptor `a`.
+/// Issues quarter `quarter` of a step, for atom `atom` of those at descriptor `a`.
 template <class Kernel, class Sum, int kCount>
-EPIFUSE_DEVICE void multiply_quarter(Sum (&sums)[kCount], u64 a, u64 b, int slab, int quarter, bool accumulate) {
-  a += (slab * kSlabRows * kStepBytes + quarter * (Kernel::kAIsKMajor ? 32 : 2048)) >> 4;
+EPIFUSE_DEVICE void multiply_quarter(Sum (&sums)[kCount], u64 a, u64 b, int atom, int quarter, bool accumulate) {
+  a += (atom * kAtomRows * kStepBytes + quarter * (Kernel::kAIsKMajor ? 32 : 2048)) >> 4;
   b += (quarter * (Kernel::kBIsKMajor ? 32 : 2048)) >> 4;
   wgmma<typename Kernel::A, typename Kernel::B, Kernel::kAIsKMajor, Kernel::kBIsKMajor>(sums, a, b, accumulate);
 }
@@ -134,22 +134,22 @@ EPIFUSE_DEVICE void pin_registers(Sum (&sums)[kCount]) {
   for (int i = 0; i < kCount; ++i) pin_register(sums[i]);
 }
 
-/// One team's main loop.
+/// One warpgroup's main loop.
 template <class Kernel>
 struct MainLoop {
   Ring<Kernel> ring;
   Place<Kernel> place;
 
-  /// In ping-pong, named barrier 1 + t is team t's turn on the tensor cores.
+  /// In ping-pong, named barrier 1 + t is warpgroup t's turn on the tensor cores.
   EPIFUSE_DEVICE void take_turn() const {
-    if constexpr (Kernel::kPingPong) sync_named(1 + place.team(), 2 * kTeamThreads);
+    if constexpr (Kernel::kPingPong) sync_named(1 + place.warpgroup(), 2 * kWarpgroupThreads);
   }
   EPIFUSE_DEVICE void pass_turn() const {
-    if constexpr (Kernel::kPingPong) arrive_named(2 - place.team(), 2 * kTeamThreads);
+    if constexpr (Kernel::kPingPong) arrive_named(2 - place.warpgroup(), 2 * kWarpgroupThreads);
   }
 
   EPIFUSE_DEVICE u64 a() const {
-    return matrix_descriptor(ring.a() + place.team_in_tile() * Kernel::kSlabs * kSlabRows * kStepBytes);
+    return matrix_descriptor(ring.a() + place.warpgroup_in_tile() * Kernel::kAtoms * kAtomRows * kStepBytes);
   }
 
   /// Calls `meanwhile` while the last step is still being multiplied.
@@ -166,8 +166,8 @@ struct MainLoop {
 #pragma unroll
       for (int quarter = 0; quarter < 4; ++quarter) {
 #pragma unroll
-        for (int slab = 0; slab < Kernel::kSlabs; ++slab) {
-          multiply_quarter<Kernel>(sums[slab], a, b, slab, quarter, quarter > 0 || step > 0);
+        for (int atom = 0; atom < Kernel::kAtoms; ++atom) {
+          multiply_quarter<Kernel>(sums[atom], a, b, atom, quarter, quarter > 0 || step > 0);
         }
       }
       wgmma_commit();
@@ -181,38 +181,38 @@ struct MainLoop {
     meanwhile();
     wgmma_wait<0>();
 #pragma unroll
-    for (int slab = 0; slab < Kernel::kSlabs; ++slab) pin_registers(sums[slab]);
+    for (int atom = 0; atom < Kernel::kAtoms; ++atom) pin_registers(sums[atom]);
     ring.release(previous, place.lane);
   }
 
-  /// The tensor cores keep too few bits of an fp8 sum, so each step's is added in float32. While one team adds, the
-  /// other multiplies.
+  /// The tensor cores keep too few bits of an fp8 sum, so each step's is added in float32. While one warpgroup adds,
+  /// the other multiplies.
   template <class Pacer>
   EPIFUSE_DEVICE void run_promoted(Sums<Kernel>& sums, u32 steps, Pacer& pacer) {
     constexpr int kCount = Kernel::kWgmmaColumns / 2;
     constexpr int kPieces = Kernel::kTileColumns / Kernel::kWgmmaColumns;
 #pragma unroll
-    for (int i = 0; i < Kernel::kSlabs * kPieces * kCount; ++i)
+    for (int i = 0; i < Kernel::kAtoms * kPieces * kCount; ++i)
       sums[i / (kPieces * kCount)][i % (kPieces * kCount)] = 0;
 #pragma unroll 1
     for (u32 step = 0; step < steps; ++step, ring.advance()) {
       const u64 a = this->a();
       barrier_wait(ring.full(ring.stage), ring.phase);
 #pragma unroll
-      for (int part = 0; part < Kernel::kSlabs * kPieces; ++part) {
-        const int slab = part / kPieces;
-        const u64 b = matrix_descriptor(ring.b() + part % kPieces * Kernel::kWgmmaColumns * kStepBytes);
+      for (int piece = 0; piece < Kernel::kAtoms * kPieces; ++piece) {
+        const int atom = piece / kPieces;
+        const u64 b = matrix_descriptor(ring.b() + piece % kPieces * Kernel::kWgmmaColumns * kStepBytes);
         float fresh[kCount];
         wgmma_fence();
 #pragma unroll
-        for (int quarter = 0; quarter < 4; ++quarter) multiply_quarter<Kernel>(fresh, a, b, slab, quarter, quarter > 0);
+        for (int quarter = 0; quarter < 4; ++quarter) multiply_quarter<Kernel>(fresh, a, b, atom, quarter, quarter > 0);
         wgmma_commit();
         wgmma_wait<0>();
         pin_registers(fresh);
-        if (part == Kernel::kSlabs * kPieces - 1) ring.release(ring.stage, place.lane);
+        if (piece == Kernel::kAtoms * kPieces - 1) ring.release(ring.stage, place.lane);
 #pragma unroll
-        for (int i = 0; i < kCount; ++i) sums[slab][part % kPieces * kCount + i] += fresh[i];
-        pin_registers(sums[slab]);
+        for (int i = 0; i < kCount; ++i) sums[atom][piece % kPieces * kCount + i] += fresh[i];
+        pin_registers(sums[atom]);
       }
       pacer.after_step(step);
     }
@@ -233,15 +233,15 @@ EPIFUSE_DEVICE void consume(const typename Kernel::Params& p, Place<Kernel> plac
     }
     if (item < p.items) next = locate_tile<Kernel>(p, item, blockIdx.x % Kernel::kCluster);
   };
-  move_on(Kernel::kPingPong && place.team() == 1);
+  move_on(Kernel::kPingPong && place.warpgroup() == 1);
   wait_for_previous_kernel();
-  if (place.team() == 1) loop.pass_turn();
+  if (place.warpgroup() == 1) loop.pass_turn();
   while (item < p.items) {
     const Tile tile = next;
     item += workers;
     const auto multiply = [&]<class Feed>(Sums<Kernel>& sums, const Feed& feed, auto prepare) {
-      // A part of a split tile does not know yet whether it will run the epilogue.
-      Pacer<Kernel, Feed> pacer(slots, feed, tile.exists && tile.split < 0 ? tile.steps : 0);
+      // A split of a tile does not know yet whether it will run the epilogue.
+      Pacer<Kernel, Feed> pacer(slots, feed, tile.exists && tile.split_tile < 0 ? tile.steps : 0);
       const auto meanwhile = [&] {
         prepare();
         move_on(Kernel::kPingPong);
@@ -263,7 +263,7 @@ EPIFUSE_DEVICE void consume(const typename Kernel::Params& p, Place<Kernel> plac
 
 template <class Kernel>
 EPIFUSE_DEVICE void run_gemm(const typename Kernel::Params& p) {
-  constexpr int kConsumerWarps = 4 * Kernel::kTeams;
+  constexpr int kConsumerWarps = 4 * Kernel::kWarpgroups;
   // The shuffle tells the compiler that a warp never diverges on this.
   const Place<Kernel> place{.lane = static_cast<int>(threadIdx.x % 32),
                             .warp = shuffle(static_cast<int>(threadIdx.x / 32), 0)};
@@ -280,10 +280,10 @@ EPIFUSE_DEVICE void run_gemm(const typename Kernel::Params& p) {
   }
 
   if (place.warp >= kConsumerWarps) {
-    if constexpr (Kernel::kTeams > 1) shrink_registers<Kernel::kProducerRegisters>();
+    if constexpr (Kernel::kWarpgroups > 1) shrink_registers<Kernel::kProducerRegisters>();
     if (place.warp == kConsumerWarps && place.lane == 0) produce<Kernel>(p);
   } else {
-    if constexpr (Kernel::kTeams > 1) grow_registers<Kernel::kConsumerRegisters>();
+    if constexpr (Kernel::kWarpgroups > 1) grow_registers<Kernel::kConsumerRegisters>();
     consume(p, place);
   }
 }

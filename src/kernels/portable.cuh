@@ -16,16 +16,16 @@ namespace epifuse::device {
 template <class Kernel>
 struct Patch {
   using Sum = typename Kernel::Sum;
-  static constexpr bool kTrades = Kernel::kTileColumns > 32 * Kernel::kSlabs;
+  static constexpr bool kTrades = Kernel::kTileColumns > 32 * Kernel::kAtoms;
   /// Of 16 rows each: the warp's own, and then its neighbour's.
-  static constexpr int kStrips = Kernel::kSlabs * (kTrades ? 2 : 1);
+  static constexpr int kStrips = Kernel::kAtoms * (kTrades ? 2 : 1);
   static constexpr int kColumns = Kernel::kTileColumns / (kTrades ? 2 : 1);
 
   Place<Kernel> place;
   Sum sums[kStrips][kColumns / 2] = {};
 
   EPIFUSE_DEVICE int first_row(int strip) const {
-    return (place.first_row(0) ^ strip / Kernel::kSlabs * 16) + strip % Kernel::kSlabs * kSlabRows;
+    return (place.first_row(0) ^ strip / Kernel::kAtoms * 16) + strip % Kernel::kAtoms * kAtomRows;
   }
   EPIFUSE_DEVICE int first_column() const { return kTrades ? (place.warp & 1) * kColumns : 0; }
 
@@ -44,26 +44,26 @@ struct Patch {
   EPIFUSE_DEVICE void trade(Sums<Kernel>& own) const {
     using Four = Packed<Sum, 4>;
     constexpr int kFours = kColumns / 8;
-    constexpr int kPitch = Kernel::kTeams * kTeamThreads * sizeof(Four);
-    static_assert(Kernel::kSlabs * kFours * kPitch <= Kernel::kStages * Kernel::kStageBytes);
+    constexpr int kPitch = Kernel::kWarpgroups * kWarpgroupThreads * sizeof(Four);
+    static_assert(Kernel::kAtoms * kFours * kPitch <= Kernel::kStages * Kernel::kStageBytes);
     const u32 outbox = shared_base() + threadIdx.x * sizeof(Four);
     const u32 inbox = shared_base() + (threadIdx.x ^ 32) * sizeof(Four);
 #pragma unroll
-    for (int i = 0; i < Kernel::kSlabs * kFours; ++i) {
-      const Sum* four = &sums[Kernel::kSlabs + i / kFours][i % kFours * 4];
+    for (int i = 0; i < Kernel::kAtoms * kFours; ++i) {
+      const Sum* four = &sums[Kernel::kAtoms + i / kFours][i % kFours * 4];
       store_shared(outbox + i * kPitch, Four{{four[0], four[1], four[2], four[3]}});
     }
     sync_block();
     const bool has_left = first_column() == 0;
 #pragma unroll
-    for (int i = 0; i < Kernel::kSlabs * kFours; ++i) {
+    for (int i = 0; i < Kernel::kAtoms * kFours; ++i) {
       const Four received = load_shared<Four>(inbox + i * kPitch);
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        const int slab = i / kFours;
+        const int atom = i / kFours;
         const int at = i % kFours * 4 + j;
-        own[slab][at] = has_left ? sums[slab][at] : received.at[j];
-        own[slab][kColumns / 2 + at] = has_left ? received.at[j] : sums[slab][at];
+        own[atom][at] = has_left ? sums[atom][at] : received.at[j];
+        own[atom][kColumns / 2 + at] = has_left ? received.at[j] : sums[atom][at];
       }
     }
     sync_block();
@@ -73,18 +73,18 @@ struct Patch {
 /// The tensor cores cut off a float32's low bits, so half of the last that they keep is added first.
 EPIFUSE_DEVICE u32 round_for_tf32(u32 bits) { return (bits & 0x7F800000) == 0x7F800000 ? bits : bits + 0x1000; }
 
-/// Loads 16 lines from `line` on, and a quarter of a step's K. The four 8 x 8 matrices come in the order that mma.sync
-/// takes them: for A both halves of the lines and then the other half of K, and for B the other way round.
+/// Loads 16 of M or N from `mn` on, and a quarter of a step's K. The four 8 x 8 matrices come in the order that
+/// mma.sync takes them: for A both halves of M and then the other half of K, and for B the other way round.
 template <class T, bool kKMajor, bool kIsA>
-EPIFUSE_DEVICE void load_lines(u32 (&registers)[4], u32 stage, u32 line, u32 quarter, u32 lane) {
-  const u32 line_half = kIsA ? lane / 8 % 2 : lane / 16;
+EPIFUSE_DEVICE void load_factor(u32 (&registers)[4], u32 stage, u32 mn, u32 quarter, u32 lane) {
+  const u32 mn_half = kIsA ? lane / 8 % 2 : lane / 16;
   const u32 k_half = kIsA ? lane / 16 : lane / 8 % 2;
   if constexpr (kKMajor) {
-    const u32 offset = line_half * 8 * kStepBytes + chunk_offset(lane % 8, 2 * quarter + k_half);
-    load_matrices<false>(registers, stage + offset + line * kStepBytes);
+    const u32 offset = mn_half * 8 * kStepBytes + chunk_offset(lane % 8, 2 * quarter + k_half);
+    load_matrices<false>(registers, stage + offset + mn * kStepBytes);
   } else {
-    const u32 offset = k_half * 8 * kStepBytes + chunk_offset(lane % 8, line % kPanelLines / 8 + line_half);
-    load_matrices<true>(registers, stage + offset + (line / kPanelLines * kPanelLines + quarter * 16) * kStepBytes);
+    const u32 offset = k_half * 8 * kStepBytes + chunk_offset(lane % 8, mn % kPanelMn / 8 + mn_half);
+    load_matrices<true>(registers, stage + offset + (mn / kPanelMn * kPanelMn + quarter * 16) * kStepBytes);
   }
   if constexpr (kSame<T, tf32>) {
 #pragma unroll
@@ -107,11 +107,11 @@ struct Factors {
     const int lane = patch.place.lane;
 #pragma unroll
     for (int i = 0; i < kStrips; ++i) {
-      load_lines<T, Kernel::kAIsKMajor, true>(a[i], ring.a_stage(), patch.first_row(i), quarter, lane);
+      load_factor<T, Kernel::kAIsKMajor, true>(a[i], ring.a_stage(), patch.first_row(i), quarter, lane);
     }
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
-      load_lines<T, Kernel::kBIsKMajor, false>(b[i], ring.b_stage(), patch.first_column() + 16 * i, quarter, lane);
+      load_factor<T, Kernel::kBIsKMajor, false>(b[i], ring.b_stage(), patch.first_column() + 16 * i, quarter, lane);
     }
   }
 

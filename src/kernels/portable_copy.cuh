@@ -1,8 +1,8 @@
 // How the portable GEMM fills its ring of stages: every thread copies its share with cp.async.
 //
 // A stage is made of rows of 128 bytes, whose eight chunks are swizzled by the row's number so that eight rows' worth
-// of one chunk lie in different banks. A row is a line of a K-major operand. Otherwise it is one k of 64 lines, and
-// each 64 lines have a panel of their own.
+// of one chunk lie in different banks. A row is one m or n of a K-major operand. Otherwise it is one k of 64 of
+// those, and each 64 have a panel of their own.
 #ifndef EPIFUSE_PORTABLE_COPY_CUH
 #define EPIFUSE_PORTABLE_COPY_CUH
 
@@ -12,25 +12,25 @@ namespace epifuse::device {
 
 constexpr int kChunkBytes = 16;
 constexpr int kRowChunks = kStepBytes / kChunkBytes;
-constexpr int kPanelLines = 64;
+constexpr int kPanelMn = 64;
 
 EPIFUSE_DEVICE u32 chunk_offset(u32 row, u32 chunk) { return row * kStepBytes + (chunk ^ row % 8) * kChunkBytes; }
 
-/// Copies one operand's part of each step of a tile. Whatever lies past its edges becomes zeros.
+/// Copies one operand's share of each step of a tile. Whatever lies past its edges becomes zeros.
 template <class Kernel, class Operand, bool kKMajor>
 struct OperandCopier {
   static constexpr int kElementBytes = sizeof(typename Kernel::A);
   static constexpr int kChunkElements = kChunkBytes / kElementBytes;
-  static constexpr int kPanels = kKMajor ? 1 : Operand::kBoxLines / kPanelLines;
-  static constexpr int kPanelRows = Operand::kBoxLines / kPanels;
-  /// In a pass, each thread copies one chunk.
-  static constexpr int kPassRows = Kernel::kTeams * kTeamThreads / kRowChunks;
-  static constexpr int kPanelPasses = (kPanelRows + kPassRows - 1) / kPassRows;
-  static constexpr int kPasses = Operand::kBoxes * kPanels * kPanelPasses;
-  static_assert(kKMajor || (kElementBytes == 2 && Operand::kBoxLines % kPanelLines == 0));
+  static constexpr int kPanels = kKMajor ? 1 : Operand::kBoxMn / kPanelMn;
+  static constexpr int kPanelRows = Operand::kBoxMn / kPanels;
+  /// In a round, each thread copies one chunk.
+  static constexpr int kRoundRows = Kernel::kWarpgroups * kWarpgroupThreads / kRowChunks;
+  static constexpr int kPanelRounds = (kPanelRows + kRoundRows - 1) / kRoundRows;
+  static constexpr int kRounds = Operand::kBoxes * kPanels * kPanelRounds;
+  static_assert(kKMajor || (kElementBytes == 2 && Operand::kBoxMn % kPanelMn == 0));
 
   /// `first` is this thread's first chunk of the next step.
-  PlainLines boxes[Operand::kBoxes];
+  PlainBox boxes[Operand::kBoxes];
   int row = threadIdx.x / kRowChunks;
   int chunk = threadIdx.x % kRowChunks;
 
@@ -39,31 +39,30 @@ struct OperandCopier {
     for (int i = 0; i < Operand::kBoxes; ++i) {
       boxes[i] = Operand::box(p, tile, i);
       boxes[i].first += row * boxes[i].stride + chunk * kChunkBytes;
-      boxes[i].count = smaller(boxes[i].count, Operand::kBoxLines);
+      boxes[i].count = smaller(boxes[i].count, Operand::kBoxMn);
     }
     advance(tile.first_step);
   }
 
   EPIFUSE_DEVICE void advance(i64 steps) {
 #pragma unroll
-    for (PlainLines& box : boxes) box.first += steps * (kKMajor ? kStepBytes : kPanelRows * box.stride);
+    for (PlainBox& box : boxes) box.first += steps * (kKMajor ? kStepBytes : kPanelRows * box.stride);
   }
 
-  /// Issues every `shares`th pass, from pass `share` on. `k_left` counts from the start of this step.
+  /// Issues every `shares`th round, from round `share` on. `k_left` counts from the start of this step.
   EPIFUSE_DEVICE void copy(u32 destination, int k_left, int share, int shares) const {
 #pragma unroll
-    for (int pass = share; pass < kPasses; pass += shares) {
-      const int panel = pass / kPanelPasses;
-      const PlainLines& box = boxes[panel / kPanels];
-      const int rows_down = pass % kPanelPasses * kPassRows;
-      const int lines_across = panel % kPanels * kPanelLines;
+    for (int round = share; round < kRounds; round += shares) {
+      const int panel = round / kPanelRounds;
+      const PlainBox& box = boxes[panel / kPanels];
+      const int rows_down = round % kPanelRounds * kRoundRows;
+      const int mn_across = panel % kPanels * kPanelMn;
       const int rows_left = kKMajor ? static_cast<int>(box.count) : k_left;
-      const int elements_left =
-          (kKMajor ? k_left : static_cast<int>(box.count) - lines_across) - chunk * kChunkElements;
+      const int elements_left = (kKMajor ? k_left : static_cast<int>(box.count) - mn_across) - chunk * kChunkElements;
       const int bytes = smaller(elements_left < 0 ? 0 : elements_left, kChunkElements) * kElementBytes;
-      if (kPanelRows % kPassRows != 0 && row + rows_down >= kPanelRows) continue;
+      if (kPanelRows % kRoundRows != 0 && row + rows_down >= kPanelRows) continue;
       copy_async(destination + chunk_offset(row, chunk) + (panel * kPanelRows + rows_down) * kStepBytes,
-                 box.first + rows_down * box.stride + lines_across * kElementBytes,
+                 box.first + rows_down * box.stride + mn_across * kElementBytes,
                  row + rows_down < rows_left ? bytes : 0);
     }
   }

@@ -252,7 +252,7 @@ EPIFUSE_DEVICE void warp_load(u32 destination, const TensorMap& map, BoxOrigin a
 }
 
 /// What `streams` is the first to leave L2 again. A policy is only for data that is touched once: with any, even the
-/// normal one, neighbouring multiprocessors' reads of the same lines are no longer served as one.
+/// normal one, neighbouring SMs' reads of the same cache lines are no longer served as one.
 EPIFUSE_DEVICE u64 cache_policy(bool streams) {
   u64 first = 0;
   u64 normal = 0;

@@ -116,11 +116,11 @@ EPIFUSE_DEVICE auto row_result(Reducer row) {
 }
 
 /// The result for all that a warp added along its rows.
-template <class Reducer, int kSlabs>
-EPIFUSE_DEVICE auto warp_result(const Reducer (&rows)[kSlabs][2]) {
+template <class Reducer, int kAtoms>
+EPIFUSE_DEVICE auto warp_result(const Reducer (&rows)[kAtoms][2]) {
   Reducer all = rows[0][0];
 #pragma unroll
-  for (int i = 1; i < 2 * kSlabs; ++i) all.merge(rows[i / 2][i % 2]);
+  for (int i = 1; i < 2 * kAtoms; ++i) all.merge(rows[i / 2][i % 2]);
   return merge_lanes<1, 16>(all).result();
 }
 

@@ -26,21 +26,22 @@ template <class T>
 Destination(bool, T*) -> Destination<T>;
 
 /// 16 rows and `kColumns` columns of cells, at `kOffset` in a slot. A cell has `kLanes` neighbouring elements.
-/// Its lines are the rows, or if `kTransposed` the columns, in TMA's swizzle, and cut into panels at 128 bytes.
+/// Its outer dim is the rows, or if `kTransposed` the columns. The inner one is swizzled as by TMA, and cut into panels
+/// at 128 bytes.
 template <class Kernel, class T, int kColumns, int kLanes, bool kTransposed, int kOffset>
 struct Box {
-  static constexpr int kLines = kTransposed ? kColumns : 16;
-  static constexpr int kLineElements = kTransposed ? 16 : kColumns * kLanes;
-  static constexpr int kLineBytes = kLineElements * sizeof(T);
-  static constexpr int kPanelWidth = kLineBytes < 128 ? kLineBytes : 128;
-  static constexpr int kPanels = kLineBytes / kPanelWidth;
+  static constexpr int kOuter = kTransposed ? kColumns : 16;
+  static constexpr int kInner = kTransposed ? 16 : kColumns * kLanes;
+  static constexpr int kInnerBytes = kInner * sizeof(T);
+  static constexpr int kPanelWidth = kInnerBytes < 128 ? kInnerBytes : 128;
+  static constexpr int kPanels = kInnerBytes / kPanelWidth;
   static constexpr bool kIsMatrix = sizeof(T) == 2 && kLanes == 1;
 
-  EPIFUSE_DEVICE static u32 panel_address(u32 slot, int panel) { return slot + kOffset + panel * kLines * kPanelWidth; }
-  EPIFUSE_DEVICE static u32 offset(u32 line, u32 element) {
+  EPIFUSE_DEVICE static u32 panel_address(u32 slot, int panel) { return slot + kOffset + panel * kOuter * kPanelWidth; }
+  EPIFUSE_DEVICE static u32 offset(u32 outer, u32 element) {
     const u32 byte = element * sizeof(T);
-    const u32 swizzle = line * kPanelWidth / 128 % (kPanelWidth / 16) * 16;
-    return (byte / kPanelWidth * kLines + line) * kPanelWidth + (byte % kPanelWidth ^ swizzle);
+    const u32 swizzle = outer * kPanelWidth / 128 % (kPanelWidth / 16) * 16;
+    return (byte / kPanelWidth * kOuter + outer) * kPanelWidth + (byte % kPanelWidth ^ swizzle);
   }
   EPIFUSE_DEVICE static u32 cell_offset(int row, int column) {
     return kTransposed ? offset(column, row) : offset(row, column * kLanes);
@@ -140,40 +141,40 @@ struct Box {
     }
   }
 
-  /// Stores the box by coalesced writes of `kRun` elements. `locate(row, column)` is a cell's Destination, whose
+  /// Stores the box by coalesced writes of `kWidth` elements. `locate(row, column)` is a cell's Destination, whose
   /// address is a sum of a part for the row and a part for the column. So each is worked out just once.
-  template <int kRun, class Locate>
+  template <int kWidth, class Locate>
   EPIFUSE_DEVICE static void copy_out(u32 slot, int lane, Locate locate) {
-    constexpr int kLineLanes = kLineElements / kRun < 32 ? kLineElements / kRun : 32;
-    constexpr int kRounds = kLineElements / kRun / kLineLanes;
-    const auto place = [&](int line, int element) {
-      return kTransposed ? locate(element, line) : locate(line, element / kLanes);
+    constexpr int kInnerLanes = kInner / kWidth < 32 ? kInner / kWidth : 32;
+    constexpr int kRounds = kInner / kWidth / kInnerLanes;
+    const auto place = [&](int outer, int element) {
+      return kTransposed ? locate(element, outer) : locate(outer, element / kLanes);
     };
     T* const corner = place(0, 0).address;
-    Destination<T> in_first_line[kRounds];
+    Destination<T> in_first_outer[kRounds];
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
-      const int element = (round * kLineLanes + lane % kLineLanes) * kRun;
-      in_first_line[round] = place(0, element);
-      in_first_line[round].address += element % kLanes;
+      const int element = (round * kInnerLanes + lane % kInnerLanes) * kWidth;
+      in_first_outer[round] = place(0, element);
+      in_first_outer[round].address += element % kLanes;
     }
-    const u32 own = offset(lane / kLineLanes % kLines, lane % kLineLanes * kRun);
+    const u32 own = offset(lane / kInnerLanes % kOuter, lane % kInnerLanes * kWidth);
 #pragma unroll
-    for (int block = 0; block < kLines; block += 32) {
-      // Each lane finds one line, and tells the others.
-      const Destination<T> own_line = place(block + lane % kLines, 0);
-      const i64 own_distance = (own_line.address - corner) * i64{sizeof(T)};
-      const u32 existing = vote(own_line.exists && block + lane < kLines) >> lane / kLineLanes;
+    for (int block = 0; block < kOuter; block += 32) {
+      // Each lane finds where one outer index starts, and tells the others.
+      const Destination<T> own_outer = place(block + lane % kOuter, 0);
+      const i64 own_distance = (own_outer.address - corner) * i64{sizeof(T)};
+      const u32 existing = vote(own_outer.exists && block + lane < kOuter) >> lane / kInnerLanes;
 #pragma unroll
-      for (int first = 0; first < 32 && first < kLines; first += 32 / kLineLanes) {
-        const i64 distance = shuffle(own_distance, first + lane / kLineLanes);
+      for (int first = 0; first < 32 && first < kOuter; first += 32 / kInnerLanes) {
+        const i64 distance = shuffle(own_distance, first + lane / kInnerLanes);
 #pragma unroll
         for (int round = 0; round < kRounds; ++round) {
-          using Elements = Packed<T, kRun>;
+          using Elements = Packed<T, kWidth>;
           const auto elements =
-              load_shared<Elements>(address(slot, own, offset(block + first, round * kLineLanes * kRun)));
-          if ((existing >> first & 1) != 0 && in_first_line[round].exists) {
-            *reinterpret_cast<Elements*>(reinterpret_cast<char*>(in_first_line[round].address) + distance) = elements;
+              load_shared<Elements>(address(slot, own, offset(block + first, round * kInnerLanes * kWidth)));
+          if ((existing >> first & 1) != 0 && in_first_outer[round].exists) {
+            *reinterpret_cast<Elements*>(reinterpret_cast<char*>(in_first_outer[round].address) + distance) = elements;
           }
         }
       }
@@ -198,7 +199,7 @@ struct NoFeed {
   static constexpr int kChunks = 0;
 };
 
-/// A warp's ring. It closes one group of stores for each chunk.
+/// A warp's ring. It closes one commit group of stores for each chunk.
 template <class Kernel>
 struct Slots {
   static constexpr int kCount = Kernel::kSlots;

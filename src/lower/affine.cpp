@@ -7,14 +7,14 @@ namespace epifuse {
 Affine Affine::of(int variable, std::int64_t step) { return Affine{0, {{variable, 1}}} * step; }
 
 std::int64_t Affine::step_of(int variable) const {
-  const auto term = std::ranges::find(terms, variable, &Term::variable);
+  const auto term = std::ranges::find(terms, variable, &AffineTerm::variable);
   return term == terms.end() ? 0 : term->step;
 }
 
 Affine operator+(const Affine& left, const Affine& right) {
   Affine sum = left + right.offset;
-  for (const Term& term : right.terms) {
-    const auto place = std::ranges::lower_bound(sum.terms, term.variable, {}, &Term::variable);
+  for (const AffineTerm& term : right.terms) {
+    const auto place = std::ranges::lower_bound(sum.terms, term.variable, {}, &AffineTerm::variable);
     if (place == sum.terms.end() || place->variable != term.variable) {
       sum.terms.insert(place, term);
     } else {
@@ -33,7 +33,7 @@ Affine operator+(Affine left, std::int64_t right) {
 Affine operator*(Affine left, std::int64_t right) {
   if (right == 0) return {};
   left.offset *= right;
-  for (Term& term : left.terms) term.step *= right;
+  for (AffineTerm& term : left.terms) term.step *= right;
   return left;
 }
 

@@ -7,17 +7,17 @@
 
 namespace epifuse {
 
-struct Term {
+struct AffineTerm {
   int variable = 0;
   std::int64_t step = 0;
 
-  auto operator<=>(const Term&) const = default;
+  auto operator<=>(const AffineTerm&) const = default;
 };
 
 struct Affine {
   std::int64_t offset = 0;
   /// Ordered by variable, and no step is zero.
-  std::vector<Term> terms;
+  std::vector<AffineTerm> terms;
 
   static Affine of(int variable, std::int64_t step = 1);
 

@@ -5,7 +5,7 @@
 
 #include "ir/convert.h"
 #include "ir/types.h"
-#include "lower/groups.h"
+#include "lower/windows.h"
 
 namespace epifuse {
 namespace {
@@ -54,7 +54,7 @@ CellId CellBuilder::add(Cell cell) {
   return static_cast<CellId>(segment_.body.cells.size()) - 1;
 }
 
-bool CellBuilder::is_per_group(const Affine& index) const { return index.terms.size() < segment_.digits.size(); }
+bool CellBuilder::is_per_window(const Affine& index) const { return index.terms.size() < segment_.digits.size(); }
 
 void CellBuilder::store(NodeId node, const Affine& index, Buffer buffer, DType dtype, const Shape& strides) {
   CellId value = value_of(node, index);
@@ -66,7 +66,7 @@ void CellBuilder::store(NodeId node, const Affine& index, Buffer buffer, DType d
   }
   try {
     const Affine address = indexer_.restride(index, node_at(node).shape, strides);
-    segment_.body.stores.push_back({buffer, dtype, address, value, is_per_group(index)});
+    segment_.body.stores.push_back({buffer, dtype, address, value, is_per_window(index)});
   } catch (const Inexpressible&) {
     throw Evict{node};
   }
@@ -99,7 +99,7 @@ CellId CellBuilder::value_of(NodeId node, const Affine& index) {
 
 /// The nearest node under way that joins Tile values: alone, each of them is where its own patches say.
 NodeId CellBuilder::culprit() const {
-  const auto is_tile = [&](NodeId id) { return facts_.placements[id].stage == Stage::Tile; };
+  const auto is_tile = [&](NodeId id) { return facts_.placements[id].site == Site::Tile; };
   for (auto task = tasks_.rbegin(); task != tasks_.rend(); ++task) {
     const Node& node = node_at(task->element.first);
     const bool joins = node.kind == NodeKind::Pointwise && std::ranges::count_if(node.operands, is_tile) > 1;
@@ -113,7 +113,7 @@ CellBuilder::Task CellBuilder::begin(const Element& element) {
   const Node& node = node_at(id);
   Task task{element, {}, {.dtype = node.dtype, .op = node.op, .reduction = node.reduction}};
   Cell& cell = task.recipe;
-  const bool is_own = frames_ != nullptr && facts_.placements[id].stage == Stage::Tile;
+  const bool is_own = frames_ != nullptr && facts_.placements[id].site == Site::Tile;
   if (const auto stored = facts_.stored.find(id); stored != facts_.stored.end() && !is_own) {
     cell = load(stored->second, node.dtype, index);
     return task;
@@ -146,7 +146,7 @@ CellBuilder::Task CellBuilder::begin(const Element& element) {
       for (const NodeId operand : node.operands) task.operands.emplace_back(operand, index);
       break;
     case NodeKind::Reduce:
-      is_own ? begin_group(node, task) : begin_loop(node, task);
+      is_own ? begin_window(node, task) : begin_loop(node, task);
       break;
     case NodeKind::Cat:
       begin_cat(node, task);
@@ -174,7 +174,7 @@ void CellBuilder::begin_cat(const Node& node, Task& task) {
     const std::int64_t size = node_at(piece).shape[dim];
     end += size;
     if (size == 0 || end <= at.coordinate.offset || end - size > greatest) continue;
-    if (end <= greatest && frames_ != nullptr && facts_.placements[task.element.first].stage == Stage::Tile) {
+    if (end <= greatest && frames_ != nullptr && facts_.placements[task.element.first].site == Site::Tile) {
       if (at.coordinate.terms.back().variable >= std::ssize(segment_.digits)) throw Inexpressible{};
       frames_->cut_at(frame_, at.coordinate, end);
     }
@@ -183,20 +183,20 @@ void CellBuilder::begin_cat(const Node& node, Task& task) {
   }
 }
 
-void CellBuilder::begin_group(const Node& node, Task& task) {
-  const std::vector<Group>& groups = facts_.placements[task.element.first].groups;
-  const auto group = std::ranges::find_if(groups, [&](const Group& g) {
+void CellBuilder::begin_window(const Node& node, Task& task) {
+  const std::vector<Window>& windows = facts_.placements[task.element.first].windows;
+  const auto window = std::ranges::find_if(windows, [&](const Window& g) {
     return g.result == task.element.second && (*frames_)[g.frame].congruent((*frames_)[frame_]);
   });
-  if (group == groups.end()) throw Inexpressible{};
-  if (group->digit >= 0) {
-    if (segment_.group_digit >= 0 && segment_.group_digit != group->digit) throw Evict{task.element.first};
-    segment_.group_digit = group->digit;
+  if (window == windows.end()) throw Inexpressible{};
+  if (window->digit >= 0) {
+    if (segment_.window_digit >= 0 && segment_.window_digit != window->digit) throw Evict{task.element.first};
+    segment_.window_digit = window->digit;
     check_width();
   }
-  task.recipe.kind = CellKind::Group;
-  task.recipe.across_group = group->digit >= 0;
-  for (const Affine& member : group->members) task.operands.emplace_back(node.operands[0], member);
+  task.recipe.kind = CellKind::Window;
+  task.recipe.across_window = window->digit >= 0;
+  for (const Affine& member : window->members) task.operands.emplace_back(node.operands[0], member);
 }
 
 void CellBuilder::begin_loop(const Node& node, Task& task) {

@@ -34,8 +34,8 @@ class CellBuilder {
   CellId value_of(NodeId node, const Affine& index);
   /// Stores that element to a tensor of the node's shape.
   void store(NodeId node, const Affine& index, Buffer buffer, DType dtype, const Shape& strides);
-  /// Whether `index` lacks one of the frame's digits, which can only be its group's.
-  [[nodiscard]] bool is_per_group(const Affine& index) const;
+  /// Whether `index` lacks one of the frame's digits, which can only be its window's.
+  [[nodiscard]] bool is_per_window(const Affine& index) const;
 
   /// A sweep uses only its body.
   Segment& segment() { return segment_; }
@@ -55,7 +55,7 @@ class CellBuilder {
   Task begin(const Element& element);
   void begin_view(const Node& node, Task& task);
   void begin_cat(const Node& node, Task& task);
-  void begin_group(const Node& node, Task& task);
+  void begin_window(const Node& node, Task& task);
   void begin_loop(const Node& node, Task& task);
   int tap_at(const Affine& index);
   CellId finish(Task& task);

@@ -6,15 +6,15 @@ namespace epifuse {
 
 std::vector<CellId> dependencies(const Cell& cell) {
   std::vector<CellId> cells = cell.operands;
-  for (const Term& term : cell.address.terms) cells.push_back(term.variable);
+  for (const AffineTerm& term : cell.address.terms) cells.push_back(term.variable);
   return cells;
 }
 
 DType accumulator_type(DType dtype) { return bytes_of(dtype) < 4 ? DType::Int32 : dtype; }
 
 int narrowest_tap(const Segment& segment) {
-  const std::int64_t group = segment.group_digit < 0 ? 1 : segment.digits[segment.group_digit].size;
-  return static_cast<int>(round_up(group, kFragmentSide));
+  const std::int64_t window = segment.window_digit < 0 ? 1 : segment.digits[segment.window_digit].size;
+  return static_cast<int>(round_up(window, kFragmentSide));
 }
 
 }  // namespace epifuse

@@ -13,7 +13,7 @@ namespace epifuse {
 
 /// The widest tile, and so the most columns of the product that can meet in one.
 constexpr int kWidestTile = 256;
-/// Each tap, and each group, takes a multiple of this many of a tile's columns.
+/// Each tap, and each window, takes a multiple of this many of a tile's columns.
 constexpr int kFragmentSide = 16;
 /// Rows within a batch are counted in 32 bits.
 constexpr std::int64_t kMostTiledRows = (std::int64_t{1} << 31) - 1;
@@ -45,7 +45,7 @@ enum class CellKind : std::uint8_t {
   Number,     ///< the graph's number `index`
   Pointwise,  ///< `op`
   Cast,       ///< through `stored`
-  Group,      ///< `reduction` over the operands, and if `across_group` over the segment's group digit too
+  Window,     ///< `reduction` over the operands, and if `across_window` over the segment's window digit too
   Loop,       ///< `reduction` of operand 1 while digit operand 0 counts to `size`, or over the slots of `buffer`
 };
 
@@ -65,7 +65,7 @@ struct Cell {
 
   Op op = Op::Add;
   Reduction reduction = Reduction::Sum;
-  bool across_group = false;
+  bool across_window = false;
   DType stored = DType::Float32;
   Number value;
   int index = 0;
@@ -84,8 +84,8 @@ struct Store {
   DType dtype = DType::Float32;
   Affine address;
   CellId value = 0;
-  /// The value is one for each group, and the group's first cell stores it.
-  bool per_group = false;
+  /// The value is one for each window, and the window's first cell stores it.
+  bool per_window = false;
 };
 
 struct Body {
@@ -100,7 +100,7 @@ struct Partial {
   Buffer buffer;
   Reduction reduction = Reduction::Sum;
   CellId value = 0;
-  bool per_group = false;
+  bool per_window = false;
   Affine result;
   std::vector<int> reduced_digits;
   /// Whether a warp reduces all the rows, and all the columns, that it holds. Other reduced digits get slots.
@@ -116,14 +116,14 @@ struct Segment {
   std::vector<Digit> digits;
   /// The columns of the product that one thread holds for each cell, in order: the gate and the value of a SwiGLU.
   std::vector<Affine> taps;
-  /// The column digit that Group cells reduce, or -1.
-  int group_digit = -1;
+  /// A window is columns that stay inside a tile, and so can be reduced there. This is its digit, or -1.
+  int window_digit = -1;
   Body body;
   std::vector<Partial> partials;
 };
 
 /// Segments with the same rows: one GEMM kernel. Only a program that slices rows has more than one.
-struct Pass {
+struct Gemm {
   std::vector<Segment> segments;
   /// Row digits from `first_tiled` on run down a tile, and those before it number the batches.
   int first_tiled = 0;
@@ -149,7 +149,7 @@ struct Temporary {
 struct Cells {
   /// Each inner list is one kernel.
   std::vector<std::vector<Sweep>> before;
-  std::vector<Pass> passes;
+  std::vector<Gemm> gemms;
   std::vector<std::vector<Sweep>> after;
   /// By the index of their Workspace buffers.
   std::vector<Temporary> temporaries;

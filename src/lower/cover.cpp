@@ -4,8 +4,8 @@
 #include <numeric>
 
 #include "ir/types.h"
-#include "lower/groups.h"
 #include "lower/indexer.h"
+#include "lower/windows.h"
 
 namespace epifuse {
 namespace {
@@ -29,9 +29,9 @@ class Placer {
 
   std::vector<Placement> run(const std::set<NodeId>& evicted) && {
     for (NodeId id = 0; id < std::ssize(graph_.nodes); ++id) {
-      const Stage stage = evicted.contains(id) ? Stage::Late : stage_of(graph_.nodes[id]);
+      const Site site = evicted.contains(id) ? Site::Late : site_of(graph_.nodes[id]);
       try {
-        placements_.push_back(stage == Stage::Tile ? place(id) : Placement{stage});
+        placements_.push_back(site == Site::Tile ? place(id) : Placement{site});
       } catch (const Inexpressible&) {
         throw Evict{id};
       }
@@ -40,11 +40,11 @@ class Placer {
   }
 
  private:
-  [[nodiscard]] Stage stage_of(const Node& node) const {
-    if (element_count(node.shape) == 0) return Stage::Free;
-    Stage stage = node.kind == NodeKind::Accum ? Stage::Tile : Stage::Free;
-    for (const NodeId operand : node.operands) stage = std::max(stage, placements_[operand].stage);
-    return stage;
+  [[nodiscard]] Site site_of(const Node& node) const {
+    if (element_count(node.shape) == 0) return Site::Free;
+    Site site = node.kind == NodeKind::Accum ? Site::Tile : Site::Free;
+    for (const NodeId operand : node.operands) site = std::max(site, placements_[operand].site);
+    return site;
   }
 
   [[nodiscard]] Indexer indexer(const Patch& patch) const { return {&frames_, patch.frame, nullptr}; }
@@ -57,7 +57,7 @@ class Placer {
     const Placement& from = leading_operand(node);
     if (node.kind == NodeKind::Reduce) return place_reduction(id, patches_of(from));
 
-    Placement placement{Stage::Tile, {}, from.obstacle, from.is_spread || node.kind == NodeKind::Expand};
+    Placement placement{Site::Tile, {}, from.obstacle, from.is_spread || node.kind == NodeKind::Expand};
     if (node.kind == NodeKind::Expand && element_count(node.shape) > kMostCopies * element_count(operand_shape(node))) {
       placement.obstacle = id;
       return placement;
@@ -71,12 +71,12 @@ class Placer {
   [[nodiscard]] const Placement& leading_operand(const Node& node) const {
     return placements_[std::ranges::min(node.operands, {}, [&](NodeId operand) {
       const Placement& placement = placements_[operand];
-      return std::tuple(placement.stage != Stage::Tile, placement.obstacle >= 0, placement.is_spread);
+      return std::tuple(placement.site != Site::Tile, placement.obstacle >= 0, placement.is_spread);
     })];
   }
 
   [[nodiscard]] Placement place_product(const Node& node) const {
-    Placement placement{Stage::Tile};
+    Placement placement{Site::Tile};
     for (int frame = 0; frame < frames_.size(); ++frame) {
       for (const Affine& strip : frames_[frame].strips) {
         placement.patches.push_back({frame, frames_[frame].row * node.shape.back() + strip});
@@ -88,12 +88,12 @@ class Placer {
   Placement place_cat(NodeId id) {
     const Node& node = graph_.nodes[id];
     const int dim = node.dims[0];
-    Placement placement{Stage::Tile};
+    Placement placement{Site::Tile};
     std::int64_t start = 0;
     for (const NodeId operand : node.operands) {
       const Shape& shape = graph_.nodes[operand].shape;
       const Placement& piece = placements_[operand];
-      if (shape[dim] > 0 && piece.patches.empty()) return {Stage::Tile, {}, id};
+      if (shape[dim] > 0 && piece.patches.empty()) return {Site::Tile, {}, id};
       for (const Patch& patch : piece.patches) {
         const AroundDim at = indexer(patch).around(patch.index, shape, dim);
         placement.patches.push_back({patch.frame, at.with(at.coordinate + start, node.shape[dim])});
@@ -104,10 +104,10 @@ class Placer {
   }
 
   Placement place_reduction(NodeId id, const std::vector<Patch>& patches) {
-    Placement placement{Stage::Tile};
-    placement.groups = find_groups(graph_, id, patches, feeds_back_[id], frames_);
-    for (const Group& group : placement.groups) placement.patches.push_back({group.frame, group.result});
-    return placement.groups.empty() ? Placement{Stage::Late} : placement;
+    Placement placement{Site::Tile};
+    placement.windows = find_windows(graph_, id, patches, feeds_back_[id], frames_);
+    for (const Window& window : placement.windows) placement.patches.push_back({window.frame, window.result});
+    return placement.windows.empty() ? Placement{Site::Late} : placement;
   }
 
   /// Where the operand's elements `patch` are in the node's value: nowhere, in one place, or in several.
@@ -155,7 +155,7 @@ class Placer {
 
     const Affine relative = at.coordinate + -begin;
     const std::int64_t wanted = node.start - begin;
-    for (const Term& term : relative.terms) split_period(patch.frame, term, node.step);
+    for (const AffineTerm& term : relative.terms) split_period(patch.frame, term, node.step);
     const Division parts = divide_or_cut(patch.frame, relative, node.step);
     if (index.greatest(parts.remainder) < wanted || parts.remainder.offset > wanted) return {};
     if (!parts.remainder.terms.empty()) {
@@ -165,7 +165,7 @@ class Placer {
   }
 
   /// If `term` goes through the remainders by `step` more than once, makes a digit of one round.
-  void split_period(int frame, const Term& term, std::int64_t step) {
+  void split_period(int frame, const AffineTerm& term, std::int64_t step) {
     const std::int64_t size = frames_[frame].digits[term.variable].size;
     const std::int64_t period = step / std::gcd(step, term.step);
     if (period == 1 || size <= period) return;
@@ -177,7 +177,7 @@ class Placer {
     try {
       return Indexer(&frames_, frame, nullptr).divide(index, unit);
     } catch (const Inexpressible&) {
-      const auto term = std::ranges::find_if(index.terms, [&](const Term& t) { return t.step % unit != 0; });
+      const auto term = std::ranges::find_if(index.terms, [&](const AffineTerm& t) { return t.step % unit != 0; });
       frames_.cut(frame, term->variable, 1);
     }
   }

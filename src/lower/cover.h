@@ -11,7 +11,8 @@
 
 namespace epifuse {
 
-enum class Stage : std::uint8_t {
+/// Where a value is computed.
+enum class Site : std::uint8_t {
   Free,  ///< does not depend on the product, so it is computed wherever it is needed
   Tile,  ///< computed from the accumulators
   Late,  ///< computed after the GEMM, from what the tiles stored
@@ -24,7 +25,7 @@ struct Patch {
 };
 
 /// Results of a reduction that finishes within a tile.
-struct Group {
+struct Window {
   int frame = 0;
   Affine result;
   /// The elements of the operand that one thread contributes.
@@ -34,14 +35,14 @@ struct Group {
 };
 
 struct Placement {
-  Stage stage = Stage::Free;
+  Site site = Site::Free;
   /// For Tile values: each element once.
   std::vector<Patch> patches;
   /// If there are no patches, the node to blame. The value can still be read by a node that has its own.
   NodeId obstacle = -1;
   /// The patches come from a broadcast, so another operand's are preferred.
   bool is_spread = false;
-  std::vector<Group> groups;
+  std::vector<Window> windows;
 };
 
 /// This node cannot be in the tiles after all.

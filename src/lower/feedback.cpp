@@ -45,7 +45,7 @@ void refuse_wide_feedback(const Graph& graph, const std::vector<Placement>& plac
   for (NodeId id = 0; id < std::ssize(graph.nodes); ++id) {
     const Node& node = graph.nodes[id];
     Ancestry& own = ancestry[id];
-    if (placements[id].stage == Stage::Free) continue;
+    if (placements[id].site == Site::Free) continue;
     own.elementwise = node.kind == NodeKind::Accum;
     for (const NodeId operand : node.operands) {
       own.elementwise = own.elementwise || ancestry[operand].elementwise;
@@ -54,7 +54,7 @@ void refuse_wide_feedback(const Graph& graph, const std::vector<Placement>& plac
     }
     if (node.kind == NodeKind::Expand) own.spread = own.reduced;
     if (node.kind == NodeKind::Reduce) {
-      const bool is_wide = placements[id].stage == Stage::Late && !is_promised(graph, node);
+      const bool is_wide = placements[id].site == Site::Late && !is_promised(graph, node);
       own = {.reduced = is_wide ? id : own.reduced};
     }
     if (node.kind == NodeKind::Pointwise && own.elementwise && own.spread >= 0) {

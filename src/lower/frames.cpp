@@ -18,7 +18,7 @@ void change_indices(Frame& frame, Change change) {
 }
 
 void renumber(Affine& index, int after, int by) {
-  for (Term& term : index.terms) term.variable += term.variable > after ? by : 0;
+  for (AffineTerm& term : index.terms) term.variable += term.variable > after ? by : 0;
 }
 
 /// The part of `frame` where `digit` runs over `size` values from `first` on.
@@ -100,10 +100,10 @@ void Frames::cut(int frame, int digit, std::int64_t at) {
 }
 
 void Frames::cut_at(int frame, const Affine& coordinate, std::int64_t bound) {
-  const Term outermost = std::ranges::max(coordinate.terms, {}, &Term::step);
+  const AffineTerm outermost = std::ranges::max(coordinate.terms, {}, &AffineTerm::step);
   const std::int64_t size = frames_[frame].digits[outermost.variable].size;
   std::int64_t inner_reach = 0;
-  for (const Term& term : coordinate.terms) {
+  for (const AffineTerm& term : coordinate.terms) {
     if (term != outermost) inner_reach += term.step * (frames_[frame].digits[term.variable].size - 1);
   }
   // This many values of the digit lie wholly below the bound. If none does, the first is taken off to be cut further.

@@ -5,15 +5,15 @@
 namespace epifuse {
 namespace {
 
-/// Whether only the first cell of each group makes use of `source`.
-bool serves_only_groups(const Segment& segment, CellId source) {
+/// Whether only the first cell of each window makes use of `source`.
+bool serves_only_windows(const Segment& segment, CellId source) {
   const std::vector<Cell>& cells = segment.body.cells;
   std::vector<bool> depends(cells.size());
   depends[source] = true;
   for (CellId id = source + 1; id < std::ssize(cells); ++id) {
     depends[id] = std::ranges::any_of(cells[id].operands, [&](CellId operand) { return depends[operand]; });
   }
-  const auto is_unharmed = [&](const auto& result) { return result.per_group || !depends[result.value]; };
+  const auto is_unharmed = [&](const auto& result) { return result.per_window || !depends[result.value]; };
   return std::ranges::all_of(segment.body.stores, is_unharmed) && std::ranges::all_of(segment.partials, is_unharmed);
 }
 
@@ -23,9 +23,9 @@ bool reads_only_what_it_writes(const Body& body, const Segment* segment, Buffer 
     const Cell& cell = body.cells[id];
     if (cell.kind != CellKind::Load || cell.buffer != input) continue;
     const auto replaces = [&](const Store& store) {
-      // A group's other cells may read after its first has written.
+      // A window's other cells may read after its first has written.
       return store.buffer == output && store.address == cell.address &&
-             (!store.per_group || (segment != nullptr && serves_only_groups(*segment, id)));
+             (!store.per_window || (segment != nullptr && serves_only_windows(*segment, id)));
     };
     if (std::ranges::none_of(body.stores, replaces)) return false;
   }
@@ -51,7 +51,7 @@ bool can_run_in_place(const Cells& cells, int input, int output) {
   const auto is_safe_sweep = [&](const Sweep& sweep) {
     return reads_only_what_it_writes(sweep.body, nullptr, read, written);
   };
-  return std::ranges::all_of(cells.passes, [&](const Pass& pass) { return is_safe(pass.segments, is_safe_segment); }) &&
+  return std::ranges::all_of(cells.gemms, [&](const Gemm& gemm) { return is_safe(gemm.segments, is_safe_segment); }) &&
          std::ranges::all_of(cells.after, [&](const auto& sweeps) { return is_safe(sweeps, is_safe_sweep); });
 }
 

@@ -10,13 +10,13 @@ std::int64_t Indexer::size_of(int variable) const {
 
 std::int64_t Indexer::greatest(const Affine& index) const {
   std::int64_t value = index.offset;
-  for (const Term& term : index.terms) value += term.step * (size_of(term.variable) - 1);
+  for (const AffineTerm& term : index.terms) value += term.step * (size_of(term.variable) - 1);
   return value;
 }
 
 Division Indexer::divide(const Affine& index, std::int64_t unit) {
   Division parts{{index.offset / unit, {}}, {index.offset % unit, {}}};
-  for (const Term& term : index.terms) {
+  for (const AffineTerm& term : index.terms) {
     if (term.step >= unit) parts.quotient.terms.push_back({term.variable, term.step / unit});
     if (term.step % unit != 0) parts.remainder.terms.push_back({term.variable, term.step % unit});
   }
@@ -31,7 +31,7 @@ Division Indexer::divide(const Affine& index, std::int64_t unit) {
 void Indexer::try_split(const Affine& remainder, std::int64_t unit) {
   if (frames_ == nullptr) return;
   const std::vector<Digit>& digits = (*frames_)[frame_].digits;
-  for (const Term& term : remainder.terms) {
+  for (const AffineTerm& term : remainder.terms) {
     if (term.variable >= std::ssize(digits) || unit % term.step != 0) continue;
     const std::int64_t inner = unit / term.step;
     const std::int64_t size = digits[term.variable].size;

@@ -6,8 +6,8 @@
 #include "ir/types.h"
 #include "lower/cell_builder.h"
 #include "lower/feedback.h"
+#include "lower/gemms.h"
 #include "lower/partials.h"
-#include "lower/passes.h"
 
 namespace epifuse {
 namespace {
@@ -36,14 +36,14 @@ class Lowering {
     segments.reserve(builders_.size());
     for (CellBuilder& builder : builders_) segments.push_back(std::move(builder.segment()));
     merge_related(frames_, segments);
-    cells_.passes = make_passes(facts_.problem.product, frames_, std::move(segments));
+    cells_.gemms = make_gemms(facts_.problem.product, frames_, std::move(segments));
     std::erase_if(cells_.before, [](const auto& kernel) { return kernel.empty(); });
     std::erase_if(cells_.after, [](const auto& kernel) { return kernel.empty(); });
     return std::move(cells_);
   }
 
  private:
-  [[nodiscard]] Stage stage(NodeId id) const { return facts_.placements[id].stage; }
+  [[nodiscard]] Site site(NodeId id) const { return facts_.placements[id].site; }
 
   /// Whether a node's elements are read within tiles or loops, or many times each. A reduction there is computed once,
   /// by a sweep of its own.
@@ -51,7 +51,7 @@ class Lowering {
     std::vector<bool> is_reread(graph_.nodes.size());
     for (auto id = static_cast<NodeId>(graph_.nodes.size()); id-- > 0;) {
       const Node& node = graph_.nodes[id];
-      if (is_reread[id] || stage(id) == Stage::Tile || node.kind == NodeKind::Expand || node.kind == NodeKind::Reduce) {
+      if (is_reread[id] || site(id) == Site::Tile || node.kind == NodeKind::Expand || node.kind == NodeKind::Reduce) {
         for (const NodeId operand : node.operands) is_reread[operand] = true;
       }
     }
@@ -62,12 +62,12 @@ class Lowering {
   void prepare(NodeId id, bool is_reread) {
     const Node& node = graph_.nodes[id];
     for (const NodeId operand : node.operands) {
-      const bool is_swept = stage(operand) != Stage::Tile && facts_.stored.contains(operand);
+      const bool is_swept = site(operand) != Site::Tile && facts_.stored.contains(operand);
       levels_[id] = std::max(levels_[id], levels_[operand] + (is_swept ? 1 : 0));
-      if (stage(id) != Stage::Late || stage(operand) != Stage::Tile) continue;
+      if (site(id) != Site::Late || site(operand) != Site::Tile) continue;
       if (node.kind != NodeKind::Reduce || !store_partials(id)) store_whole(operand);
     }
-    if (node.kind == NodeKind::Reduce && stage(id) != Stage::Tile && is_reread) store_whole(id);
+    if (node.kind == NodeKind::Reduce && site(id) != Site::Tile && is_reread) store_whole(id);
   }
 
   Buffer add_temporary(DType dtype, const Shape& shape) {
@@ -99,7 +99,7 @@ class Lowering {
       CellBuilder& builder = builders_[patches[i].frame];
       partials[i].buffer = buffer;
       partials[i].value = builder.value_of(operand, patches[i].index);
-      partials[i].per_group = builder.is_per_group(patches[i].index);
+      partials[i].per_window = builder.is_per_window(patches[i].index);
       builder.segment().partials.push_back(std::move(partials[i]));
     }
     return true;
@@ -112,7 +112,7 @@ class Lowering {
   }
 
   void store(NodeId id, Buffer buffer, DType dtype, const Shape& strides) {
-    if (stage(id) == Stage::Tile) {
+    if (site(id) == Site::Tile) {
       for (const Patch& patch : patches_of(facts_.placements[id])) {
         builders_[patch.frame].store(id, patch.index, buffer, dtype, strides);
       }
@@ -122,7 +122,7 @@ class Lowering {
     if (elements == 0) return;
     CellBuilder builder(facts_, elements);
     builder.store(id, Affine::of(0), buffer, dtype, strides);
-    auto& kernels = stage(id) == Stage::Free && is_written_early(buffer) ? cells_.before : cells_.after;
+    auto& kernels = site(id) == Site::Free && is_written_early(buffer) ? cells_.before : cells_.after;
     const std::size_t level = levels_[id] + (facts_.stored.contains(id) ? 1 : 0);
     kernels.resize(std::max(kernels.size(), level + 1));
     kernels[level].push_back({elements, std::move(builder.segment().body)});

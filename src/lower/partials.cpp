@@ -4,7 +4,7 @@
 #include <map>
 
 #include "ir/types.h"
-#include "lower/passes.h"
+#include "lower/gemms.h"
 
 namespace epifuse {
 namespace {
@@ -14,7 +14,7 @@ constexpr std::int64_t kFewestRowsWorthATile = 32;
 
 std::int64_t count_of(const Frame& frame, const Affine& index) {
   std::int64_t count = 1;
-  for (const Term& term : index.terms) count *= frame.digits[term.variable].size;
+  for (const AffineTerm& term : index.terms) count *= frame.digits[term.variable].size;
   return count;
 }
 
@@ -63,7 +63,7 @@ std::vector<Partial> find_partials(const Problem& problem, NodeId reduce, const 
                         .over_rows = over_rows,
                         .over_columns = over_columns,
                         .share = share.number});
-    for (const Term& term : patch.addend.terms) partials.back().reduced_digits.push_back(term.variable);
+    for (const AffineTerm& term : patch.addend.terms) partials.back().reduced_digits.push_back(term.variable);
   }
   const auto is_whole = [&](const auto& entry) { return entry.second.results == element_count(node.shape); };
   return std::ranges::all_of(shares, is_whole) ? partials : std::vector<Partial>{};

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "lower/groups.h"
+#include "lower/windows.h"
 
 namespace epifuse {
 

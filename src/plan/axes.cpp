@@ -43,23 +43,23 @@ const void* data_of(const Problem& problem, Buffer buffer) {
 
 }  // namespace
 
-AxisLayout row_layout(const Pass& pass) {
+AxisLayout row_layout(const Gemm& lowered) {
   AxisLayout axis;
-  for (int digit = 0; digit < pass.row_digits; ++digit)
-    (digit < pass.first_tiled ? axis.outer : axis.inner).push_back(digit);
-  count_digits(pass.segments[0].digits, axis);
+  for (int digit = 0; digit < lowered.row_digits; ++digit)
+    (digit < lowered.first_tiled ? axis.outer : axis.inner).push_back(digit);
+  count_digits(lowered.segments[0].digits, axis);
   return axis;
 }
 
 AxisLayout column_layout(const Segment& segment) {
   AxisLayout axis;
   for (int digit = 0; digit < std::ssize(segment.digits); ++digit) {
-    if (segment.digits[digit].axis == Axis::Column && digit != segment.group_digit) axis.outer.push_back(digit);
+    if (segment.digits[digit].axis == Axis::Column && digit != segment.window_digit) axis.outer.push_back(digit);
   }
-  if (segment.group_digit >= 0) {
-    axis.inner = {segment.group_digit};
+  if (segment.window_digit >= 0) {
+    axis.inner = {segment.window_digit};
   } else {
-    // Inner digits are those that B's lines follow evenly, unless they are too few to be worth the padding.
+    // Inner digits are those that B's columns follow evenly, unless they are too few to be worth the padding.
     std::size_t even = axis.outer.size();
     for (const Affine& tap : segment.taps) even = std::min(even, even_digits(segment.digits, axis.outer, tap));
     std::int64_t count = 1;
@@ -70,65 +70,65 @@ AxisLayout column_layout(const Segment& segment) {
     axis.outer.resize(axis.outer.size() - even);
   }
   count_digits(segment.digits, axis);
-  if (segment.group_digit >= 0 || !axis.outer.empty()) axis.pitch = round_up(axis.inner_count, kFragmentSide);
+  if (segment.window_digit >= 0 || !axis.outer.empty()) axis.pitch = round_up(axis.inner_count, kFragmentSide);
   return axis;
 }
 
-Run find_run(const std::vector<Digit>& digits, const AxisLayout& axis, const Affine& address) {
+BoxDim coalesce(const std::vector<Digit>& digits, const AxisLayout& axis, const Affine& address) {
   const bool is_unpadded = axis.pitch == axis.inner_count;
   std::vector<int> order = is_unpadded ? axis.outer : std::vector<int>{};
   order.insert(order.end(), axis.inner.begin(), axis.inner.end());
   const std::size_t even = even_digits(digits, order, address);
 
-  Run run{order.empty() ? 0 : address.step_of(order.back())};
+  BoxDim dim{order.empty() ? 0 : address.step_of(order.back())};
   for (std::size_t i = 0; i < even; ++i) {
     const int digit = order[order.size() - 1 - i];
-    run.position = run.position + Affine::of(digit, run.count);
-    run.count *= digits[digit].size;
+    dim.position = dim.position + Affine::of(digit, dim.count);
+    dim.count *= digits[digit].size;
   }
   if (even < order.size()) {
-    run.granule = is_unpadded ? run.count : std::gcd(run.count, axis.pitch);
+    dim.box_divisor = is_unpadded ? dim.count : std::gcd(dim.count, axis.pitch);
   } else if (!is_unpadded && !axis.outer.empty()) {
-    run.granule = axis.pitch;
+    dim.box_divisor = axis.pitch;
   }
-  return run;
+  return dim;
 }
 
-BoxView make_view(const std::vector<Digit>& digits, Buffer buffer, DType dtype, const Affine& address, const Run& inner,
-                  const Run& lines) {
-  BoxView view{buffer, dtype, address.offset, inner, lines};
-  for (const Term& term : address.terms) {
-    if (inner.position.uses(term.variable) || lines.position.uses(term.variable)) continue;
+BoxView make_view(const std::vector<Digit>& digits, Buffer buffer, DType dtype, const Affine& address,
+                  const BoxDim& inner, const BoxDim& middle) {
+  BoxView view{buffer, dtype, address.offset, inner, middle};
+  for (const AffineTerm& term : address.terms) {
+    if (inner.position.uses(term.variable) || middle.position.uses(term.variable)) continue;
     view.outer.terms.push_back(term);
     view.outer_stride = std::gcd(view.outer_stride, term.step);
   }
-  for (Term& term : view.outer.terms) {
+  for (AffineTerm& term : view.outer.terms) {
     term.step /= view.outer_stride;
     view.outer_count += term.step * (digits[term.variable].size - 1);
   }
   return view;
 }
 
-int line_alignment(const Problem& problem, const BoxView& view) {
+int inner_alignment(const Problem& problem, const BoxView& view) {
   const std::int64_t bytes = bytes_of(view.dtype);
   const auto base =
       static_cast<std::int64_t>(reinterpret_cast<std::uintptr_t>(data_of(problem, view.buffer)) % kAlignment);
-  const std::int64_t strides = std::gcd(view.lines.stride, view.outer_stride) * bytes;
+  const std::int64_t strides = std::gcd(view.middle.stride, view.outer_stride) * bytes;
   return static_cast<int>(std::gcd(std::gcd(base + view.offset * bytes, strides), kAlignment));
 }
 
 bool is_tma_addressable(const Problem& problem, const BoxView& view) {
   constexpr std::int64_t kMostCoordinate = (std::int64_t{1} << 31) - 1;
   const std::int64_t most_stride = (std::int64_t{1} << 40) / bytes_of(view.dtype);
-  return (view.inner.stride == 1 || view.inner.count == 1) && line_alignment(problem, view) == kAlignment &&
-         (view.lines.count == 1 || (view.lines.stride >= view.inner.count && view.lines.stride < most_stride)) &&
-         std::ranges::all_of(view.outer.terms, [](const Term& term) { return term.step > 0; }) &&
+  return (view.inner.stride == 1 || view.inner.count == 1) && inner_alignment(problem, view) == kAlignment &&
+         (view.middle.count == 1 || (view.middle.stride >= view.inner.count && view.middle.stride < most_stride)) &&
+         std::ranges::all_of(view.outer.terms, [](const AffineTerm& term) { return term.step > 0; }) &&
          view.outer_stride < most_stride &&
-         std::max({view.inner.count, view.lines.count, view.outer_count}) <= kMostCoordinate;
+         std::max({view.inner.count, view.middle.count, view.outer_count}) <= kMostCoordinate;
 }
 
-Run with_lanes(const Run& run, int lanes) {
-  return {run.stride / lanes, run.count * lanes, run.position * lanes, run.granule * lanes};
+BoxDim with_lanes(const BoxDim& dim, int lanes) {
+  return {dim.stride / lanes, dim.count * lanes, dim.position * lanes, dim.box_divisor * lanes};
 }
 
 }  // namespace epifuse

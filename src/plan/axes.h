@@ -17,49 +17,49 @@ struct AxisLayout {
   std::vector<int> inner;
   std::int64_t outer_count = 1;
   std::int64_t inner_count = 1;
-  /// `inner_count` rounded up to whole fragments. 0 for rows, and for columns that are all inner and have no group.
+  /// `inner_count` rounded up to whole fragments. 0 for rows, and for columns that are all inner and have no window.
   std::int64_t pitch = 0;
 
   [[nodiscard]] std::int64_t length() const { return pitch == 0 ? inner_count : outer_count * pitch; }
 };
 
-AxisLayout row_layout(const Pass& pass);
+AxisLayout row_layout(const Gemm& lowered);
 AxisLayout column_layout(const Segment& segment);
 
-/// The innermost digits of an axis, as far as an address walks them evenly.
-struct Run {
+/// One strided dim: the innermost digits of an axis, as far as an address walks them evenly.
+struct BoxDim {
   std::int64_t stride = 0;
   std::int64_t count = 1;
-  /// The place in the run.
+  /// The coordinate in the dim.
   Affine position;
-  /// A box stays inside one run if its side divides this. 0 allows any side.
-  std::int64_t granule = 0;
+  /// A box stays inside the dim if its side divides this. 0 allows any side.
+  std::int64_t box_divisor = 0;
 };
 
-Run find_run(const std::vector<Digit>& digits, const AxisLayout& axis, const Affine& address);
+BoxDim coalesce(const std::vector<Digit>& digits, const AxisLayout& axis, const Affine& address);
 
-/// Memory as three dims, of which the first is contiguous. Whatever digits are in neither run make up the third, which
-/// counts in units of their strides' greatest common divisor.
+/// Memory as three dims, of which the first is contiguous. Whatever digits are in neither of the first two make up the
+/// third, which counts in units of their strides' greatest common divisor.
 struct BoxView {
   Buffer buffer;
   DType dtype = DType::Float32;
   std::int64_t offset = 0;
-  Run inner;
-  Run lines;
+  BoxDim inner;
+  BoxDim middle;
   Affine outer;
   std::int64_t outer_stride = 0;
   std::int64_t outer_count = 1;
 };
 
 /// `address` has only digits for variables.
-BoxView make_view(const std::vector<Digit>& digits, Buffer buffer, DType dtype, const Affine& address, const Run& inner,
-                  const Run& lines);
+BoxView make_view(const std::vector<Digit>& digits, Buffer buffer, DType dtype, const Affine& address,
+                  const BoxDim& inner, const BoxDim& middle);
 
-/// The most bytes, up to 16, that the start of every line is a multiple of.
-int line_alignment(const Problem& problem, const BoxView& view);
+/// The most bytes, up to 16, that the start of every inner dim is a multiple of.
+int inner_alignment(const Problem& problem, const BoxView& view);
 bool is_tma_addressable(const Problem& problem, const BoxView& view);
 
-/// A run whose cells are `lanes` elements apart, as a run of all those elements.
-Run with_lanes(const Run& run, int lanes);
+/// A dim whose cells are `lanes` elements apart, as a dim of all those elements.
+BoxDim with_lanes(const BoxDim& dim, int lanes);
 
 }  // namespace epifuse

@@ -15,7 +15,7 @@ namespace epifuse {
 namespace {
 
 // clang-format off
-// Teams, slabs, columns, ping-pong, blocks on one multiprocessor.
+// Warpgroups, atoms, columns, ping-pong, blocks on one SM.
 constexpr auto kWgmmaTiles = std::to_array<Config>({
     {2, 2, 192, true}, {2, 2, 160, true}, {2, 2, 128, true}, {2, 2, 64, true}, {2, 1, 256, true}, {2, 1, 128, true},
     {2, 2, 192}, {2, 2, 160}, {2, 2, 128}, {3, 1, 192}, {3, 1, 160}, {3, 1, 128},
@@ -23,7 +23,7 @@ constexpr auto kWgmmaTiles = std::to_array<Config>({
     {1, 1, 256}, {1, 1, 224}, {1, 1, 128}, {1, 1, 64}, {1, 1, 32},
     {1, 1, 128, false, 2}, {1, 1, 64, false, 2}, {1, 1, 32, false, 2},
 });
-// Promotion needs a second set of accumulators, and a second team in the main loop to hide it.
+// Promotion needs a second set of accumulators, and a second warpgroup in the main loop to hide it.
 constexpr auto kPromotedTiles = std::to_array<Config>({
     {2, 2, 128}, {2, 1, 256}, {2, 1, 192}, {2, 1, 160}, {2, 1, 128}, {2, 1, 64},
     {1, 1, 256}, {1, 1, 128}, {1, 1, 64}, {1, 1, 32},
@@ -38,12 +38,12 @@ constexpr auto kPortableTiles = std::to_array<Config>({
 constexpr std::array<int, 4> kStagingForAWarp = {2304, 4352, 8192, 12288};
 constexpr int kMostStages = 24;
 constexpr int kMostPortableStages = 4;
-/// Clusters of four fit on only about 120 of an H100's 132 multiprocessors, and were slower on every aligned shape
+/// Clusters of four fit on only about 120 of an H100's 132 SMs, and were slower on every aligned shape
 /// tried.
 constexpr int kLargestCluster = 2;
-constexpr int kMostParts = 32;
+constexpr int kMostSplits = 32;
 constexpr std::int64_t kMostWavesWorthSplitting = 24;
-constexpr std::int64_t kFewestStepsInAPart = 4;
+constexpr std::int64_t kFewestStepsInASplit = 4;
 
 std::span<const Config> tiles_for(MainLoop main_loop) {
   if (main_loop == MainLoop::Wgmma) return kWgmmaTiles;
@@ -52,34 +52,34 @@ std::span<const Config> tiles_for(MainLoop main_loop) {
 }
 
 /// The driver keeps 1 KiB for each block, and its figure allows for only one.
-int block_bytes(const Survey& survey, const Config& config) {
-  return (survey.gpu.shared_bytes + 1024) / config.blocks_per_sm - 1024 - kBarrierBytes;
+int block_bytes(const Analysis& analysis, const Config& config) {
+  return (analysis.gpu.shared_bytes + 1024) / config.blocks_per_sm - 1024 - kBarrierBytes;
 }
 
-bool fits(const Survey& survey, const Config& tile) {
-  // Blocks that could share a multiprocessor would spread over more of them than the caller allows.
-  if (tile.blocks_per_sm > 1 && survey.multiprocessors < survey.gpu.multiprocessors) return false;
-  return std::ranges::all_of(survey.passes, [&](const PassSurvey& pass) {
-    for (std::size_t segment = 0; segment < pass.columns.size(); ++segment) {
-      if (tap_width(pass, segment, tile.columns) == 0) return false;
+bool fits(const Analysis& analysis, const Config& tile) {
+  // Blocks that could share an SM would spread over more of them than the caller allows.
+  if (tile.blocks_per_sm > 1 && analysis.sms < analysis.gpu.sms) return false;
+  return std::ranges::all_of(analysis.gemms, [&](const GemmLayout& layout) {
+    for (std::size_t segment = 0; segment < layout.columns.size(); ++segment) {
+      if (tap_width(layout, segment, tile.columns) == 0) return false;
     }
-    return pass.b.is_k_major || tile.columns % kMajorBoxLines == 0;
+    return layout.b.is_k_major || tile.columns % kMnMajorBoxSide == 0;
   });
 }
 
 /// wgmma always takes 64 rows, but those past A's own may hold anything: a stage's B serves for them.
-int rows_to_load(const Survey& survey, const Config& tile) {
+int rows_to_load(const Analysis& analysis, const Config& tile) {
   std::int64_t rows = kFragmentSide;
-  for (const PassSurvey& pass : survey.passes)
-    rows = std::max(rows, pass.a.is_k_major ? pass.rows.inner_count : kSlabRows);
-  const bool is_short = survey.is_hopper() && tile.rows() == kSlabRows && rows <= kSlabRows / 2;
+  for (const GemmLayout& layout : analysis.gemms)
+    rows = std::max(rows, layout.a.is_k_major ? layout.rows.inner_count : kAtomRows);
+  const bool is_short = analysis.is_hopper() && tile.rows() == kAtomRows && rows <= kAtomRows / 2;
   return is_short ? static_cast<int>(round_up(rows, kFragmentSide)) : tile.rows();
 }
 
 /// The deepest ring, and each shallower one that gives the epilogue wider chunks or more of the slots that it can use.
-std::vector<int> stage_counts(const Survey& survey, Config config) {
-  const int room = block_bytes(survey, config);
-  if (!survey.is_hopper()) {
+std::vector<int> stage_counts(const Analysis& analysis, Config config) {
+  const int room = block_bytes(analysis, config);
+  if (!analysis.is_hopper()) {
     const int count = std::min(room / config.stage_bytes(), kMostPortableStages);
     return count >= 2 ? std::vector{count} : std::vector<int>{};
   }
@@ -89,8 +89,8 @@ std::vector<int> stage_counts(const Survey& survey, Config config) {
     config.stages = std::min((room - staging * config.warps()) / config.stage_bytes(), kMostStages);
     if (config.stages < 3) break;
     int ease = 0;
-    for (const PassSurvey& pass : survey.passes) {
-      const StagingPlan plan = plan_staging(survey, pass, config);
+    for (const GemmLayout& layout : analysis.gemms) {
+      const StagingPlan plan = plan_staging(analysis, layout, config);
       for (const Staging& segment : plan.segments) {
         ease += segment.chunk_columns + std::min(plan.slots, segment.fetched_bytes > 0 ? 3 : 2) +
                 static_cast<int>(segment.boxes.size() + segment.vectors.size());
@@ -102,26 +102,26 @@ std::vector<int> stage_counts(const Survey& survey, Config config) {
   return counts;
 }
 
-/// 1, and the most parts that the last wave has room for, and half of that.
-std::set<int> part_counts(const Survey& survey, const Config& config) {
-  if (survey.passes.size() != 1) return {1};
-  const Schedule schedule = make_schedule(survey, survey.passes[0], config);
+/// 1, and the most splits that the last wave has room for, and half of that.
+std::set<int> split_counts(const Analysis& analysis, const Config& config) {
+  if (analysis.gemms.size() != 1) return {1};
+  const Schedule schedule = make_schedule(analysis, analysis.gemms[0], config);
   const std::int64_t left_over = schedule.items % schedule.workers;
   if (left_over == 0 || schedule.items > kMostWavesWorthSplitting * schedule.workers) return {1};
   const int most = static_cast<int>(
-      std::min({schedule.workers / left_over, survey.steps / kFewestStepsInAPart, std::int64_t{kMostParts}}));
+      std::min({schedule.workers / left_over, analysis.steps / kFewestStepsInASplit, std::int64_t{kMostSplits}}));
   return {1, std::max(most / 2, 1), std::max(most, 1)};
 }
 
-std::vector<Config> with_clusters(const Survey& survey, Config config) {
-  if (!survey.is_hopper() || config.blocks_per_sm > 1 || survey.passes.empty()) return {config};
-  const Schedule alone = make_schedule(survey, survey.passes[0], config);
+std::vector<Config> with_clusters(const Analysis& analysis, Config config) {
+  if (!analysis.is_hopper() || config.blocks_per_sm > 1 || analysis.gemms.empty()) return {config};
+  const Schedule alone = make_schedule(analysis, analysis.gemms[0], config);
   const int most_rows = alone.row_tiles > 1 ? 2 : 1;
   const int most_columns = alone.column_tiles > 1 && config.loaded_rows == config.rows() ? 2 : 1;
   std::vector<Config> configs;
   for (config.cluster_columns = 1; config.cluster_columns <= most_columns; ++config.cluster_columns) {
     for (config.cluster_rows = 1; config.cluster_rows <= most_rows; ++config.cluster_rows) {
-      if (config.cluster() <= std::min(survey.multiprocessors, kLargestCluster)) configs.push_back(config);
+      if (config.cluster() <= std::min(analysis.sms, kLargestCluster)) configs.push_back(config);
     }
   }
   return configs;
@@ -129,39 +129,39 @@ std::vector<Config> with_clusters(const Survey& survey, Config config) {
 
 }  // namespace
 
-std::string label_of(const Survey& survey, const Config& config) {
+std::string label_of(const Analysis& analysis, const Config& config) {
   const char* hopper_schedule = config.is_ping_pong ? "pingpong" : "coop";
   std::string label =
-      fmt::format("{}x{}-{}", config.rows(), config.columns, survey.is_hopper() ? hopper_schedule : "portable");
+      fmt::format("{}x{}-{}", config.rows(), config.columns, analysis.is_hopper() ? hopper_schedule : "portable");
   if (config.blocks_per_sm > 1) label += fmt::format("-b{}", config.blocks_per_sm);
   label += fmt::format("-s{}", config.stages);
   if (config.cluster() > 1)
     label += fmt::format("-share{}{}", config.cluster_columns > 1 ? "A" : "", config.cluster_rows > 1 ? "B" : "");
-  if (config.parts > 1) label += fmt::format("-k{}", config.parts);
+  if (config.splits > 1) label += fmt::format("-k{}", config.splits);
   return label;
 }
 
-int staging_bytes(const Survey& survey, const Config& config) {
+int staging_bytes(const Analysis& analysis, const Config& config) {
   const int ring = config.stages * config.stage_bytes();
   // The portable main loop is over before the epilogue starts, which then takes over its memory.
-  return survey.is_hopper() ? block_bytes(survey, config) - ring : ring;
+  return analysis.is_hopper() ? block_bytes(analysis, config) - ring : ring;
 }
 
-int tap_width(const PassSurvey& pass, std::size_t segment, int tile_columns) {
-  const Segment& own = pass.pass->segments[segment];
-  const int unit = tap_width_unit(own, pass.b, pass.b.lines[segment]);
+int tap_width(const GemmLayout& layout, std::size_t segment, int tile_columns) {
+  const Segment& own = layout.lowered->segments[segment];
+  const int unit = tap_width_unit(own, layout.b, layout.b.by_segment[segment]);
   return tile_columns / static_cast<int>(own.taps.size()) / unit * unit;
 }
 
-std::vector<Config> offered_configs(const Survey& survey) {
+std::vector<Config> offered_configs(const Analysis& analysis) {
   std::vector<Config> configs;
-  for (Config tile : tiles_for(survey.main_loop)) {
-    if (!fits(survey, tile)) continue;
-    tile.loaded_rows = rows_to_load(survey, tile);
-    const std::vector<int> stages = stage_counts(survey, tile);
-    for (Config config : with_clusters(survey, tile)) {
-      for (const int parts : part_counts(survey, config)) {
-        config.parts = parts;
+  for (Config tile : tiles_for(analysis.main_loop)) {
+    if (!fits(analysis, tile)) continue;
+    tile.loaded_rows = rows_to_load(analysis, tile);
+    const std::vector<int> stages = stage_counts(analysis, tile);
+    for (Config config : with_clusters(analysis, tile)) {
+      for (const int splits : split_counts(analysis, config)) {
+        config.splits = splits;
         for (const int count : stages) {
           config.stages = count;
           configs.push_back(config);

@@ -43,17 +43,17 @@ constexpr double kPerChunkWithOneSlot = 400;
 constexpr double kPerRefill = 280;
 constexpr double kPerUnstagedFragment = 500;
 constexpr double kPerMissingRegister = 0.06;
-/// When teams share a tile, the tensor cores also idle while the main loop drains and starts again.
+/// When warpgroups share a tile, the tensor cores also idle while the main loop drains and starts again.
 constexpr double kRestart = 200;
 /// The share of an epilogue that still shows in ping-pong.
 constexpr double kUnhidden = 0.07;
 
 // Adding up a split tile.
 constexpr double kGatherStart = 6160;
-constexpr double kPerPart = 690;
+constexpr double kPerSplit = 690;
 constexpr double kPerGatheredByte = 0.0047;
 
-// At the power cap energy is time, however the work is spread over the multiprocessors.
+// At the power cap energy is time, however the work is spread over the SMs.
 constexpr double kEnergyPerTensorClock = 0.364;
 constexpr double kEnergyPerSharedLine = 0.192;
 constexpr double kEnergyPerL2Line = 0.15;
@@ -69,29 +69,29 @@ constexpr double kEarlyStart = 500;
 double real(std::int64_t value) { return static_cast<double>(value); }
 
 bool is_misaligned(const OperandPlan& operand) {
-  return operand.lines[0].sources[0].lines.stride * bytes_of(operand.dtype) % 32 != 0;
+  return operand.by_segment[0].sources[0].middle.stride * bytes_of(operand.dtype) % 32 != 0;
 }
 
 class Estimate {
  public:
-  Estimate(const Survey& survey, const PassSurvey& pass, const Config& config)
-      : survey_(survey),
-        pass_(pass),
+  Estimate(const Analysis& analysis, const GemmLayout& layout, const Config& config)
+      : analysis_(analysis),
+        layout_(layout),
         config_(config),
-        schedule_(make_schedule(survey, pass, config)),
-        multiprocessors_(survey.multiprocessors),
-        real_rows_(std::min<double>(config.rows(), real(pass.rows.inner_count))),
-        blocks_at_once_(std::min<double>(config.blocks_per_sm, std::ceil(real(schedule_.items) / multiprocessors_))) {
-    const StagingPlan staging = plan_staging(survey, pass, config);
-    for (std::size_t i = 0; i < pass.traffic.size(); ++i) {
+        schedule_(make_schedule(analysis, layout, config)),
+        sms_(analysis.sms),
+        real_rows_(std::min<double>(config.rows(), real(layout.rows.inner_count))),
+        blocks_at_once_(std::min<double>(config.blocks_per_sm, std::ceil(real(schedule_.items) / sms_))) {
+    const StagingPlan staging = plan_staging(analysis, layout, config);
+    for (std::size_t i = 0; i < layout.traffic.size(); ++i) {
       const std::int64_t tiles = schedule_.segment_starts[i + 1] - schedule_.segment_starts[i];
-      add_epilogue(pass.traffic[i], staging.segments[i], staging.slots, real(tiles) / real(schedule_.column_tiles));
+      add_epilogue(layout.traffic[i], staging.segments[i], staging.slots, real(tiles) / real(schedule_.column_tiles));
     }
   }
 
-  /// Time on the busiest multiprocessor, memory and energy each bound it, and blend where they are close.
+  /// Time on the busiest SM, memory and energy each bound it, and blend where they are close.
   [[nodiscard]] double nanoseconds() const {
-    const double bytes = schedule_.operand_bytes + pass_.epilogue_bytes;
+    const double bytes = schedule_.operand_bytes + layout_.epilogue_bytes;
     const auto cube = [](double value) { return value * value * value; };
     const double work =
         std::cbrt(cube(critical_path()) + cube(bytes / kMemoryBytesPerNanosecond) + cube(energy(bytes)));
@@ -104,8 +104,8 @@ class Estimate {
     const double cells = config_.rows() * staging.tap_width;
     const double issues = cells * (traffic.cost + 1) / 128;
     const int missing_registers = std::max(0, traffic.registers + 8 - spare_registers(config_));
-    const int chunks = config_.slabs * staging.tap_width / staging.chunk_columns;
-    const double per_issue = config_.teams_in_tile() == 1 ? kPerIssueAlone : kPerIssueInPairs;
+    const int chunks = config_.atoms * staging.tap_width / staging.chunk_columns;
+    const double per_issue = config_.warpgroups_in_tile() == 1 ? kPerIssueAlone : kPerIssueInPairs;
     double time = kEpilogueStart + issues * per_issue * (1 + kPerMissingRegister * std::min(missing_registers, 48));
     for (const PlacedBox& box : staging.boxes) {
       const Transfer& transfer = *box.transfer;
@@ -117,14 +117,14 @@ class Estimate {
     if (staging.fetched_bytes > 0) time += std::max(0, chunks - slots) * kPerRefill;
     // Each fragment waits for what is not staged, by its nature or for want of room.
     const std::int64_t unstaged = traffic.plain_loads + std::ssize(traffic.transfers) - std::ssize(staging.boxes);
-    time += real(unstaged * config_.slabs * staging.tap_width / kFragmentSide) * kPerUnstagedFragment;
+    time += real(unstaged * config_.atoms * staging.tap_width / kFragmentSide) * kPerUnstagedFragment;
     epilogue_ += share * time;
     issues_ += share * issues;
   }
 
-  [[nodiscard]] double tensor_clocks() const { return 2.0 * config_.rows() * config_.columns / kSlabRows; }
+  [[nodiscard]] double tensor_clocks() const { return 2.0 * config_.rows() * config_.columns / kAtomRows; }
   [[nodiscard]] double shared_lines() const {
-    return real(config_.rows()) / kSlabRows * (kSlabRows + config_.columns) + config_.loaded_rows + config_.columns;
+    return real(config_.rows()) / kAtomRows * (kAtomRows + config_.columns) + config_.loaded_rows + config_.columns;
   }
   [[nodiscard]] double a_lines() const { return real_rows_ / config_.cluster_columns; }
   [[nodiscard]] double b_lines() const { return real(config_.columns) / config_.cluster_rows; }
@@ -134,10 +134,10 @@ class Estimate {
       if (is_misaligned(operand)) return kMisalignedLine;
       return is_common ? std::max(kMergedLine, 1 / real(neighbours)) : 1.0;
     };
-    const double l2_lines = a_lines() * weight(pass_.a, schedule_.neighbours_share_a, schedule_.neighbours) +
-                            b_lines() * weight(pass_.b, !schedule_.neighbours_share_a, schedule_.neighbours);
-    const double active = std::min(1.0, real(schedule_.items * config_.cluster()) / multiprocessors_);
-    const double promotion = survey_.main_loop == MainLoop::PromotedWgmma ? kPromotion : 1;
+    const double l2_lines = a_lines() * weight(layout_.a, schedule_.neighbours_share_a, schedule_.neighbours) +
+                            b_lines() * weight(layout_.b, !schedule_.neighbours_share_a, schedule_.neighbours);
+    const double active = std::min(1.0, real(schedule_.items * config_.cluster()) / sms_);
+    const double promotion = analysis_.main_loop == MainLoop::PromotedWgmma ? kPromotion : 1;
     const double busiest = std::max({kPerTensorClock * tensor_clocks() * promotion, kPerSharedLine * shared_lines(),
                                      kPerL2Line * l2_lines * active});
     const double streaming = kPerStreamedLine * std::lerp(b_lines(), a_lines(), schedule_.share_of_a) * active;
@@ -146,57 +146,58 @@ class Estimate {
 
   /// A warp's patch is as kernels/portable.cuh cuts it.
   [[nodiscard]] double portable_step() const {
-    const bool is_fma = pass_.a.dtype == DType::Float32 && !survey_.is_tf32;
+    const bool is_fma = layout_.a.dtype == DType::Float32 && !analysis_.is_tf32;
     const double multiplying = config_.rows() * config_.columns / (is_fma ? 3.5 : 21.0);
-    const int patch_lines = std::min(16 * config_.slabs + config_.columns, 32 * config_.slabs + config_.columns / 2);
+    const int patch_lines = std::min(16 * config_.atoms + config_.columns, 32 * config_.atoms + config_.columns / 2);
     const double time =
         0.5 * multiplying + 0.36 * config_.warps() * patch_lines + 0.58 * (config_.rows() + config_.columns);
     // A scheduler with one warp has nothing to issue while that one waits.
-    return time * (blocks_at_once_ * config_.teams == 1 ? 1.25 : blocks_at_once_);
+    return time * (blocks_at_once_ * config_.warpgroups == 1 ? 1.25 : blocks_at_once_);
   }
 
   [[nodiscard]] double step() const {
     return std::max(
-        {survey_.is_hopper() ? hopper_step() : portable_step(), kLoadLatency / (config_.stages - 1), kShortestStep});
+        {analysis_.is_hopper() ? hopper_step() : portable_step(), kLoadLatency / (config_.stages - 1), kShortestStep});
   }
 
   /// Of a ring's stages one is being multiplied, and one is not yet released.
   [[nodiscard]] double stalls() const {
-    if (survey_.steps * schedule_.items <= schedule_.workers * 2 * config_.stages) return 0;
+    if (analysis_.steps * schedule_.items <= schedule_.workers * 2 * config_.stages) return 0;
     const double lead = config_.stages > 3 ? std::max(kShortLead, (config_.stages - 2) * step()) : kShortLead;
     return kShortLeadLoss * std::pow(kShortLead / lead, 2);
   }
 
   [[nodiscard]] double critical_path() const {
-    const double main_loop = real(survey_.steps) * step();
+    const double main_loop = real(analysis_.steps) * step();
     const double waves = real(ceil_div(schedule_.whole_items, schedule_.workers));
-    const bool splits = schedule_.items > schedule_.whole_items;
-    const double last_part = splits ? main_loop / config_.parts + gathering() : 0;
+    const bool is_split = schedule_.items > schedule_.whole_items;
+    const double last_split = is_split ? main_loop / config_.splits + gathering() : 0;
     if (!config_.is_ping_pong)
-      return waves * (main_loop + epilogue_ + kRestart) - kRestart + last_part + (splits ? epilogue_ + kRestart : 0);
-    return waves * (std::max(main_loop, (main_loop + epilogue_) / 2) + kUnhidden * epilogue_) + last_part + epilogue_;
+      return waves * (main_loop + epilogue_ + kRestart) - kRestart + last_split + (is_split ? epilogue_ + kRestart : 0);
+    return waves * (std::max(main_loop, (main_loop + epilogue_) / 2) + kUnhidden * epilogue_) + last_split + epilogue_;
   }
 
   [[nodiscard]] double gathering() const {
-    // In ping-pong one team reads what two would.
+    // In ping-pong one warpgroup reads what two would.
     const double bytes = real_rows_ * config_.columns * 4 * (config_.is_ping_pong ? 1.5 : 1);
-    return kGatherStart + (config_.parts + 1) * (kPerPart + bytes * kPerGatheredByte);
+    return kGatherStart + (config_.splits + 1) * (kPerSplit + bytes * kPerGatheredByte);
   }
 
   [[nodiscard]] double energy(double bytes) const {
-    const double clusters = real(schedule_.whole_items) + real(schedule_.items - schedule_.whole_items) / config_.parts;
+    const double clusters =
+        real(schedule_.whole_items) + real(schedule_.items - schedule_.whole_items) / config_.splits;
     const double step = kEnergyPerTensorClock * tensor_clocks() * real_rows_ / config_.rows() +
                         kEnergyPerSharedLine * shared_lines() + kEnergyPerL2Line * (a_lines() + b_lines());
-    return clusters * config_.cluster() / survey_.gpu.multiprocessors *
-               (real(survey_.steps) * step + kEnergyPerIssue * issues_) +
+    return clusters * config_.cluster() / analysis_.gpu.sms *
+               (real(analysis_.steps) * step + kEnergyPerIssue * issues_) +
            kEnergyPerMemoryByte * bytes;
   }
 
-  const Survey& survey_;
-  const PassSurvey& pass_;
+  const Analysis& analysis_;
+  const GemmLayout& layout_;
   const Config& config_;
   Schedule schedule_;
-  double multiprocessors_;
+  double sms_;
   /// The rows of a tile that A has.
   double real_rows_;
   double blocks_at_once_;
@@ -207,17 +208,17 @@ class Estimate {
 
 }  // namespace
 
-std::vector<Config> ranked_configs(const Survey& survey) {
+std::vector<Config> ranked_configs(const Analysis& analysis) {
   struct Ranked {
     Config config;
     double nanoseconds = 0;
     bool is_surplus = false;
   };
   std::vector<Ranked> ranking;
-  for (const Config& config : offered_configs(survey)) {
+  for (const Config& config : offered_configs(analysis)) {
     ranking.push_back({config});
-    for (const PassSurvey& pass : survey.passes)
-      ranking.back().nanoseconds += Estimate(survey, pass, config).nanoseconds();
+    for (const GemmLayout& layout : analysis.gemms)
+      ranking.back().nanoseconds += Estimate(analysis, layout, config).nanoseconds();
   }
   std::ranges::stable_sort(ranking, {}, &Ranked::nanoseconds);
 

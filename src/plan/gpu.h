@@ -11,7 +11,7 @@ struct GpuFacts {
   std::string name;
   /// The compute capability: 90 for Hopper.
   int capability = 0;
-  int multiprocessors = 0;
+  int sms = 0;
   /// The most that one block may ask for.
   int shared_bytes = 0;
   std::int64_t l2_bytes = 0;

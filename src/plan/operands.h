@@ -9,14 +9,14 @@
 
 namespace epifuse {
 
-/// An operand that is not K-major comes in boxes of this many lines.
-constexpr int kMajorBoxLines = 64;
+/// An operand that is not K-major comes in boxes that are this long in M or N.
+constexpr int kMnMajorBoxSide = 64;
 
-/// A copy of some of an operand's lines into temporary `destination`, K-major and dense.
+/// A copy of some of A's rows or B's columns into temporary `destination`, K-major and dense.
 struct Repack {
   Address source;
   Buffer destination;
-  /// The digits of a line's number, outermost first.
+  /// The digits of a row's number in the copy, outermost first.
   Shape sizes;
   Shape strides;
   std::int64_t k_stride = 0;
@@ -25,8 +25,8 @@ struct Repack {
   std::int64_t k = 0;
 };
 
-/// The lines of one operand, for one segment.
-struct OperandLines {
+/// Where one segment finds one operand.
+struct OperandSources {
   /// One for A; for B one for each tap, or for each two if `is_paired`.
   std::vector<BoxView> sources;
   /// Two taps are neighbouring columns, which are loaded together and parted in registers.
@@ -38,36 +38,37 @@ struct OperandPlan {
   DType dtype = DType::Float16;
   bool is_k_major = true;
   /// One for A; for B one for each segment.
-  std::vector<OperandLines> lines;
+  std::vector<OperandSources> by_segment;
   std::vector<Repack> repacks;
-  /// Where A goes on after its one source, if it is read in two parts. Lines are numbered alike in both.
+  /// Where A goes on after its one source, if it is read in two parts. Rows are numbered alike in both.
   std::optional<BoxView> tail;
 
-  /// The run of a source that follows the lines rather than K.
-  [[nodiscard]] const Run& line_run(const BoxView& source) const { return is_k_major ? source.lines : source.inner; }
+  /// The dim of a source that follows M or N rather than K.
+  [[nodiscard]] const BoxDim& mn_dim(const BoxView& source) const { return is_k_major ? source.middle : source.inner; }
 };
 
 /// K as the main loop sees it: an empty sum is repacked as one zero.
 std::int64_t multiplied_k(const Product& product);
-/// The distance between the lines of a repacked operand.
+/// The distance between the rows of a repacked operand.
 std::int64_t repacked_pitch(const Product& product, DType dtype);
 
 /// `dtype` is the type to multiply in. Repacks add to `temporaries`. Without TMA, an A in two parts is repacked as one.
-OperandPlan plan_a(const Problem& problem, const Pass& pass, const AxisLayout& rows, DType dtype, bool has_tma,
+OperandPlan plan_a(const Problem& problem, const Gemm& lowered, const AxisLayout& rows, DType dtype, bool has_tma,
                    std::vector<Temporary>& temporaries);
-OperandPlan plan_b(const Problem& problem, const Pass& pass, const std::vector<AxisLayout>& columns, DType dtype,
+OperandPlan plan_b(const Problem& problem, const Gemm& lowered, const std::vector<AxisLayout>& columns, DType dtype,
                    std::vector<Temporary>& temporaries);
 
 /// What the width of a segment's taps must be a multiple of.
-int tap_width_unit(const Segment& segment, const OperandPlan& b, const OperandLines& lines);
+int tap_width_unit(const Segment& segment, const OperandPlan& b, const OperandSources& own);
 
-/// How a tile's lines of each source are cut into boxes.
+/// How a tile's share of each source is cut into boxes.
 struct BoxCut {
-  int lines = 0;
+  /// The rows of A, or columns of B, in a box.
+  int mn = 0;
   int per_source = 1;
 };
 
 /// `width` is the tile's rows, or a tap's columns. `is_shared` asks for boxes that two blocks can split between them.
-BoxCut cut_boxes(const OperandPlan& operand, const OperandLines& lines, int width, bool by_tma, bool is_shared);
+BoxCut cut_boxes(const OperandPlan& operand, const OperandSources& own, int width, bool by_tma, bool is_shared);
 
 }  // namespace epifuse

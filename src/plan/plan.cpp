@@ -11,19 +11,20 @@ namespace epifuse {
 namespace {
 
 constexpr int kWorkspaceAlignment = 256;
-constexpr int kTeamThreads = 32 * kTeamWarps;
+constexpr int kWarpgroupThreads = 32 * kWarpgroupWarps;
 
-SharedLayout lay_out_shared(const Survey& survey, const Config& config, const StagingPlan& staging) {
+SharedLayout lay_out_shared(const Analysis& analysis, const Config& config, const StagingPlan& staging) {
   SharedLayout shared;
   const int ring = config.stages * config.stage_bytes();
-  shared.slots_at = survey.is_hopper() ? ring : 0;
+  shared.slots_at = analysis.is_hopper() ? ring : 0;
   shared.vectors_at = shared.slots_at + config.warps() * staging.slots * staging.slot_bytes;
   // The rows that wgmma reads past a short A must lie inside the block's memory.
   const int read_past_ring = std::max(0, config.rows() * kStepBytes - config.stage_bytes());
-  shared.ring_barriers_at = std::max(ring + read_past_ring, shared.vectors_at + config.teams * staging.vector_bytes);
+  shared.ring_barriers_at =
+      std::max(ring + read_past_ring, shared.vectors_at + config.warpgroups * staging.vector_bytes);
   shared.slot_barriers_at = shared.ring_barriers_at + 16 * config.stages;
   shared.verdicts_at = shared.slot_barriers_at + 8 * config.warps() * staging.slots;
-  shared.bytes = shared.verdicts_at + 4 * config.teams;
+  shared.bytes = shared.verdicts_at + 4 * config.warpgroups;
   return shared;
 }
 
@@ -33,53 +34,54 @@ Address take_workspace(Plan& plan, std::int64_t bytes) {
   return address;
 }
 
-/// Eight from each thread of two teams, which neither the sums nor their promotion may need.
-bool can_spare_registers_for_producer(const Survey& survey, const Config& config) {
+/// Whether each thread of two consumer warpgroups can give the producer eight more registers.
+bool can_spare_registers_for_producer(const Analysis& analysis, const Config& config) {
   constexpr int kFewestForAnEpilogue = 56;
-  return config.teams <= 2 && spare_registers(config) > kFewestForAnEpilogue &&
-         survey.main_loop != MainLoop::PromotedWgmma;
+  return config.warpgroups <= 2 && spare_registers(config) > kFewestForAnEpilogue &&
+         analysis.main_loop != MainLoop::PromotedWgmma;
 }
 
-GemmPlan plan_gemm(Plan& plan, const PassSurvey& pass) {
-  const Survey& survey = *plan.survey;
+GemmPlan plan_gemm(Plan& plan, const GemmLayout& layout) {
+  const Analysis& analysis = *plan.analysis;
   const Config& config = plan.config;
-  GemmPlan gemm{&pass, make_schedule(survey, pass, config), plan_staging(survey, pass, config)};
+  GemmPlan gemm{&layout, make_schedule(analysis, layout, config), plan_staging(analysis, layout, config)};
   if (gemm.schedule.items > std::numeric_limits<std::int32_t>::max()) {
     throw OperandError("the product has more than 2^31 tiles: split its batches over several calls");
   }
-  gemm.a_boxes = cut_boxes(pass.a, pass.a.lines[0], config.loaded_rows, survey.is_hopper(), config.cluster_columns > 1);
+  gemm.a_boxes =
+      cut_boxes(layout.a, layout.a.by_segment[0], config.loaded_rows, analysis.is_hopper(), config.cluster_columns > 1);
   for (std::size_t i = 0; i < gemm.staging.segments.size(); ++i) {
-    gemm.b_boxes.push_back(cut_boxes(pass.b, pass.b.lines[i], gemm.staging.segments[i].tap_width, survey.is_hopper(),
-                                     config.cluster_rows > 1));
+    gemm.b_boxes.push_back(cut_boxes(layout.b, layout.b.by_segment[i], gemm.staging.segments[i].tap_width,
+                                     analysis.is_hopper(), config.cluster_rows > 1));
   }
-  gemm.shared = lay_out_shared(survey, config, gemm.staging);
-  // Registers are handed over by whole warpgroups. A lone team needs no more, so its producer is one warp.
-  const int producer_threads = config.teams > 1 ? kTeamThreads : 32;
-  gemm.threads = config.teams * kTeamThreads + (survey.is_hopper() ? producer_threads : 0);
-  const bool is_roomy = can_spare_registers_for_producer(survey, config);
+  gemm.shared = lay_out_shared(analysis, config, gemm.staging);
+  // Registers are handed over by whole warpgroups. A lone warpgroup needs no more, so its producer is one warp.
+  const int producer_threads = config.warpgroups > 1 ? kWarpgroupThreads : 32;
+  gemm.threads = config.warpgroups * kWarpgroupThreads + (analysis.is_hopper() ? producer_threads : 0);
+  const bool is_roomy = can_spare_registers_for_producer(analysis, config);
   gemm.producer_registers = is_roomy ? 40 : 24;
   gemm.consumer_registers = config.most_registers() - (is_roomy ? 8 : 0);
   gemm.blocks = static_cast<int>(std::min(gemm.schedule.items, gemm.schedule.workers)) * config.cluster();
-  const std::int64_t parts = (gemm.schedule.items - gemm.schedule.whole_items) * config.cluster();
-  gemm.part_sums = take_workspace(plan, parts * config.rows() * config.columns * 4);
-  gemm.part_counters = take_workspace(plan, parts / config.parts * config.teams_in_tile() * 8);
+  const std::int64_t splits = (gemm.schedule.items - gemm.schedule.whole_items) * config.cluster();
+  gemm.split_sums = take_workspace(plan, splits * config.rows() * config.columns * 4);
+  gemm.split_counters = take_workspace(plan, splits / config.splits * config.warpgroups_in_tile() * 8);
   return gemm;
 }
 
 /// Gives each share of each reduction its range of slots.
 void number_slots(Plan& plan, const GemmPlan& gemm, std::map<std::pair<int, int>, std::int64_t>& firsts) {
-  const Pass& pass = *gemm.pass->pass;
-  for (std::size_t i = 0; i < pass.segments.size(); ++i) {
-    const Segment& segment = pass.segments[i];
+  const Gemm& lowered = *gemm.layout->lowered;
+  for (std::size_t i = 0; i < lowered.segments.size(); ++i) {
+    const Segment& segment = lowered.segments[i];
     for (const Partial& partial : segment.partials) {
       SlotNumbering numbering;
       std::int64_t count =
           partial.over_columns ? gemm.schedule.segment_starts[i + 1] - gemm.schedule.segment_starts[i] : 1;
       numbering.row_step = count;
-      if (partial.over_rows) count *= gemm.schedule.row_tiles * plan.config.teams_in_tile() * kTeamWarps;
+      if (partial.over_rows) count *= gemm.schedule.row_tiles * plan.config.warpgroups_in_tile() * kWarpgroupWarps;
       for (const int digit : partial.reduced_digits) {
         const bool is_column = segment.digits[digit].axis == Axis::Column;
-        if (is_column ? partial.over_columns : partial.over_rows && digit >= pass.first_tiled) continue;
+        if (is_column ? partial.over_columns : partial.over_rows && digit >= lowered.first_tiled) continue;
         numbering.digits = numbering.digits + Affine::of(digit, count);
         count *= segment.digits[digit].size;
       }
@@ -99,16 +101,16 @@ Address Plan::locate(Buffer buffer, DType dtype, std::int64_t offset) const {
   return {{Buffer::Kind::Workspace}, workspace_offsets[buffer.index] + offset * bytes_of(dtype)};
 }
 
-Plan make_plan(const Survey& survey, const Config& config) {
-  Plan plan{&survey, config};
-  plan.slot_counts.resize(survey.temporaries.size());
+Plan make_plan(const Analysis& analysis, const Config& config) {
+  Plan plan{&analysis, config};
+  plan.slot_counts.resize(analysis.temporaries.size());
   std::map<std::pair<int, int>, std::int64_t> firsts;
-  for (const PassSurvey& pass : survey.passes) {
-    plan.gemms.push_back(plan_gemm(plan, pass));
+  for (const GemmLayout& layout : analysis.gemms) {
+    plan.gemms.push_back(plan_gemm(plan, layout));
     number_slots(plan, plan.gemms.back(), firsts);
   }
-  for (std::size_t i = 0; i < survey.temporaries.size(); ++i) {
-    const Temporary& temporary = survey.temporaries[i];
+  for (std::size_t i = 0; i < analysis.temporaries.size(); ++i) {
+    const Temporary& temporary = analysis.temporaries[i];
     plan.slot_counts[i] = std::max<std::int64_t>(plan.slot_counts[i], 1);
     const std::int64_t bytes = plan.slot_counts[i] * temporary.elements * bytes_of(temporary.dtype);
     plan.workspace_offsets.push_back(take_workspace(plan, bytes).byte_offset);
@@ -127,7 +129,7 @@ int sweep_helpers(const Plan& plan, const Sweep& sweep) {
     if (cell.kind == CellKind::Loop) longest = std::max(longest, loop_count(plan, cell));
   }
   // A block's elements should fill a 32-byte sector, and more threads than the GPU holds gain nothing.
-  const std::int64_t resident_threads = std::int64_t{2048} * plan.survey->gpu.multiprocessors;
+  const std::int64_t resident_threads = std::int64_t{2048} * plan.analysis->gpu.sms;
   const std::int64_t wanted = std::min({longest / kAddendsForAThread, 256 / std::min<std::int64_t>(sweep.elements, 8),
                                         resident_threads / sweep.elements});
   return static_cast<int>(std::bit_floor(static_cast<std::uint64_t>(std::max<std::int64_t>(wanted, 1))));

@@ -16,13 +16,13 @@ struct SharedLayout {
   int vectors_at = 0;
   int ring_barriers_at = 0;
   int slot_barriers_at = 0;
-  /// Where a team learns whether it finishes a split tile.
+  /// Where a warpgroup learns whether it finishes a split tile.
   int verdicts_at = 0;
   int bytes = 0;
 };
 
 struct GemmPlan {
-  const PassSurvey* pass = nullptr;
+  const GemmLayout* layout = nullptr;
   Schedule schedule;
   StagingPlan staging;
   BoxCut a_boxes;
@@ -35,8 +35,8 @@ struct GemmPlan {
   int producer_registers = 0;
   int consumer_registers = 0;
   /// For split K, in the workspace.
-  Address part_sums;
-  Address part_counters;
+  Address split_sums;
+  Address split_counters;
 };
 
 /// A partial's slot is `first` + `digits` + `row_step` for each warp's rows above + 1 for each tile to the left.
@@ -46,9 +46,9 @@ struct SlotNumbering {
   std::int64_t row_step = 0;
 };
 
-/// It points into the Survey that it was made from.
+/// It points into the Analysis that it was made from.
 struct Plan {
-  const Survey* survey = nullptr;
+  const Analysis* analysis = nullptr;
   Config config;
   std::vector<GemmPlan> gemms;
   std::map<const Partial*, SlotNumbering> numberings;
@@ -61,7 +61,7 @@ struct Plan {
   [[nodiscard]] Address locate(Buffer buffer, DType dtype, std::int64_t offset) const;
 };
 
-Plan make_plan(const Survey& survey, const Config& config);
+Plan make_plan(const Analysis& analysis, const Config& config);
 
 /// The threads that share each of a sweep's elements.
 int sweep_helpers(const Plan& plan, const Sweep& sweep);

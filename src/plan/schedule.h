@@ -17,21 +17,22 @@ struct Schedule {
   /// The rows of clusters in one batch.
   std::int64_t cluster_rows = 0;
 
-  /// Clusters are walked in bands, `band_width` of the `banded_extent` rows (or else columns) at a time.
-  bool bands_of_rows = true;
-  std::int64_t banded_extent = 0;
-  std::int64_t band_width = 0;
-  std::int64_t band_length = 0;
-  /// Within a band, this many steps along it come before each step across.
-  std::int64_t run_length = 1;
-  /// How many clusters in a row read the same lines, and whether those are A's.
+  /// The raster: clusters are walked in supertiles, `supertile_width` of the `raster_extent` rows (or else columns) at
+  /// a time.
+  bool supertiles_of_rows = true;
+  std::int64_t raster_extent = 0;
+  std::int64_t supertile_width = 0;
+  std::int64_t supertile_length = 0;
+  /// A stripe is the steps along a supertile that come before each step across it.
+  std::int64_t stripe_length = 1;
+  /// How many clusters in a row read the same tile of an operand, and whether that is A.
   std::int64_t neighbours = 1;
   bool neighbours_share_a = false;
 
-  /// Whether the epilogue's tensors should leave L2 first, lest they push out the band.
+  /// Whether the epilogue's tensors should leave L2 first, lest they push out the supertile.
   bool epilogue_streams = false;
 
-  /// Each of the first `whole_items` is a cluster's tiles, and each later one a part of their K.
+  /// Each of the first `whole_items` is a cluster's tiles, and each later one a split of their K.
   std::int64_t items = 0;
   std::int64_t whole_items = 0;
   /// The clusters that can run at once.
@@ -42,6 +43,6 @@ struct Schedule {
   double share_of_a = 0;
 };
 
-Schedule make_schedule(const Survey& survey, const PassSurvey& pass, const Config& config);
+Schedule make_schedule(const Analysis& analysis, const GemmLayout& layout, const Config& config);
 
 }  // namespace epifuse

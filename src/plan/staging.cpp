@@ -60,16 +60,16 @@ void place_vectors(const Segment& segment, const Traffic& traffic, int room, Sta
   }
 }
 
-/// The widest chunk that neither crosses a run of any box nor needs too many registers or instructions.
+/// The widest chunk that neither crosses the end of any box's dim nor needs too many registers or instructions.
 int widest_chunk(const AxisLayout& columns, const Traffic& traffic, const Config& config, const Staging& staging) {
   std::int64_t width = std::gcd(std::gcd(kWidestChunk, staging.tap_width), columns.pitch);
   for (const Transfer& transfer : traffic.transfers) {
-    if (transfer.by_tma) width = std::gcd(width, transfer.column_run().granule / std::ssize(transfer.lanes));
+    if (transfer.by_tma) width = std::gcd(width, transfer.column_dim().box_divisor / std::ssize(transfer.lanes));
   }
   // Column reducers take registers for each column. Short of them, ptxas runs a thread's cells one after another.
   if (traffic.reduces_columns && traffic.registers > spare_registers(config) - 8)
     width = std::gcd(width, kWidestChunk / 2);
-  while (width > kFragmentSide && traffic.cost * config.slabs * width / 2 > kMostInstructions) width /= 2;
+  while (width > kFragmentSide && traffic.cost * config.atoms * width / 2 > kMostInstructions) width /= 2;
   return static_cast<int>(width);
 }
 
@@ -94,30 +94,30 @@ void fit_boxes(const Traffic& traffic, std::size_t most_boxes, int room, Staging
 
 }  // namespace
 
-int spare_registers(const Config& config) { return config.most_registers() - 24 - config.slabs * config.columns / 2; }
+int spare_registers(const Config& config) { return config.most_registers() - 24 - config.atoms * config.columns / 2; }
 
-StagingPlan plan_staging(const Survey& survey, const PassSurvey& pass, const Config& config) {
-  const std::vector<Segment>& segments = pass.pass->segments;
-  const int room = staging_bytes(survey, config);
+StagingPlan plan_staging(const Analysis& analysis, const GemmLayout& layout, const Config& config) {
+  const std::vector<Segment>& segments = layout.lowered->segments;
+  const int room = staging_bytes(analysis, config);
   StagingPlan plan{std::vector<Staging>(segments.size())};
   int instructions = 0;
   for (std::size_t i = 0; i < segments.size(); ++i) {
     Staging& staging = plan.segments[i];
-    staging.tap_width = tap_width(pass, i, config.columns);
-    place_vectors(segments[i], pass.traffic[i], room / 2 / config.teams, staging);
+    staging.tap_width = tap_width(layout, i, config.columns);
+    place_vectors(segments[i], layout.traffic[i], room / 2 / config.warpgroups, staging);
     plan.vector_bytes = std::max(plan.vector_bytes, staging.vector_bytes);
-    instructions += pass.traffic[i].cost * config.slabs * staging.tap_width / 2;
+    instructions += layout.traffic[i].cost * config.atoms * staging.tap_width / 2;
   }
-  const int room_for_a_warp = (room - config.teams * plan.vector_bytes) / config.warps();
+  const int room_for_a_warp = (room - config.warpgroups * plan.vector_bytes) / config.warps();
   for (std::size_t i = 0; i < segments.size(); ++i) {
     Staging& staging = plan.segments[i];
-    const Traffic& traffic = pass.traffic[i];
-    staging.chunk_columns = widest_chunk(pass.columns[i], traffic, config, staging);
+    const Traffic& traffic = layout.traffic[i];
+    staging.chunk_columns = widest_chunk(layout.columns[i], traffic, config, staging);
     fit_boxes(traffic, kMostBoxesInKernel / segments.size(), room_for_a_warp, staging);
-    staging.span_columns = segments[i].group_digit >= 0 ? narrowest_tap(segments[i]) : staging.chunk_columns;
+    staging.span_columns = segments[i].window_digit >= 0 ? narrowest_tap(segments[i]) : staging.chunk_columns;
     staging.rolls_spans = instructions > kMostInstructions && staging.span_columns < staging.tap_width;
-    staging.rolls_cells = traffic.cost * config.slabs * staging.span_columns / 2 > 2 * kMostInstructions;
-    const bool holds_two_fragments = survey.is_hopper() && 2 * traffic.registers <= spare_registers(config);
+    staging.rolls_cells = traffic.cost * config.atoms * staging.span_columns / 2 > 2 * kMostInstructions;
+    const bool holds_two_fragments = analysis.is_hopper() && 2 * traffic.registers <= spare_registers(config);
     staging.read_ahead = holds_two_fragments && !staging.rolls_cells ? kFragmentSide : 0;
     plan.slot_bytes = std::max(plan.slot_bytes, staging.slot_bytes);
     for (const PlacedBox& box : staging.boxes) plan.uses_tma = plan.uses_tma || box.transfer->by_tma;

@@ -15,13 +15,13 @@ struct PlacedBox {
 
 struct PlacedVector {
   CellId cell = 0;
-  /// Among its team's vectors.
+  /// Among its warpgroup's vectors.
   int offset = 0;
 };
 
 struct Staging {
   int tap_width = 0;
-  /// The columns that pass through a slot together, and those that one round of the epilogue covers: a group or a
+  /// The columns that pass through a slot together, and those that one round of the epilogue covers: a window or a
   /// chunk.
   int chunk_columns = 0;
   int span_columns = 0;
@@ -42,7 +42,7 @@ struct Staging {
 
 struct StagingPlan {
   std::vector<Staging> segments;
-  /// Each warp has `slots` of the largest segment's size, and each team room for the largest segment's vectors.
+  /// Each warp has `slots` of the largest segment's size, and each warpgroup room for the largest segment's vectors.
   int slots = 1;
   int slot_bytes = 0;
   int vector_bytes = 0;
@@ -52,6 +52,6 @@ struct StagingPlan {
 /// The registers of a thread that neither the accumulators nor the skeleton hold.
 int spare_registers(const Config& config);
 
-StagingPlan plan_staging(const Survey& survey, const PassSurvey& pass, const Config& config);
+StagingPlan plan_staging(const Analysis& analysis, const GemmLayout& layout, const Config& config);
 
 }  // namespace epifuse

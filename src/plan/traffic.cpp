@@ -34,10 +34,10 @@ std::vector<Variation> find_variation(const Segment& segment, const AxisLayout& 
   return variation;
 }
 
-class Surveyor {
+class TrafficAnalyser {
  public:
-  Surveyor(const Problem& problem, const Segment& segment, const AxisLayout& rows, const AxisLayout& columns,
-           bool has_tma)
+  TrafficAnalyser(const Problem& problem, const Segment& segment, const AxisLayout& rows, const AxisLayout& columns,
+                  bool has_tma)
       : problem_(problem),
         segment_(segment),
         cells_(segment.body.cells),
@@ -57,7 +57,7 @@ class Surveyor {
 
  private:
   /// The accesses to one buffer that differ only in their offsets.
-  using Siblings = std::map<std::tuple<bool, Buffer, DType, std::vector<Term>>, std::map<std::int64_t, int>>;
+  using Siblings = std::map<std::tuple<bool, Buffer, DType, std::vector<AffineTerm>>, std::map<std::int64_t, int>>;
 
   [[nodiscard]] bool is_by_cell(CellId id) const { return traffic_.variation[id] == kByCell; }
 
@@ -78,7 +78,7 @@ class Surveyor {
 
   void find_transfers() {
     Siblings siblings;
-    const auto is_given = [&](CellId id) { return !is_by_cell(id) || cells_[id].across_group; };
+    const auto is_given = [&](CellId id) { return !is_by_cell(id) || cells_[id].across_window; };
     for (const CellId id : cone_of(segment_.body, results_of(segment_), is_given)) {
       const Cell& cell = cells_[id];
       if (cell.kind != CellKind::Load || !is_by_cell(id)) continue;
@@ -86,7 +86,7 @@ class Surveyor {
     }
     for (int index = 0; index < std::ssize(segment_.body.stores); ++index) {
       const Store& store = segment_.body.stores[index];
-      if (!store.per_group)
+      if (!store.per_window)
         siblings[{true, store.buffer, store.dtype, store.address.terms}].emplace(store.address.offset, index);
     }
     for (const auto& [key, by_offset] : siblings) {
@@ -103,8 +103,8 @@ class Surveyor {
 
   [[nodiscard]] std::optional<Transfer> make_transfer(bool is_store, Buffer buffer, DType dtype, const Affine& address,
                                                       const std::map<std::int64_t, int>& by_offset) const {
-    const Run down = find_run(segment_.digits, rows_, address);
-    const Run across = find_run(segment_.digits, columns_, address);
+    const BoxDim down = coalesce(segment_.digits, rows_, address);
+    const BoxDim across = coalesce(segment_.digits, columns_, address);
     Transfer transfer{is_store};
     transfer.is_broadcast = address.terms.size() < segment_.digits.size();
     transfer.is_transposed = across.stride != 1 && down.stride == 1;
@@ -116,26 +116,26 @@ class Surveyor {
       if (access == by_offset.end()) return std::nullopt;
       transfer.lanes.push_back(access->second);
     }
-    const Run inner = transfer.is_transposed ? down : with_lanes(across, static_cast<int>(lanes));
+    const BoxDim inner = transfer.is_transposed ? down : with_lanes(across, static_cast<int>(lanes));
     transfer.view = make_view(segment_.digits, buffer, dtype, address, inner, transfer.is_transposed ? across : down);
 
-    const std::int64_t line_bytes = inner.count * bytes_of(dtype);
-    transfer.copy_run =
-        static_cast<int>(std::gcd(line_bytes, line_alignment(problem_, transfer.view))) / bytes_of(dtype);
-    transfer.by_tma = has_tma_ && is_tma_addressable(problem_, transfer.view) && line_bytes % kAlignment == 0 &&
-                      down.granule % kFragmentSide == 0 && across.granule % kFragmentSide == 0;
+    const std::int64_t inner_bytes = inner.count * bytes_of(dtype);
+    transfer.copy_width =
+        static_cast<int>(std::gcd(inner_bytes, inner_alignment(problem_, transfer.view))) / bytes_of(dtype);
+    transfer.by_tma = has_tma_ && is_tma_addressable(problem_, transfer.view) && inner_bytes % kAlignment == 0 &&
+                      down.box_divisor % kFragmentSide == 0 && across.box_divisor % kFragmentSide == 0;
     return is_store || transfer.by_tma ? std::optional(transfer) : std::nullopt;
   }
 
   void estimate(const std::vector<CellId>& live) {
     int direct = static_cast<int>(segment_.body.stores.size());
-    const int recomputations = segment_.group_digit < 0 ? 0 : 1;
+    const int recomputations = segment_.window_digit < 0 ? 0 : 1;
     for (const CellId id : live) {
       const Cell& cell = cells_[id];
       if (!is_by_cell(id)) continue;
       if (cell.kind == CellKind::Pointwise) traffic_.cost += info(cell.op).cost;
       if (cell.kind == CellKind::Cast) traffic_.cost += 2;
-      if (cell.kind == CellKind::Group)
+      if (cell.kind == CellKind::Window)
         traffic_.cost += kReductionCost * static_cast<int>(cell.operands.size()) + recomputations;
       if (cell.kind == CellKind::Load) {
         ++direct;
@@ -143,12 +143,12 @@ class Surveyor {
         traffic_.bytes += bytes_of(cell.stored);
       }
     }
-    for (const Store& store : segment_.body.stores) traffic_.bytes += store.per_group ? 0 : bytes_of(store.dtype);
+    for (const Store& store : segment_.body.stores) traffic_.bytes += store.per_window ? 0 : bytes_of(store.dtype);
     for (const Transfer& transfer : traffic_.transfers) {
       const int lanes = static_cast<int>(transfer.lanes.size());
       direct -= lanes;
       traffic_.plain_loads -= transfer.is_store ? 0 : lanes;
-      traffic_.cost += lanes * (kStagedCost + (transfer.by_tma ? 0 : ceil_div(kDirectCost, transfer.copy_run)));
+      traffic_.cost += lanes * (kStagedCost + (transfer.by_tma ? 0 : ceil_div(kDirectCost, transfer.copy_width)));
       traffic_.registers += lanes * 4;
     }
     for (const Partial& partial : segment_.partials) {
@@ -173,9 +173,9 @@ class Surveyor {
 
 int Transfer::cell_bytes() const { return bytes_of(view.dtype) * static_cast<int>(lanes.size()); }
 
-Traffic survey_traffic(const Problem& problem, const Segment& segment, const AxisLayout& rows,
-                       const AxisLayout& columns, bool has_tma) {
-  return Surveyor(problem, segment, rows, columns, has_tma).run();
+Traffic analyse_traffic(const Problem& problem, const Segment& segment, const AxisLayout& rows,
+                        const AxisLayout& columns, bool has_tma) {
+  return TrafficAnalyser(problem, segment, rows, columns, has_tma).run();
 }
 
 std::vector<CellId> cone_of(const Body& body, const std::vector<CellId>& roots,

@@ -19,12 +19,12 @@ struct Transfer {
   bool is_transposed = false;
   /// Other tiles read the same elements.
   bool is_broadcast = false;
-  /// Loads always go by TMA. A store that cannot is copied out by the warp, `copy_run` elements at a time.
+  /// Loads always go by TMA. A store that cannot is copied out by the warp, `copy_width` elements at a time.
   bool by_tma = false;
-  int copy_run = 1;
+  int copy_width = 1;
 
   [[nodiscard]] int cell_bytes() const;
-  [[nodiscard]] const Run& column_run() const { return is_transposed ? view.lines : view.inner; }
+  [[nodiscard]] const BoxDim& column_dim() const { return is_transposed ? view.middle : view.inner; }
 };
 
 struct Traffic {
@@ -45,8 +45,8 @@ struct Traffic {
   int registers = 0;
 };
 
-Traffic survey_traffic(const Problem& problem, const Segment& segment, const AxisLayout& rows,
-                       const AxisLayout& columns, bool has_tma);
+Traffic analyse_traffic(const Problem& problem, const Segment& segment, const AxisLayout& rows,
+                        const AxisLayout& columns, bool has_tma);
 
 /// The cells needed for `roots`, in order. One that `is_given` is listed, but what it depends on is not.
 std::vector<CellId> cone_of(const Body& body, const std::vector<CellId>& roots,

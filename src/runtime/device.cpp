@@ -24,7 +24,7 @@ Gpu query(int index) {
   cu::check(driver.device_name(name.data(), name.size() - 1, gpu.handle), "query the GPU");
   gpu.facts = {.name = name.data(),
                .capability = attribute(cu::kCapabilityMajor) * 10 + attribute(cu::kCapabilityMinor),
-               .multiprocessors = attribute(cu::kMultiprocessorCount),
+               .sms = attribute(cu::kMultiprocessorCount),
                .shared_bytes = attribute(cu::kSharedBytesOptIn),
                .l2_bytes = attribute(cu::kL2CacheSize)};
   if (gpu.facts.capability < kOldestCapability) {

@@ -3,26 +3,14 @@
 
 #include <cstdint>
 #include <memory>
-#include <span>
 #include <string>
 #include <vector>
 
 #include "emit/executable.h"
-#include "epifuse/tensor.h"
 #include "runtime/device.h"
+#include "runtime/runner.h"
 
 namespace epifuse {
-
-/// What changes from call to call. Of the tensors only `data` is read.
-struct Bindings {
-  void* a = nullptr;
-  void* b = nullptr;
-  std::span<const Input> inputs;
-  std::span<const Tensor> outputs;
-  std::span<const Number> numbers;
-  void* workspace = nullptr;
-  void* a_tail = nullptr;
-};
 
 /// It is made and used within a DeviceScope of its GPU, by any number of threads at once, during a capture or not.
 class Launcher {

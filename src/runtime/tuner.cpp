@@ -35,8 +35,8 @@ struct Candidate {
 
 class Tuner {
  public:
-  Tuner(const Workload& workload, const Gpu& gpu, const TuneSettings& settings)
-      : workload_(workload), gpu_(gpu), settings_(settings) {}
+  Tuner(const Compiler& compiler, const Gpu& gpu, const TuneSettings& settings)
+      : compiler_(compiler), gpu_(gpu), settings_(settings) {}
 
   TuneReport run(const Bindings& call) {
     load_candidates();
@@ -45,7 +45,7 @@ class Tuner {
     for (const Candidate& candidate : field_) {
       workspace_bytes = std::max(workspace_bytes, candidate.launcher.workspace_bytes());
     }
-    TrialMemory memory(workload_.compiler.problem(), call, workspace_bytes, stream_.get());
+    TrialMemory memory(compiler_.problem(), call, workspace_bytes, stream_.get());
     const double call_seconds = estimate_call(memory);
     drop_unaffordable(call_seconds);
     drop_dissenters(memory);
@@ -55,12 +55,12 @@ class Tuner {
 
  private:
   void load_candidates() {
-    std::vector<std::string> labels = workload_.configurations();
+    std::vector<std::string> labels = compiler_.configurations(gpu_.facts);
     labels.resize(std::clamp<std::size_t>(settings_.candidates, 1, labels.size()));
     tell("compiling", 0, labels.size());
     std::vector<Executable> executables;
     for (const std::string& label : labels) {
-      executables.push_back(workload_.build(label));
+      executables.push_back(compiler_.build(gpu_.facts, label));
       report_.trials.push_back({label});
     }
     precompile(executables, gpu_.facts.arch());
@@ -149,11 +149,11 @@ class Tuner {
     report_.winner = field_[ranking.winner].rank;
   }
 
-  void tell(std::string_view stage, std::size_t done, std::size_t total) const {
-    if (settings_.progress) settings_.progress(stage, done, total);
+  void tell(std::string_view activity, std::size_t done, std::size_t total) const {
+    if (settings_.progress) settings_.progress(activity, done, total);
   }
 
-  const Workload& workload_;
+  const Compiler& compiler_;
   const Gpu& gpu_;
   const TuneSettings& settings_;
   /// The caller's may be the default stream, which cannot capture.
@@ -178,14 +178,15 @@ std::string format_table(const TuneReport& report) {
   return table;
 }
 
-TuneReport tune(const Workload& workload, const Gpu& gpu, const Bindings& call, cu::Stream stream,
+TuneReport tune(const Compiler& compiler, const Gpu& gpu, const Bindings& call, cu::Stream stream,
                 const TuneSettings& settings) {
   const DeviceScope scope(gpu);
   const RelaxedCaptureScope relaxed;  // another thread may be capturing
   synchronize(stream);
-  TuneReport report = Tuner(workload, gpu, settings).run(call);
-  write_tuning_record(workload, report.label());
-  if (is_logged("tune")) fmt::print(stderr, "epifuse: tuned {}\n{}", describe(workload), format_table(report));
+  TuneReport report = Tuner(compiler, gpu, settings).run(call);
+  write_tuning_record(compiler, gpu.facts, report.label());
+  if (is_logged("tune"))
+    fmt::print(stderr, "epifuse: tuned {}\n{}", describe(compiler, gpu.facts), format_table(report));
   return report;
 }
 

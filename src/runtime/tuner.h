@@ -7,8 +7,8 @@
 #include <string_view>
 #include <vector>
 
+#include "compiler/compiler.h"
 #include "runtime/launcher.h"
-#include "runtime/workload.h"
 
 namespace epifuse {
 
@@ -18,7 +18,7 @@ struct TuneSettings {
   /// The most GPU time to spend. A small problem takes far less.
   double seconds = 4;
   /// Told of each step as it begins, as in ("timing", 3, 12).
-  std::function<void(std::string_view stage, std::size_t done, std::size_t total)> progress;
+  std::function<void(std::string_view activity, std::size_t done, std::size_t total)> progress;
 };
 
 struct Trial {
@@ -43,7 +43,7 @@ std::string format_table(const TuneReport& report);
 
 /// Waits for `stream`, which must not be capturing, and runs trials on the operands and numbers of `call`. It writes
 /// none of the caller's memory. Throws cu::OutOfMemory if there is no room for scratch outputs.
-TuneReport tune(const Workload& workload, const Gpu& gpu, const Bindings& call, cu::Stream stream,
+TuneReport tune(const Compiler& compiler, const Gpu& gpu, const Bindings& call, cu::Stream stream,
                 const TuneSettings& settings = {});
 
 }  // namespace epifuse

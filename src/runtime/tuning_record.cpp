@@ -68,13 +68,11 @@ std::string graph_kind(const Graph& graph) {
   return kind;
 }
 
-CacheKey key_of(const Workload& workload) {
-  const Options& options = workload.options;
-  const GpuFacts& gpu = workload.gpu;
-  const std::string setting =
-      fmt::format("{} {} {} {} {} {} {}", options.fast_accum, options.tf32, options.max_sms,
-                  static_cast<int>(options.backend), gpu.name, gpu.capability, gpu.multiprocessors);
-  const Problem& problem = workload.compiler.problem();
+CacheKey key_of(const Compiler& compiler, const GpuFacts& gpu) {
+  const Options& options = compiler.options();
+  const std::string setting = fmt::format("{} {} {} {} {} {} {}", options.fast_accum, options.tf32, options.max_sms,
+                                          static_cast<int>(options.backend), gpu.name, gpu.capability, gpu.sms);
+  const Problem& problem = compiler.problem();
   return {"tuning", digest({kFormat, setting, graph_kind(problem.graph), operands_kind(problem)})};
 }
 
@@ -85,8 +83,8 @@ std::int64_t size_bucket(std::int64_t size) {
   return power <= 256 ? power : round_up(size, power / 8);
 }
 
-std::optional<std::string> read_tuning_record(const Workload& workload) {
-  const CacheKey key = key_of(workload);
+std::optional<std::string> read_tuning_record(const Compiler& compiler, const GpuFacts& gpu) {
+  const CacheKey key = key_of(compiler, gpu);
   auto& records = process_wide<Records>();
   const std::lock_guard lock(records.mutex);
   if (const auto found = records.labels.find(key.digest); found != records.labels.end()) return found->second;
@@ -95,17 +93,17 @@ std::optional<std::string> read_tuning_record(const Workload& workload) {
   return records.labels[key.digest] = record->substr(kFormat.size());
 }
 
-void write_tuning_record(const Workload& workload, const std::string& label) {
-  const CacheKey key = key_of(workload);
+void write_tuning_record(const Compiler& compiler, const GpuFacts& gpu, const std::string& label) {
+  const CacheKey key = key_of(compiler, gpu);
   auto& records = process_wide<Records>();
   const std::lock_guard lock(records.mutex);
   records.labels[key.digest] = label;
-  DiskCache::from_environment().write(key, fmt::format("{}: {}", describe(workload), label),
+  DiskCache::from_environment().write(key, fmt::format("{}: {}", describe(compiler, gpu), label),
                                       std::string(kFormat) + label);
 }
 
-std::string describe(const Workload& workload) {
-  return fmt::format("{} on {}", describe(workload.compiler.problem().product), workload.gpu.name);
+std::string describe(const Compiler& compiler, const GpuFacts& gpu) {
+  return fmt::format("{} on {}", describe(compiler.problem().product), gpu.name);
 }
 
 }  // namespace epifuse

@@ -1,4 +1,4 @@
-// The tuner's choices, kept in memory and on disk. A record serves every workload with the same operations, options,
+// The tuner's choices, kept in memory and on disk. A record serves every problem with the same operations, options,
 // GPU, types and kinds of layout, and whose sizes fall in the same buckets.
 #pragma once
 
@@ -6,7 +6,7 @@
 #include <optional>
 #include <string>
 
-#include "runtime/workload.h"
+#include "compiler/compiler.h"
 
 namespace epifuse {
 
@@ -14,10 +14,10 @@ namespace epifuse {
 std::int64_t size_bucket(std::int64_t size);
 
 /// The label, which the Compiler may no longer offer.
-std::optional<std::string> read_tuning_record(const Workload& workload);
-void write_tuning_record(const Workload& workload, const std::string& label);
+std::optional<std::string> read_tuning_record(const Compiler& compiler, const GpuFacts& gpu);
+void write_tuning_record(const Compiler& compiler, const GpuFacts& gpu, const std::string& label);
 
 /// "bfloat16[4096, 1024] @ bfloat16[1024, 512] on NVIDIA H100".
-std::string describe(const Workload& workload);
+std::string describe(const Compiler& compiler, const GpuFacts& gpu);
 
 }  // namespace epifuse

@@ -9,8 +9,8 @@ namespace epifuse {
 namespace {
 
 const std::vector<Segment>& segments_of(const Lowered& lowered) {
-  EXPECT_EQ(lowered.cells.passes.size(), 1);
-  return lowered.cells.passes.at(0).segments;
+  EXPECT_EQ(lowered.cells.gemms.size(), 1);
+  return lowered.cells.gemms.at(0).segments;
 }
 
 TEST(Lower, SwiGluIsOneSegmentOfTwoTaps) {
@@ -22,13 +22,13 @@ TEST(Lower, SwiGluIsOneSegmentOfTwoTaps) {
   }
 }
 
-TEST(Lower, RopeAfterANormHasOneGroup) {
+TEST(Lower, RopeAfterANormHasOneWindow) {
   const Lowered lowered(
       "h = accum.view(512, 6, 128)\n  a, b = (h * rsqrt(h.square().mean(-1, keepdim=True))).chunk(2, -1)\n"
       "  return torch.cat([a * x0 - b * x1, b * x0 + a * x1], -1)",
       {layout({512, 1, 64}), layout({512, 1, 64})});
   ASSERT_EQ(segments_of(lowered).size(), 1);
-  EXPECT_EQ(std::ranges::count(segments_of(lowered)[0].body.cells, CellKind::Group, &Cell::kind), 1);
+  EXPECT_EQ(std::ranges::count(segments_of(lowered)[0].body.cells, CellKind::Window, &Cell::kind), 1);
   EXPECT_TRUE(lowered.cells.temporaries.empty());
 }
 
@@ -61,8 +61,8 @@ TEST(Lower, WideReductionsStoreOnlyPartials) {
 
 TEST(Lower, RowsThatPassTwoToThe31StayInBatches) {
   const Lowered lowered("return accum", layout({3, std::int64_t{1} << 30, 8}), layout({8, 8}));
-  EXPECT_EQ(lowered.cells.passes.at(0).row_digits, 2);
-  EXPECT_EQ(lowered.cells.passes.at(0).first_tiled, 1);
+  EXPECT_EQ(lowered.cells.gemms.at(0).row_digits, 2);
+  EXPECT_EQ(lowered.cells.gemms.at(0).first_tiled, 1);
 }
 
 }  // namespace

@@ -17,18 +17,18 @@ Lowered eight_in_and_out() {
 }
 
 void expect_sound_offers(const Lowered& lowered, const GpuFacts& gpu, const Options& options) {
-  const Survey survey = make_survey(lowered.problem, lowered.cells, gpu, options);
+  const Analysis analysis = analyse(lowered.problem, lowered.cells, gpu, options);
   std::set<std::string> labels;
-  for (const Config& config : offered_configs(survey)) {
-    const std::string label = label_of(survey, config);
+  for (const Config& config : offered_configs(analysis)) {
+    const std::string label = label_of(analysis, config);
     SCOPED_TRACE(gpu.name + " " + label);
     EXPECT_TRUE(labels.insert(label).second);
-    for (const GemmPlan& gemm : make_plan(survey, config).gemms) {
+    for (const GemmPlan& gemm : make_plan(analysis, config).gemms) {
       // The driver keeps 1 KiB for each block, and its figure allows for only one.
       EXPECT_LE((gemm.shared.bytes + 1024) * config.blocks_per_sm, gpu.shared_bytes + 1024);
       EXPECT_GE(gemm.staging.slots, 1);
       EXPECT_GE(gemm.blocks, 1);
-      EXPECT_LE(gemm.blocks, survey.multiprocessors * config.blocks_per_sm);
+      EXPECT_LE(gemm.blocks, analysis.sms * config.blocks_per_sm);
     }
   }
   EXPECT_FALSE(labels.empty()) << gpu.name;
@@ -36,12 +36,12 @@ void expect_sound_offers(const Lowered& lowered, const GpuFacts& gpu, const Opti
 
 TEST(Plan, EveryOfferFitsAndHasALabelOfItsOwn) {
   constexpr std::int64_t kLargest = (std::int64_t{1} << 31) - 1;
-  const char* widest_group = "return accum.view(512, 3, 256).softmax(-1)";
+  const char* widest_window = "return accum.view(512, 3, 256).softmax(-1)";
   const std::vector<Lowered> programs = {
       eight_in_and_out(),
-      Lowered(widest_group),
-      Lowered(widest_group, layout({512, 64}, DType::Float32), layout({64, 768}, DType::Float32)),
-      Lowered(widest_group, layout({512, 64}, DType::Float8E4M3), layout({64, 768}, DType::Float8E4M3)),
+      Lowered(widest_window),
+      Lowered(widest_window, layout({512, 64}, DType::Float32), layout({64, 768}, DType::Float32)),
+      Lowered(widest_window, layout({512, 64}, DType::Float8E4M3), layout({64, 768}, DType::Float8E4M3)),
       Lowered("return accum.sum(0)", layout({3, 8192}), layout({8192, 40})),
       Lowered("return accum", layout({kLargest, 8}), layout({8, 8})),
       Lowered("return accum", layout({8, 8}), layout({8, kLargest})),
@@ -58,13 +58,13 @@ TEST(Plan, EveryOfferFitsAndHasALabelOfItsOwn) {
 
 TEST(Plan, OutputsTakeTheSlotsOfInputs) {
   const Lowered lowered = eight_in_and_out();
-  const Survey survey = make_survey(lowered.problem, lowered.cells, typical_gpu("sm_90a"), {});
+  const Analysis analysis = analyse(lowered.problem, lowered.cells, typical_gpu("sm_90a"), {});
   int wholly_staged = 0;
-  for (const Config& config : offered_configs(survey)) {
-    const Staging staging = plan_staging(survey, survey.passes[0], config).segments[0];
+  for (const Config& config : offered_configs(analysis)) {
+    const Staging staging = plan_staging(analysis, analysis.gemms[0], config).segments[0];
     if (staging.boxes.size() < 16) continue;
     ++wholly_staged;
-    EXPECT_EQ(staging.slot_bytes, staging.fetched_bytes) << label_of(survey, config);
+    EXPECT_EQ(staging.slot_bytes, staging.fetched_bytes) << label_of(analysis, config);
   }
   EXPECT_GT(wholly_staged, 0);
 }

@@ -14,7 +14,7 @@ struct Dim {
 struct KernelInfo {
   void (*entry)(const void* parameters);
   int parameter_bytes;
-  /// `__launch_bounds__`: threads, then blocks on a multiprocessor.
+  /// `__launch_bounds__`: threads, then blocks on an SM.
   int bounds[2];
   /// `__cluster_dims__`, or zeros.
   int cluster[3];

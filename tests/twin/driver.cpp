@@ -80,14 +80,14 @@ int setting(const char* name, int otherwise) {
   return value == nullptr ? otherwise : static_cast<int>(std::strtol(value, nullptr, 10));
 }
 
-int multiprocessors() { return setting("EPIFUSE_TWIN_SMS", 4); }
+int sms() { return setting("EPIFUSE_TWIN_SMS", 4); }
 int capability() { return setting("EPIFUSE_TWIN_CAPABILITY", 90); }
 int shared_bytes() { return setting("EPIFUSE_TWIN_SHARED_BYTES", 227 << 10); }
 
 int device_attribute(int attribute) {
   switch (attribute) {
     case kMultiprocessorCount:
-      return multiprocessors();
+      return sms();
     case kL2CacheSize:
       return 50 << 20;
     case kCapabilityMajor:
@@ -241,7 +241,7 @@ Result cuKernelSetAttribute(int attribute, int value, Kernel kernel, Device devi
 Result cuKernelGetFunction(Function* function, Kernel kernel) { return give(function, kernel); }
 
 Result cuOccupancyMaxActiveClusters(int* count, Function function, const LaunchConfig* config) {
-  return call([&] { *count = multiprocessors() / describe_launch(*config, function).cluster; });
+  return call([&] { *count = sms() / describe_launch(*config, function).cluster; });
 }
 
 Result cuTensorMapEncodeTiled(TensorMap* map, int type, std::uint32_t rank, void* base, const std::uint64_t* sizes,

@@ -99,7 +99,7 @@ void start_block(Block& block, const Launch& launch) {
   block.live_warps = static_cast<int>(block.warps.size());
   // Bytes of ones are a NaN in every floating type.
   block.shared.assign(kSharedBase + launch.shared_bytes, '\xFF');
-  block.granules.resize((block.shared.size() + 15) / 16);
+  block.units.resize((block.shared.size() + 15) / 16);
   for (int index = 0; index < launch.threads; ++index) {
     Thread& thread = block.threads[index];
     Warp& warp = block.warps[index / kLanes];
@@ -258,18 +258,18 @@ void require_whole(const Warp& warp) {
   if (~warp.alive != 0) fail("%s needs all 32 lanes, but only %#x are alive", warp.gathering_at, warp.alive);
 }
 
-void Groups::commit() {
+void CommitGroups::commit() {
   closed.push_back(std::move(open));
   open.clear();
 }
 
-void Groups::wait(int pending) {
+void CommitGroups::wait(int pending) {
   for (; std::ssize(closed) > pending; closed.pop_front()) {
     for (const Action& action : closed.front()) action();
   }
 }
 
-bool Groups::idle() const {
+bool CommitGroups::idle() const {
   return open.empty() && std::ranges::all_of(closed, [](const auto& group) { return group.empty(); });
 }
 

@@ -31,7 +31,7 @@ using Waiters = std::vector<Thread*>;
 using Action = std::function<void()>;
 
 /// Asynchronous work in commit groups. It is done as late as can be: when a wait demands it.
-struct Groups {
+struct CommitGroups {
   std::vector<Action> open;
   std::deque<std::vector<Action>> closed;
 
@@ -47,8 +47,8 @@ struct Thread {
   int index = 0;
   bool follows_previous_kernel = false;
   std::uint64_t last_proxy_fence = 0;
-  Groups stores;
-  Groups copies;
+  CommitGroups stores;
+  CommitGroups copies;
 
   /// What the thread brings to the instruction at which its warp is gathering.
   void* operands = nullptr;
@@ -75,7 +75,7 @@ struct Warp {
   u32 priority = 0;
   int registers = 0;
   bool wgmma_fenced = false;
-  Groups products;
+  CommitGroups products;
 
   u32& epoch() { return clock[number]; }
 
@@ -105,7 +105,7 @@ struct WarpBarrier {
 };
 
 /// What is known of 16 bytes of shared memory.
-struct Granule {
+struct SharedUnit {
   /// Asynchronous operations in flight.
   std::uint16_t readers = 0;
   bool being_written = false;
@@ -126,7 +126,7 @@ struct Block {
 
   /// Both start at address 0 of the shared window.
   std::vector<char> shared;
-  std::vector<Granule> granules;
+  std::vector<SharedUnit> units;
   std::map<u32, TransactionBarrier> barriers;
   /// Number 0 is `sync_block`'s.
   std::array<WarpBarrier, 16> named;

@@ -20,21 +20,21 @@ std::vector<Region>& regions() {
 
 int from_base(u32 address) { return static_cast<int>(address - kSharedBase); }
 
-std::span<Granule> granules(Block& block, u32 address, int bytes) {
-  return {&block.granules[address / 16], (address + bytes + 15) / 16 - address / 16};
+std::span<SharedUnit> units(Block& block, u32 address, int bytes) {
+  return {&block.units[address / 16], (address + bytes + 15) / 16 - address / 16};
 }
 
 void check_undisturbed(Block& block, u32 address, int bytes, bool write, const char* what) {
-  for (const Granule& granule : granules(block, address, bytes)) {
-    const int at = from_base(std::max(address, static_cast<u32>(&granule - block.granules.data()) * 16));
-    if (granule.being_written) {
+  for (const SharedUnit& unit : units(block, address, bytes)) {
+    const int at = from_base(std::max(address, static_cast<u32>(&unit - block.units.data()) * 16));
+    if (unit.being_written) {
       fail("%s touches base + %d of block %d, where a load is still in flight", what, at, block.index);
     }
-    if (write && granule.readers != 0) {
+    if (write && unit.readers != 0) {
       fail("%s overwrites base + %d of block %d, which a wgmma or a TMA store has yet to read", what, at, block.index);
     }
-    if (granule.history) check_order(*granule.history, address % 16, std::min(bytes, 16), write, what);
-    if (!granule.holds_barrier) continue;
+    if (unit.history) check_order(*unit.history, address % 16, std::min(bytes, 16), write, what);
+    if (!unit.holds_barrier) continue;
     const auto next = block.barriers.upper_bound(address - 8);
     if (next != block.barriers.end() && next->first < address + bytes) {
       fail("%s overlaps the barrier at base + %d", what, from_base(next->first));
@@ -43,9 +43,9 @@ void check_undisturbed(Block& block, u32 address, int bytes, bool write, const c
 }
 
 void record_access(Block& block, u32 address, int bytes, bool write) {
-  for (Granule& granule : granules(block, address, bytes)) {
-    if (!granule.history) granule.history = std::make_unique<History>();
-    record(*granule.history, address % 16, std::min(bytes, 16), write);
+  for (SharedUnit& unit : units(block, address, bytes)) {
+    if (!unit.history) unit.history = std::make_unique<History>();
+    record(*unit.history, address % 16, std::min(bytes, 16), write);
   }
 }
 
@@ -56,9 +56,9 @@ char* access_shared(u32 address, int bytes, bool write, const char* what) {
   check_undisturbed(block, address, bytes, write, what);
   record_access(block, address, bytes, write);
   if (write) {
-    for (Granule& granule : granules(block, address, bytes)) {
-      granule.writer = self;
-      granule.written_at = ++cluster->clock;
+    for (SharedUnit& unit : units(block, address, bytes)) {
+      unit.writer = self;
+      unit.written_at = ++cluster->clock;
     }
   }
   return &block.shared[address];
@@ -76,7 +76,7 @@ void move_matrices(Warp& warp) {
   for (int giver = 0; giver < kLanes; ++giver) {
     const auto& given = warp.operands<Matrices>(giver);
     char* row = access_shared(given.address, 16, kStore, kStore ? "stmatrix" : "ldmatrix");
-    if (kStore) self->block->granules[given.address / 16].writer = &warp.lanes[giver];
+    if (kStore) self->block->units[given.address / 16].writer = &warp.lanes[giver];
     for (std::ptrdiff_t column = 0; column < 8; ++column) {
       const int across = given.transposed ? giver % 8 : static_cast<int>(column);
       const int down = given.transposed ? static_cast<int>(column) : giver % 8;
@@ -142,32 +142,32 @@ void check_shared_range(const Block& block, u32 address, int bytes, int alignmen
 void begin_async_read(Block& block, u32 address, int bytes, const char* what) {
   check_shared_range(block, address, bytes, 16, what);
   check_undisturbed(block, address, bytes, false, what);
-  for (Granule& granule : granules(block, address, bytes)) {
-    ++granule.readers;
-    if (granule.writer == nullptr) continue;
-    if (std::max(granule.writer->last_proxy_fence, self->last_proxy_fence) < granule.written_at) {
-      fail("%s reads what thread %d stored, with no fence_async_shared since", what, granule.writer->index);
+  for (SharedUnit& unit : units(block, address, bytes)) {
+    ++unit.readers;
+    if (unit.writer == nullptr) continue;
+    if (std::max(unit.writer->last_proxy_fence, self->last_proxy_fence) < unit.written_at) {
+      fail("%s reads what thread %d stored, with no fence_async_shared since", what, unit.writer->index);
     }
   }
 }
 
 void end_async_read(Block& block, u32 address, int bytes) {
-  for (Granule& granule : granules(block, address, bytes)) --granule.readers;
+  for (SharedUnit& unit : units(block, address, bytes)) --unit.readers;
 }
 
 void begin_async_write(Block& block, u32 address, int bytes, const char* what) {
   check_shared_range(block, address, bytes, 16, what);
   check_undisturbed(block, address, bytes, true, what);
   std::memset(&block.shared[address], 0xFF, bytes);
-  for (Granule& granule : granules(block, address, bytes)) {
-    granule.being_written = true;
-    granule.writer = nullptr;
-    granule.history.reset();
+  for (SharedUnit& unit : units(block, address, bytes)) {
+    unit.being_written = true;
+    unit.writer = nullptr;
+    unit.history.reset();
   }
 }
 
 void end_async_write(Block& block, u32 address, int bytes) {
-  for (Granule& granule : granules(block, address, bytes)) granule.being_written = false;
+  for (SharedUnit& unit : units(block, address, bytes)) unit.being_written = false;
 }
 
 void fence_async_shared() { self->last_proxy_fence = ++cluster->clock; }

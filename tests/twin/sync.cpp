@@ -157,7 +157,7 @@ void barrier_init(u32 barrier, int arrivals) {
   if (!block.barriers.try_emplace(barrier, TransactionBarrier{arrivals, arrivals}).second) {
     fail("the barrier at base + %u is initialised twice", barrier - kSharedBase);
   }
-  block.granules[barrier / 16].holds_barrier = true;
+  block.units[barrier / 16].holds_barrier = true;
 }
 
 void barrier_arrive(u32 barrier, int rank, int expected_bytes) {

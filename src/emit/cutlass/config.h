@@ -5,7 +5,8 @@
 #include <string>
 #include <string_view>
 
-#include "epifuse/program.h"
+#include "epifuse/error.h"
+#include "epifuse/options.h"
 
 namespace epifuse::evt {
 

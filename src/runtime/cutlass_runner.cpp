@@ -1,4 +1,4 @@
-#include "runtime/cutlass_call.h"
+#include "runtime/cutlass_runner.h"
 
 #include <fmt/format.h>
 #include <sys/mman.h>
@@ -35,7 +35,7 @@ void* base_of(const Buffer& buffer, const Bindings& call) {
   return buffer.kind == Buffer::Kind::A ? call.a : call.b;
 }
 
-/// CUTLASS pads the grid to whole bands and runs the padding too, so a band must divide it.
+/// CUTLASS pads the grid to whole supertiles and runs the padding too, so a supertile must divide it.
 std::int64_t widest_swizzle(const evt::Kernel& kernel) {
   const evt::Config& config = kernel.config();
   const evt::PerAxis& sizes = kernel.epilogue().sizes;
@@ -46,10 +46,10 @@ std::int64_t widest_swizzle(const evt::Kernel& kernel) {
 
 }  // namespace
 
-CutlassCall::CutlassCall(evt::Kernel kernel, const Gpu& gpu, int max_sms)
+CutlassRunner::CutlassRunner(evt::Kernel kernel, const Gpu& gpu, int max_sms)
     : kernel_(std::move(kernel)), gpu_(gpu), max_sms_(max_sms), entries_(load(kernel_, gpu)) {}
 
-void CutlassCall::run(const Bindings& call, Allocator& allocator, cu::Stream stream) const {
+void CutlassRunner::run(Bindings call, Allocator& allocator, cu::Stream stream) const {
   const DeviceScope scope(gpu_);
   const RelaxedCaptureScope relaxed;  // the library's first call starts its CUDA runtime
   const std::vector<std::int64_t> arguments = pack(call);
@@ -58,7 +58,7 @@ void CutlassCall::run(const Bindings& call, Allocator& allocator, cu::Stream str
   check(entries_.launch(arguments.data(), bytes > 0 ? allocator.workspace(bytes) : nullptr, bytes, stream));
 }
 
-const CutlassCall::Entries& CutlassCall::load(const evt::Kernel& kernel, const Gpu& gpu) {
+const CutlassRunner::Entries& CutlassRunner::load(const evt::Kernel& kernel, const Gpu& gpu) {
   if (gpu.facts.capability != 90) {
     throw DeviceError(fmt::format("the cutlass back end is for Hopper (sm_90a), not {} ({}): use \"auto\"",
                                   gpu.facts.name, gpu.facts.arch()));
@@ -77,7 +77,7 @@ const CutlassCall::Entries& CutlassCall::load(const evt::Kernel& kernel, const G
 }
 
 /// The struct that the source declares, a field to a word.
-std::vector<std::int64_t> CutlassCall::pack(const Bindings& call) const {
+std::vector<std::int64_t> CutlassRunner::pack(const Bindings& call) const {
   const evt::Epilogue& epilogue = kernel_.epilogue();
   std::vector<std::int64_t> words = {epilogue.sizes[evt::kM], epilogue.sizes[evt::kN], epilogue.k,
                                      epilogue.sizes[evt::kBatch]};
@@ -96,7 +96,7 @@ std::vector<std::int64_t> CutlassCall::pack(const Bindings& call) const {
   return words;
 }
 
-void CutlassCall::check(int status) const {
+void CutlassRunner::check(int status) const {
   if (status == 0) return;
   throw DeviceError(fmt::format(
       "the CUTLASS kernel could not run: {}. Check that the driver is as new as nvcc, or use the default back end.",

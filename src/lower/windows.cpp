@@ -1,4 +1,4 @@
-#include "lower/groups.h"
+#include "lower/windows.h"
 
 #include <algorithm>
 #include <map>
@@ -10,10 +10,10 @@
 namespace epifuse {
 namespace {
 
-/// A group this small goes to one thread, as taps, rather than be padded to a fragment.
+/// A window this small goes to one thread, as taps, rather than be padded to a fragment.
 constexpr std::int64_t kMostUnrolled = 8;
 
-bool is_worth_grouping(const Frame& frame, const ReducedPatch& patch, std::int64_t addends) {
+bool is_worth_a_window(const Frame& frame, const ReducedPatch& patch, std::int64_t addends) {
   if (!uses_axis(frame, patch.result, Axis::Column)) return false;
   const bool is_innermost = patch.addend.terms.empty() || patch.addend.uses(static_cast<int>(frame.digits.size()) - 1);
   return addends <= kMostUnrolled || is_innermost;
@@ -24,11 +24,11 @@ void unroll_surplus_digits(const ReducedPatch& patch, std::int64_t addends, Fram
   const Frame& frame = frames[patch.frame];
   const bool unrolls_all = addends <= kMostUnrolled && uses_axis(frame, patch.result, Axis::Column);
   if (std::ssize(patch.addend.terms) <= (unrolls_all ? 0 : 1)) return;
-  const auto size = [&](const Term& term) { return frame.digits[term.variable].size; };
+  const auto size = [&](const AffineTerm& term) { return frame.digits[term.variable].size; };
   frames.cut(patch.frame, std::ranges::min(patch.addend.terms, {}, size).variable, 1);
 }
 
-/// Refines until the patches of one group, each with one reduced digit at most, are in one frame.
+/// Refines until the patches of one window, each with one reduced digit at most, are in one frame.
 void bring_together(const std::vector<const ReducedPatch*>& patches, Frames& frames) {
   const auto width = [&](const ReducedPatch* patch) {
     return patch->addend.terms.empty() ? 1 : frames[patch->frame].digits[patch->addend.terms[0].variable].size;
@@ -49,7 +49,8 @@ void bring_together(const std::vector<const ReducedPatch*>& patches, Frames& fra
 }  // namespace
 
 bool uses_axis(const Frame& frame, const Affine& index, Axis axis) {
-  return std::ranges::any_of(index.terms, [&](const Term& term) { return frame.digits[term.variable].axis == axis; });
+  return std::ranges::any_of(index.terms,
+                             [&](const AffineTerm& term) { return frame.digits[term.variable].axis == axis; });
 }
 
 std::vector<ReducedPatch> take_apart(const Graph& graph, NodeId reduce, const std::vector<Patch>& patches,
@@ -69,15 +70,15 @@ std::vector<ReducedPatch> take_apart(const Graph& graph, NodeId reduce, const st
     Indexer indexer(&frames, patch.frame, nullptr);
     parts.push_back({patch.frame, patch.index, indexer.restride(patch.index, shape, result_strides),
                      indexer.restride(patch.index, shape, addend_strides)});
-    for (const Term& term : parts.back().addend.terms) {
+    for (const AffineTerm& term : parts.back().addend.terms) {
       if (parts.back().result.uses(term.variable)) throw Inexpressible{};
     }
   }
   return parts;
 }
 
-std::vector<Group> find_groups(const Graph& graph, NodeId reduce, const std::vector<Patch>& patches, bool feeds_back,
-                               Frames& frames) {
+std::vector<Window> find_windows(const Graph& graph, NodeId reduce, const std::vector<Patch>& patches, bool feeds_back,
+                                 Frames& frames) {
   const Node& node = graph.nodes[reduce];
   const std::int64_t addends = element_count(graph.nodes[node.operands[0]].shape) / element_count(node.shape);
   if (addends > kWidestTile) return {};
@@ -85,7 +86,7 @@ std::vector<Group> find_groups(const Graph& graph, NodeId reduce, const std::vec
   bool is_wanted = feeds_back;
   for (const ReducedPatch& part : parts) {
     if (uses_axis(frames[part.frame], part.addend, Axis::Row)) return {};
-    is_wanted = is_wanted || is_worth_grouping(frames[part.frame], part, addends);
+    is_wanted = is_wanted || is_worth_a_window(frames[part.frame], part, addends);
   }
   if (!is_wanted) return {};
 
@@ -94,17 +95,17 @@ std::vector<Group> find_groups(const Graph& graph, NodeId reduce, const std::vec
     unroll_surplus_digits(part, addends, frames);
     by_first_result[part.result.offset].push_back(&part);
   }
-  std::vector<Group> groups;
+  std::vector<Window> windows;
   for (const auto& [first_result, together] : by_first_result) {
     bring_together(together, frames);
     const ReducedPatch& first = *together[0];
-    Group group{first.frame, first.result, {}, first.addend.terms.empty() ? -1 : first.addend.terms[0].variable};
-    for (const ReducedPatch* part : together) group.members.push_back(part->index);
-    const std::int64_t width = group.digit < 0 ? 1 : frames[group.frame].digits[group.digit].size;
+    Window window{first.frame, first.result, {}, first.addend.terms.empty() ? -1 : first.addend.terms[0].variable};
+    for (const ReducedPatch* part : together) window.members.push_back(part->index);
+    const std::int64_t width = window.digit < 0 ? 1 : frames[window.frame].digits[window.digit].size;
     if (width * std::ssize(together) != addends) throw Inexpressible{};
-    groups.push_back(std::move(group));
+    windows.push_back(std::move(window));
   }
-  return groups;
+  return windows;
 }
 
 }  // namespace epifuse

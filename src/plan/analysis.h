@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "epifuse/program.h"
+#include "epifuse/options.h"
 #include "plan/gpu.h"
 #include "plan/operands.h"
 #include "plan/traffic.h"
@@ -19,8 +19,8 @@ enum class MainLoop : std::uint8_t {
   Portable,
 };
 
-struct PassSurvey {
-  const Pass* pass = nullptr;
+struct GemmLayout {
+  const Gemm* lowered = nullptr;
   AxisLayout rows;
   OperandPlan a;
   OperandPlan b;
@@ -32,16 +32,16 @@ struct PassSurvey {
 };
 
 /// It points into the Problem and the Cells that it was made from.
-struct Survey {
+struct Analysis {
   const Problem* problem = nullptr;
   const Cells* cells = nullptr;
   GpuFacts gpu;
   /// Those that may be used.
-  int multiprocessors = 0;
+  int sms = 0;
   MainLoop main_loop = MainLoop::Wgmma;
   bool is_tf32 = false;
   std::int64_t steps = 0;
-  std::vector<PassSurvey> passes;
+  std::vector<GemmLayout> gemms;
   /// The Cells' own, and then the repacked operands.
   std::vector<Temporary> temporaries;
 
@@ -49,6 +49,6 @@ struct Survey {
 };
 
 /// Throws a DeviceError if the options ask for a back end that the GPU lacks.
-Survey make_survey(const Problem& problem, const Cells& cells, const GpuFacts& gpu, const Options& options);
+Analysis analyse(const Problem& problem, const Cells& cells, const GpuFacts& gpu, const Options& options);
 
 }  // namespace epifuse

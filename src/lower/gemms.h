@@ -15,6 +15,6 @@ int first_tileable_digit(const Product& product, const Frame& frame);
 void merge_related(Frames& frames, const std::vector<Segment>& segments);
 
 /// Drops the segments that store nothing.
-std::vector<Pass> make_passes(const Product& product, const Frames& frames, std::vector<Segment> segments);
+std::vector<Gemm> make_gemms(const Product& product, const Frames& frames, std::vector<Segment> segments);
 
 }  // namespace epifuse

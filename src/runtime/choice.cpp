@@ -1,9 +1,10 @@
-#include "runtime/workload.h"
+#include "runtime/choice.h"
 
 #include <fmt/format.h>
 
 #include <algorithm>
 
+#include "epifuse/error.h"
 #include "runtime/device.h"
 #include "runtime/environment.h"
 #include "runtime/tuning_record.h"
@@ -30,13 +31,13 @@ GpuFacts facts_for(std::string_view arch, int index) {
   return present ? *present : typical_gpu("sm_90a");
 }
 
-std::optional<std::string> settled_label(const Workload& workload) {
+std::optional<std::string> settled_label(const Compiler& compiler, const GpuFacts& gpu) {
   if (const std::string wanted = environment("EPIFUSE_CONFIG"); !wanted.empty()) {
-    return forced_label(workload.configurations(), wanted);
+    return forced_label(compiler.configurations(gpu), wanted);
   }
-  if (!workload.options.tune) return "";
-  std::optional<std::string> recorded = read_tuning_record(workload);
-  if (recorded && !contains(workload.configurations(), *recorded)) return "";
+  if (!compiler.options().tune) return "";
+  std::optional<std::string> recorded = read_tuning_record(compiler, gpu);
+  if (recorded && !contains(compiler.configurations(gpu), *recorded)) return "";
   return recorded;
 }
 

@@ -8,18 +8,16 @@
 
 #include "emit/cutlass/kernel.h"
 #include "runtime/device.h"
-#include "runtime/launcher.h"
+#include "runtime/runner.h"
 
 namespace epifuse {
 
-/// Any number of threads may run it at once.
-class CutlassCall {
+class CutlassRunner final : public Runner {
  public:
   /// Builds and loads the library, unless this process has. Throws a DeviceError unless the GPU is a Hopper.
-  CutlassCall(evt::Kernel kernel, const Gpu& gpu, int max_sms);
+  CutlassRunner(evt::Kernel kernel, const Gpu& gpu, int max_sms);
 
-  /// Takes the workspace from `allocator`, not from `call`.
-  void run(const Bindings& call, Allocator& allocator, cu::Stream stream) const;
+  void run(Bindings call, Allocator& allocator, cu::Stream stream) const override;
 
  private:
   struct Entries {

@@ -1,4 +1,4 @@
-#include "lower/passes.h"
+#include "lower/gemms.h"
 
 #include <algorithm>
 #include <numeric>
@@ -38,7 +38,7 @@ bool interleave(const Affine& first, const Affine& second) {
 }
 
 bool are_related(const Segment& first, const Segment& second) {
-  if (first.group_digit >= 0 && second.group_digit >= 0 && first.group_digit != second.group_digit) return false;
+  if (first.window_digit >= 0 && second.window_digit >= 0 && first.window_digit != second.window_digit) return false;
   std::set<Affine> taps(first.taps.begin(), first.taps.end());
   taps.insert(second.taps.begin(), second.taps.end());
   if (std::ssize(taps) * std::max(narrowest_tap(first), narrowest_tap(second)) > kWidestTile) return false;
@@ -97,7 +97,7 @@ void merge_related(Frames& frames, const std::vector<Segment>& segments) {
   }
 }
 
-std::vector<Pass> make_passes(const Product& product, const Frames& frames, std::vector<Segment> segments) {
+std::vector<Gemm> make_gemms(const Product& product, const Frames& frames, std::vector<Segment> segments) {
   std::vector<int> first_tiled(frames.size());
   for (int frame = 0; frame < frames.size(); ++frame) {
     first_tiled[frame] = first_tileable_digit(product, frames[frame]);
@@ -108,25 +108,25 @@ std::vector<Pass> make_passes(const Product& product, const Frames& frames, std:
     }
   }
 
-  std::vector<Pass> passes;
-  std::vector<std::pair<int, std::size_t>> frame_and_taps;  // of each pass
+  std::vector<Gemm> gemms;
+  std::vector<std::pair<int, std::size_t>> frame_and_taps;  // of each GEMM
   for (int frame = 0; frame < frames.size(); ++frame) {
     Segment& segment = segments[frame];
     if (segment.taps.empty()) continue;
     sort_taps(segment);
-    auto home = std::ranges::find_if(frame_and_taps, [&](const auto& pass) {
-      return frames[pass.first].has_rows_of(frames[frame]) && pass.second + segment.taps.size() <= kMostTapsInKernel;
+    auto home = std::ranges::find_if(frame_and_taps, [&](const auto& gemm) {
+      return frames[gemm.first].has_rows_of(frames[frame]) && gemm.second + segment.taps.size() <= kMostTapsInKernel;
     });
     if (home == frame_and_taps.end()) {
       const auto [a, b] = operand_addresses(product, frames[frame]);
-      passes.push_back({{}, first_tiled[frame], frames[frame].row_digits(), a, b});
-      if (product.a_tail) passes.back().a_tail_address = row_address(product, frames[frame], product.a_tail->strides);
+      gemms.push_back({{}, first_tiled[frame], frames[frame].row_digits(), a, b});
+      if (product.a_tail) gemms.back().a_tail_address = row_address(product, frames[frame], product.a_tail->strides);
       home = frame_and_taps.insert(home, {frame, 0});
     }
     home->second += segment.taps.size();
-    passes[home - frame_and_taps.begin()].segments.push_back(std::move(segment));
+    gemms[home - frame_and_taps.begin()].segments.push_back(std::move(segment));
   }
-  return passes;
+  return gemms;
 }
 
 }  // namespace epifuse

@@ -22,8 +22,8 @@ std::vector<ReducedPatch> take_apart(const Graph& graph, NodeId reduce, const st
 /// Whether `index` changes with a digit of `axis`.
 bool uses_axis(const Frame& frame, const Affine& index, Axis axis);
 
-/// The groups of a reduction, or none if it is better finished, or can only be, after the GEMM.
-std::vector<Group> find_groups(const Graph& graph, NodeId reduce, const std::vector<Patch>& patches, bool feeds_back,
-                               Frames& frames);
+/// The windows of a reduction, or none if it is better finished, or can only be, after the GEMM.
+std::vector<Window> find_windows(const Graph& graph, NodeId reduce, const std::vector<Patch>& patches, bool feeds_back,
+                                 Frames& frames);
 
 }  // namespace epifuse
