@@ -20,7 +20,7 @@ CONFIGURE := $(BIN)/cmake -S . -G Ninja --log-level=WARNING
 BUILD := $(BIN)/cmake --build
 CXX_FILES = $(shell find cmake examples include python src tests -name '*.cpp' -o -name '*.h' -o -name '*.cuh')
 
-.PHONY: build demo test lint tidy format test-cpp test-package test-python fuzz wheel clean
+.PHONY: build demo test lint tidy format test-cpp test-package test-python fuzz fuzz-torch wheel clean
 .NOTPARALLEL:  # each step uses every core
 
 # Afterwards $(VENV) has `import epifuse`, with the Python sources live, and the `epifuse` command.
@@ -79,6 +79,13 @@ fuzz: $(VENV)/.build
 		mkdir -p build/fuzz/$$kind && build/fuzz/$${kind}_fuzzer build/fuzz/$$kind tests/fuzz/$${kind}_seeds \
 			-max_len=1024 -max_total_time=$(FUZZ_SECONDS) || exit; \
 	done
+
+# Random models through torch.compile. `make test` runs a few. On a GPU, add FUZZ_DEVICE=cuda.
+FUZZ_DEVICE ?= cpu
+FUZZ_TORCH = cd tests/fuzz && $(BIN)/python -m torch_fuzzer --device $(FUZZ_DEVICE) --jobs $(JOBS)
+fuzz-torch: build $(VENV)/.demo
+	$(FUZZ_TORCH) 0:3000
+	$(FUZZ_TORCH) 3000:3300 --codegen
 
 wheel: $(VENV)/.build
 	$(BIN)/uv build --wheel --python $(BIN)/python -C build-dir=build/wheel -C cmake.build-type=$(BUILD_TYPE)

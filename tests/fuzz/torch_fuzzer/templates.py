@@ -1,0 +1,401 @@
+"""What models are made of. A template is one or more statements, of which the last gives its value.
+
+`{v}` is the value that is worked on, and `{a}` to `{e}` are new names. Each other field is drawn by the method of that
+name in `generate.Fields`, once for a template; a digit after the name draws it again. A template that PyTorch refuses
+for the values drawn is dropped. The number before a family is its weight.
+"""
+
+
+def _families(*weighted):
+    return [(weight, [line.strip() for line in text.strip().splitlines()]) for weight, text in weighted]
+
+
+# Here `{v}` is a left operand, [..., K].
+PRODUCTS = _families(
+    (
+        10,
+        """
+        {v} @ {kn}
+        {v} @ {nk}.t()
+        F.linear({v}, {nk})
+        F.linear({v}, {nk}, {bias})
+        torch.matmul({v}, {kn}) + {bias}
+        torch.mm({v}, {kn})
+        torch.einsum("...k,nk->...n", {v}, {nk})
+        """,
+    ),
+    (
+        3,
+        """
+        torch.addmm({addend}, {v}, {kn}, alpha={factor}, beta={factor2})
+        torch.addmm({addend}, {v}, {kn}, beta=0)
+        torch.bmm({v}, {bkn})
+        {v} @ {bkn}
+        torch.baddbmm({addend}, {v}, {bkn}, alpha={factor}, beta={factor2})
+        torch.addbmm({bias}, {v}, {bkn})
+        torch.tensordot({v}, {kn}, 1)
+        {v} @ {kn}[:, 0]
+        {v} @ {v}.mT
+        {v}.mT @ {v}
+        ({nk} @ {v}.mT).mT
+        """,
+    ),
+    (
+        4,
+        """
+        {a} = F.linear({v}, {nk}); {b} = F.linear({v}, {nk2}); F.silu({a}) * {b}
+        {a} = {v} @ {kn}; {b} = {v} @ {kn2}; F.gelu({a}, approximate="tanh") * {b}
+        {a} = F.linear({v}, {nk}, {bias}); {b} = F.linear({v}, {nk2}); {c} = F.linear({v}, {nk3}); {a} * {factor}
+        {a} = {v} @ {kn}; {b} = {v} @ {kn2}; torch.cat([{a}, {b}], {dim})
+        {a} = {v} @ {kn}; {b} = {left} @ {kn2}; {a} + {b}
+        {a} = {v} @ {kn}; {b} = {left} @ {kn2}; torch.sub({a}, {b}, alpha={factor})
+        {a} = F.linear({v}, {nk}); {b} = {v} @ {down}; {c} = {b} @ {up}; {a} + {c} * {factor}
+        {a} = {v} @ {kn}; {b} = {v}.float() @ {wide_down}; {c} = {b} @ {wide_up}; ({a} + {c} * {factor}).to({type})
+        {a} = torch.cat([{v}, {left}], -1); {a} @ {doubled_kn}
+        {a} = torch.cat([{v}, {left}.relu()], -1); {a} @ {doubled_kn} + {bias}
+        {a} = torch.cat([{v}, {wide_left}], -1); {a}.to({type}) @ {doubled_kn}
+        """,
+    ),
+)
+
+# These need no left operand.
+QUANTIZED_PRODUCTS = _families(
+    (
+        1,
+        """
+        torch._int_mm({int8_rows}, {int8_columns}.t())
+        {a} = torch._int_mm({int8_rows}, {int8_columns}.t()); {a} * {scale}
+        torch._scaled_mm({fp8_rows}, {fp8_columns}.t(), {scale}, {scale2}, out_dtype={float_type})
+        """,
+    )
+)
+
+_ARITHMETIC = """
+    {v} + {other}
+    {v} * {other}
+    {other} - {v}
+    {v} + {mixed}
+    {v} * {mixed}
+    torch.add({v}, {mixed}, alpha={whole})
+    torch.sub({v}, {integers}, alpha={whole})
+    torch.add({integers}, {v}, alpha={whole})
+    torch.rsub({v}, {mixed}, alpha={whole})
+    torch.maximum({v}, {mixed})
+    torch.minimum({v}, {other})
+    torch.where({mask}, {v}, {mixed})
+    {v} * {number}
+    {v} + {number}
+    {v} / {divisor}
+    -{v}
+    {v}.abs()
+    {v} * {v}
+    """
+
+_COMPARISONS = """
+    {v} {compare} {number}
+    {v} {compare} {mixed}
+    {v} {compare} {near}
+    {v} {compare} {other}
+    """
+
+_VIEWS = """
+    {v}.mT
+    {v}.mT.contiguous()
+    {v}.unflatten(-1, (-1, {group}))
+    {v}.unflatten(-1, (-1, {group})).transpose(-2, -3)
+    {v}.flatten(-2)
+    {v}.reshape(-1, {v}.shape[-1])
+    {v}[..., ::2]
+    {v}[..., 1::2]
+    {v}[..., {group}:]
+    {v}[..., :{group}]
+    {v}[1:]
+    {v}[-1]
+    {v}[None]
+    {v}.chunk(2, -1)[1]
+    {v}.diagonal(0, -2, -1)
+    {v}.expand(2, *{v}.shape)
+    {v}.clone()
+    {v}.flip({dim})
+    F.pad({v}, (0, 3))
+    """
+
+_CATS = """
+    torch.cat([{v}, {part}], {dim})
+    torch.cat([{part}, {v}], {dim})
+    {a} = torch.cat([{part}, {v}], {dim}); {a} * {number}
+    {a} = torch.cat([{v}, {part}], {dim}); {a} + {number}
+    {a} = torch.cat([{v}, {part}, {part2}], {dim}); {a}.sum({dim})
+    {a} = torch.cat([{part}, {v}], {dim}); {a}.amax({dim})
+    torch.cat([{v}, {v}], {dim})
+    torch.stack([{v}, {twin}], {dim})
+    """
+
+_WRITES = """
+    {v}[{rows}] = {whole}; {v}
+    {v}[..., ::2] = {whole}; {v}
+    {v}.mul_({whole}); {v}
+    {v}.masked_fill_({mask}, 1); {v}
+    {buffer}.copy_({v}); {v}
+    {buffer}.add_({v}); {buffer} * {v}
+    {a} = {v} + {buffer}; {buffer}.zero_(); {a}
+    {buffer}[{rows}] = {v}[{rows}]; {v}
+    {operand}.mul_(2); {v} + 1
+    {a} = {v}.clone(); {a}[{rows}] = {whole}; {a}
+    {a} = torch.cat([{v}, {twin}]); {a}[{rows}] = {whole}; {v}
+    {a} = {v}.relu(); {b} = torch.cat([{a}, {twin}]); {b}[{rows}] = {whole}; {a} @ {kn}
+    {a} = {v} * 2; {b} = torch.cat([{twin}, {a}], {dim}); {b}.index_fill_(0, {rows}, 5); {a}.cumsum(0)
+    {a} = {v} + 1; {b} = torch.cat([{a}, {twin}], {dim}); {b}[{rows}] = {whole}; {a}.cumsum(-1)
+    """
+
+# A size in an expression that holds at the first call's size, and not at all.
+SIZES = _families(
+    (
+        1,
+        """
+        {v} / max(1, {size} // 64)
+        {v} * min({size}, 100)
+        {v} + {size} % 7
+        {v} * max({size} - 64, 3)
+        {v} * ({size} // 64)
+        {v} / {size}
+        {v} * {size} ** -0.5
+        {v} - (70 - {size}) // 3
+        {v} + (30 - {size}) % 11
+        {v} {compare} {size} - 25
+        {v} * ({size} / 3)
+        {v} + torch.arange({v}.shape[0], device={v}.device)[:, None] // max(1, {size} // 32)
+        {v}[: {size} // 2]
+        {v}.mean(0)
+        """,
+    )
+)
+
+OF_FLOATS = _families(
+    (10, _ARITHMETIC),
+    (
+        3,
+        """
+        {v} / {nonzero}
+        {v} * {scalar}
+        {v} + {scalar}
+        {v}.clamp(-{whole}, {whole2})
+        {v}.clamp(min={scalar})
+        {v}.masked_fill({mask}, {filler})
+        torch.addcmul({v}, {other}, {mixed}, value={factor})
+        torch.lerp({v}, {twin}, 0.25)
+        {v} ** {exponent}
+        {v}.nan_to_num(1.0, 2.0, -2.0)
+        {v}.tril()
+        """,
+    ),
+    (
+        7,
+        """
+        {v}.relu()
+        F.gelu({v})
+        F.gelu({v}, approximate="tanh")
+        F.silu({v})
+        {v}.sigmoid()
+        {v}.tanh()
+        {v}.exp()
+        {v}.erf()
+        {v}.sin()
+        {v}.log()
+        {v}.abs().log1p()
+        {v}.abs().sqrt()
+        ({v} * {v} + 1).rsqrt()
+        F.softplus({v})
+        F.leaky_relu({v}, 0.1)
+        F.elu({v})
+        F.hardswish({v})
+        F.mish({v})
+        F.glu({v})
+        {a} = {v}.chunk(2, -1)[0]; {b} = {v}.chunk(2, -1)[1]; F.silu({a}) * {b}
+        {a} = torch.cat([-{v}.chunk(2, -1)[1], {v}.chunk(2, -1)[0]], -1); {v} * {other} + {a} * {other2}
+        """,
+    ),
+    # Activations by hand, and functions that are nearly they.
+    (
+        7,
+        """
+        0.5 * {v} * (1 + torch.erf({v} * (0.7071067811865476 * {nearly_one})))
+        0.5 * {v} * (1 + torch.tanh(0.7978845608028654 * ({v} + 0.044715 * {nearly_one} * {v} ** 3)))
+        {v} * 0.5 * ({nearly_one} + torch.erf({v} / 1.4142135623730951))
+        {v} * torch.sigmoid({v} * {nearly_one})
+        {v} * torch.sigmoid(1.702 * {v})
+        {v} / ({nearly_one} + torch.exp(-{v}))
+        1 / (1 + torch.exp(-{v} * {nearly_one}))
+        {a} = {activation}({v}); {a} + {tiny}
+        {a} = {activation}({v}); {a} * {nearly_one}
+        {a} = {activation}({v} + {tiny}); {a}
+        {a} = {activation}({v}); {cap} * torch.tanh({a} / {cap})
+        {a} = {activation}({v}); {a}.clamp(max={cap})
+        """,
+    ),
+    (
+        4,
+        """
+        ({v} / {divisor}).floor()
+        ({v} / {divisor}).ceil()
+        ({v} / {divisor}).trunc()
+        ({v} / {divisor}).round()
+        ({v} / {nonzero}).floor()
+        {v} // {divisor}
+        {v} % {divisor}
+        torch.fmod({v}, {divisor})
+        torch.div({v}, {nonzero}, rounding_mode="floor")
+        {v}.sign()
+        """,
+    ),
+    # A float beyond int64, or NaN, has no defined integer.
+    (
+        7,
+        """
+        {v}.to({float_type})
+        {v}.float()
+        {v}.to({float_type}).to({type})
+        {v}.to({fp8_type})
+        ({v} * {number}).to({fp8_type}).to({float_type})
+        {v}.clamp(-448, 448).to(float8_e4m3fn).float()
+        ({v} * {number}).to(float8_e5m2).view(uint8)
+        {v}.nan_to_num().round().clamp(-8, 7).to({integer_type})
+        {v}.nan_to_num().clamp(-100, 100).to({integer_type})
+        {v}.float().nan_to_num().clamp(-1e6, 1e6).to(int32)
+        {v}.bool()
+        """,
+    ),
+    (3, _COMPARISONS),
+    # Each of these sees it if a value has two sets of bits.
+    (
+        6,
+        """
+        {v}.isinf()
+        {v}.isnan()
+        {v}.isfinite().all({dim})
+        {v} == {v}.amax({dim}, keepdim=True)
+        {a} = {v} * {number}; ({a} == {a}.amax({dim}, keepdim=True)).any({dim})
+        {a} = {v} * {number}; {a} - {a}.amax({dim}, keepdim=True)
+        {a} = {v}.tanh(); {b} = {a}.sort({dim}).values; {a} >= {b}.narrow({dim}, 0, 1)
+        {a} = {v} * {number}; {b} = {a}.max({dim}, keepdim=True).values; ({a} <= {b}).all({dim})
+        {a} = {v} / {divisor}; {b} = {a}[{every_row}]; {a} == {b}
+        {a} = {v}.float() / 0.05; {a}.logsumexp(-1) - {a}.amax(-1)
+        {a} = {v}.float() * {sharp}; ({a}.exp().sum(-1).log() - {a}[..., 0]).mean()
+        {a} = {v}.float() * {sharp}; {a}.exp() / {a}.exp().sum(-1, keepdim=True)
+        """,
+    ),
+    (
+        7,
+        """
+        {v}.sum({dim})
+        {v}.sum({dim}, keepdim=True, dtype=float32)
+        {v}.sum()
+        {v}.mean({dim}, keepdim=True)
+        {v}.mean()
+        {v}.amax({dim})
+        {v}.amin({dim}, keepdim=True)
+        {v}.abs().amax()
+        {v}.max({dim}).values
+        {v}.argmax({dim})
+        {v}.var({dim})
+        {v}.norm(dim={dim})
+        {v}.cumsum({dim})
+        {v} - {v}.mean({dim}, keepdim=True)
+        {v}.unflatten(-1, (-1, {group})).sum(-1)
+        {a} = {v}.abs().amax({dim}, keepdim=True).clamp(min=0.01); ({v} / {a} * 400).to(float8_e4m3fn)
+        """,
+    ),
+    (
+        8,
+        """
+        {v}.softmax({dim})
+        {v}.log_softmax(-1)
+        {v}.logsumexp({dim})
+        {v}.masked_fill({mask}, -torch.inf).softmax(-1)
+        {v}.masked_fill({mask}, -torch.inf).logsumexp(-1)
+        F.cross_entropy({v}.flatten(0, -2), {labels}, reduction={reduction})
+        F.cross_entropy({v}.float().flatten(0, -2), {labels}, reduction={reduction})
+        F.cross_entropy({v}.flatten(0, -2), {labels}, ignore_index=1, label_smoothing={smoothing})
+        F.nll_loss({v}.flatten(0, -2).log_softmax(-1), {labels}, reduction={reduction})
+        {v}.flatten(0, -2).log_softmax(-1).gather(-1, {labels}[:, None])
+        F.layer_norm({v}, {v}.shape[-1:], {row}, {row2})
+        F.rms_norm({v}, {v}.shape[-1:], {row}, 1e-6)
+        {a} = {v}.unflatten(-1, (-1, {group})); F.layer_norm({a}, {a}.shape[-1:])
+        {a} = {v}.float(); {b} = {a} * ({a}.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt(); {b}.to({type}) * {row}
+        F.normalize({v}, dim=-1)
+        F.mse_loss({v}, {twin})
+        """,
+    ),
+    (6, _VIEWS),
+    (7, _CATS),
+    (6, _WRITES),
+)
+
+OF_INTEGERS = _families(
+    (4, _ARITHMETIC),
+    (
+        8,
+        """
+        {v} & 15
+        {v} | {integers}
+        {v} ^ {integers}
+        {v} >> 2
+        {v} << 3
+        ~{v}
+        {v} * {integers}
+        {v} * 100
+        {v} // {whole}
+        {v} % -{whole}
+        {v} // {divisors}
+        {v} % {divisors}
+        torch.fmod({v}, {divisors})
+        torch.div({v}, {divisors}, rounding_mode="trunc")
+        {v}.to({integer_type})
+        {v}.to({float_type})
+        {v}.sum({dim})
+        {v}.amax({dim})
+        {v}.clamp(1, 100)
+        """,
+    ),
+    (2, _COMPARISONS),
+    (1, _VIEWS),
+    (1, _CATS),
+    (1, _WRITES),
+)
+
+OF_MASKS = _families(
+    (
+        8,
+        """
+        ~{v}
+        {v} & {mask}
+        {v} ^ {mask}
+        {v} + {mask}
+        {v} * {mixed}
+        torch.where({v}, {mixed}, {mixed2})
+        torch.where({v}, {mixed}, {number})
+        {v}.to({float_type})
+        {v}.to({integer_type})
+        {v}.sum({dim})
+        {v}.any({dim})
+        {v}.all()
+        """,
+    ),
+    (1, _VIEWS),
+    (1, _CATS),
+)
+
+OF_FP8 = _families((1, "{v}.to({float_type}) \n {v}.view(uint8) \n {v}.mT"))
+
+# Here `{v}` has rows of length 1, and `{paired}` is close to it. The gradient is a small difference of large terms.
+CONTRASTIVE = _families(
+    (
+        1,
+        """
+        {a} = {v} @ {paired}.t(); {b} = {a}.float() / 0.05; ({b}.exp().sum(1).log() - {b}.diagonal()).mean()
+        {a} = {v} @ {paired}.t(); {b} = ({a} * 19.3).float(); ({b}.exp().sum(1).log() - {b}.diagonal()).mean()
+        {a} = {v} @ {paired}.t(); {b} = {a}.float() * 20; ({b}.logsumexp({dim}) - {b}.diagonal()).sum()
+        {a} = {v} @ {paired}.t() * 14.3; F.cross_entropy({a}, torch.arange(len({a}), device={a}.device))
+        """,
+    )
+)
