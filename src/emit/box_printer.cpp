@@ -20,7 +20,7 @@ std::string BoxPrinter::map(const PlacedBox& box) {
   const int inner =
       transfer.is_transposed ? kFragmentSide : staging_.chunk_columns * static_cast<int>(transfer.lanes.size());
   return tensor_map(scope_, MapUser::Epilogue, label(box), transfer.view,
-                    std::min(inner, kStepBytes / bytes_of(transfer.view.dtype)),
+                    std::min(inner, kSwizzleBytes / bytes_of(transfer.view.dtype)),
                     transfer.is_transposed ? staging_.chunk_columns : kFragmentSide);
 }
 

@@ -130,10 +130,9 @@ std::string CellPrinter::expression(CellId id, const Given& given) {
     case CellKind::Pointwise:
       operands.resize(3);
       return fmt::format(fmt::runtime(info(cell.op).cuda), operands[0], operands[1], operands[2]);
-    case CellKind::Cast: {
-      const std::string converted = fmt::format("convert<{}>({})", cuda_type(cell.stored), operands[0]);
-      return cell.stored == cell.dtype ? converted : fmt::format("widen({})", converted);
-    }
+    case CellKind::Cast:
+      return fmt::format("{}<{}>({})", cell.stored == cell.dtype ? "convert" : "round_through", cuda_type(cell.stored),
+                         operands[0]);
     case CellKind::Window:
       if (operands.size() == 1) return operands[0];
       return fmt::format("reduce_all<{}>({})", reducer_type(cell.reduction, cell.dtype), fmt::join(operands, ", "));

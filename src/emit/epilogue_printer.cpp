@@ -1,6 +1,7 @@
 #include "emit/epilogue_printer.h"
 
 #include <algorithm>
+#include <set>
 
 #include "emit/box_printer.h"
 #include "emit/partial_printer.h"
@@ -12,6 +13,9 @@ namespace {
 constexpr int kWarpgroupThreads = 32 * kWarpgroupWarps;
 /// The registers that loads may hold through the main loop.
 constexpr int kMostEarlyRegisters = 16;
+/// Later code computes again what the first walks over a window did, which saves registers in a softmax or a norm.
+/// Further walks keep their values, or the code of a chain of reductions would grow with the square of its length.
+constexpr std::size_t kRecomputedWalks = 2;
 
 class EpiloguePrinter {
  public:
@@ -26,8 +30,7 @@ class EpiloguePrinter {
   void print(Code& code) {
     Code small_loads;
     const int registers = print_small_loads(small_loads);
-    // The portable main loop has no register to spare.
-    const bool loads_early = scope_.plan.analysis->is_hopper() && registers <= kMostEarlyRegisters;
+    const bool loads_early = scope_.plan.analysis->skeleton().is_warp_specialised && registers <= kMostEarlyRegisters;
 
     Code body;
     const std::string feed = boxes_.declare(body);
@@ -160,8 +163,8 @@ class EpiloguePrinter {
   }
 
   /// Fetches the accumulators of the fragment `in_span` columns into the span.
-  void take_sums(Code& code, CellId id, std::string_view in_span, Given& given) {
-    const std::string column = fmt::format("{}{}", staging_.rolls_spans ? "" : "span + ", in_span);
+  void take_sums(Code& code, CellId id, Given& given) {
+    const std::string_view column = staging_.rolls_spans ? "in_span" : "span + in_span";
     const int tap = body_.cells[id].index;
     code.line("const auto {}_cells = {};", cells_.name(id),
               is_paired() ? fmt::format("take_alternate(sums[atom], 2 * ({} * kTapWidth + {}), {}, place.lane)",
@@ -193,10 +196,28 @@ class EpiloguePrinter {
       walks.resize(std::max<std::size_t>(walks.size(), ++depth[id]));
       walks[depth[id] - 1].push_back(id);
     }
-    for (const std::vector<CellId>& windows : walks) print_window_walk(code, windows);
+    for (std::size_t i = 0; i < walks.size(); ++i) print_window_walk(code, walks[i], i >= kRecomputedWalks);
   }
 
-  void print_window_walk(Code& code, const std::vector<CellId>& windows) {
+  /// The values that are computed for the addends of `windows`, and that later code needs too.
+  [[nodiscard]] std::vector<CellId> needed_later(const std::vector<CellId>& windows,
+                                                 const std::vector<CellId>& addends) const {
+    std::set<CellId> computed;
+    for (const CellId id : cone_of(body_, addends, [&](CellId cell) { return is_at_hand(cell); })) {
+      const CellKind kind = body_.cells[id].kind;
+      if (!is_at_hand(id) && (kind == CellKind::Pointwise || kind == CellKind::Cast || kind == CellKind::Window))
+        computed.insert(id);
+    }
+    std::vector<CellId> needed = cone_of(body_, results_of(scope_.segment()), [&](CellId id) {
+      return is_at_hand(id) || computed.contains(id) || std::ranges::count(windows, id) > 0;
+    });
+    std::erase_if(needed, [&](CellId id) { return !computed.contains(id); });
+    return needed;
+  }
+
+  [[nodiscard]] bool is_at_hand(CellId id) const { return in_cells_.contains(id) || is_vector(id); }
+
+  void print_window_walk(Code& code, const std::vector<CellId>& windows, bool keeps_values) {
     std::vector<CellId> addends;
     std::vector<CellId> owners;
     for (const CellId id : windows) {
@@ -205,14 +226,18 @@ class EpiloguePrinter {
       addends.insert(addends.end(), window.operands.begin(), window.operands.end());
       owners.resize(addends.size(), id);
     }
+    const std::vector<CellId> kept = keeps_values ? needed_later(windows, addends) : std::vector<CellId>{};
+    for (const CellId id : kept)
+      code.line("Fragment<{}> {}_kept[kSpan / 16];", cuda_type(body_.cells[id].dtype), cells_.name(id));
     code.open_loop("step", "kSpan", "16");
+    code.line("[[maybe_unused]] const int in_span = step;");
     Given given = in_cells_;
     for (const CellId id : operands_of(addends, given)) {
       if (is_vector(id)) {
         code.line("const auto {0}_columns = {0}_vector::read(place, span + step);", cells_.name(id));
         given[id] = cells_.name(id) + "_columns.at[own_column(i)]";
       } else {
-        take_sums(code, id, "step", given);
+        take_sums(code, id, given);
       }
     }
     Code cell;
@@ -227,6 +252,10 @@ class EpiloguePrinter {
           fmt::format("column.valid ? {} : {}::identity()", values[i], reducer_type(window.reduction, window.dtype));
       cell.line("members{}.at[i] = {};", i, columns.pitch == columns.inner_count ? values[i] : masked);
       adds.line("add_along_rows({}_rows, members{});", cells_.name(owners[i]), i);
+    }
+    for (const CellId id : kept) {
+      in_cells_[id] = cells_.name(id) + "_kept[in_span / 16].at[i]";
+      cell.line("{} = {};", in_cells_[id], cells_.name(id));
     }
     print_cell_loop(code, cell, "span");
     code.add(adds);
@@ -255,7 +284,7 @@ class EpiloguePrinter {
         reads.line("{0}_columns[ahead / 16] = {0}_vector::read(place, left + ahead);", cells_.name(id));
         given[id] = cells_.name(id) + "_columns[step / 16].at[own_column(i)]";
       } else {
-        take_sums(takes, id, in_span, given);
+        take_sums(takes, id, given);
       }
     }
     code.open_loop("ahead", "kChunk + kReadAhead", "16");
@@ -266,6 +295,7 @@ class EpiloguePrinter {
     }
     code.line("const int step = ahead - kReadAhead;");
     code.line("if (step < 0) continue;");
+    code.line("[[maybe_unused]] const int in_span = {};", in_span);
     code.add(takes);
     boxes_.begin_fragment(code);
     partials_.begin_fragment(code);

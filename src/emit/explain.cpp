@@ -138,7 +138,7 @@ std::string describe_gemm(const Plan& plan, const GemmPlan& gemm) {
                       gemm.schedule.row_tiles, gemm.schedule.column_tiles, config.rows(), config.columns, gemm.blocks,
                       gemm.threads);
   text += fmt::format("  shared memory  {}: {} stages of {}, {} warps x {} slots of {}, {} of vectors\n",
-                      in_units(shared.bytes), config.stages, in_units(config.stage_bytes()), config.warps(),
+                      in_units(shared.bytes), config.stages, in_units(config.stage_bytes), config.warps(),
                       gemm.staging.slots, in_units(gemm.staging.slot_bytes),
                       in_units(std::int64_t{config.warpgroups} * gemm.staging.vector_bytes));
   for (std::size_t i = 0; i < gemm.staging.segments.size(); ++i) {
@@ -163,8 +163,7 @@ std::string explain_plan(const Plan& plan) {
   std::string text =
       fmt::format("{} on {} ({})\n", describe(analysis.problem->product), analysis.gpu.name, analysis.gpu.arch());
   for (const GemmPlan& gemm : plan.gemms) {
-    text += fmt::format("  kernel         {} {}\n", analysis.is_hopper() ? "hopper" : "portable",
-                        label_of(analysis, plan.config));
+    text += fmt::format("  kernel         {} {}\n", analysis.skeleton().name, label_of(analysis, plan.config));
     text += describe_gemm(plan, gemm);
   }
   for (std::size_t i = 0; i < analysis.problem->outputs.size(); ++i) {

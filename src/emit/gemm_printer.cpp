@@ -8,10 +8,8 @@
 namespace epifuse {
 namespace {
 
-/// Promotion holds a second set of accumulators, so the widest tile is multiplied in halves.
 int wgmma_columns(const Plan& plan) {
-  const bool halves = plan.analysis->main_loop == MainLoop::PromotedWgmma && plan.config.columns == kWidestTile;
-  return halves ? kWidestTile / 2 : plan.config.columns;
+  return plan.config.columns / (plan.config.columns > plan.analysis->main_loop->widest_wgmma ? 2 : 1);
 }
 
 std::string_view operand_type(const Analysis& analysis, const OperandPlan& operand) {
@@ -47,6 +45,22 @@ std::string wgmma_macro(const Plan& plan, const GemmLayout& layout) {
       count + 2, 2 * count, 32 / bytes, types, registers, count, count + 1, modifiers, operands);
 }
 
+/// The classes that a main loop is made of, each with the name that the skeleton knows it by.
+std::vector<std::pair<std::string_view, DeviceClass>> seams_of(const MainLoop& main_loop) {
+  std::vector<std::pair<std::string_view, DeviceClass>> seams = {{"Scheduler", main_loop.scheduler},
+                                                                 {"Multiplier", main_loop.multiplier}};
+  if (main_loop.skeleton.is_warp_specialised) seams.emplace_back("Producer", main_loop.producer);
+  return seams;
+}
+
+std::string preamble(const Plan& plan, const GemmPlan& gemm) {
+  const MainLoop& main_loop = *plan.analysis->main_loop;
+  std::string text = main_loop.widest_wgmma > 0 ? wgmma_macro(plan, *gemm.layout) : "";
+  text += fmt::format("#include \"{}.cuh\"\n#include \"reduce.cuh\"\n", main_loop.skeleton.name);
+  for (const auto& [alias, seam] : seams_of(main_loop)) text += fmt::format("#include \"{}\"\n", seam.header);
+  return text;
+}
+
 void print_constants(Code& code, const Plan& plan, const GemmPlan& gemm) {
   const Analysis& analysis = *plan.analysis;
   const Config& config = plan.config;
@@ -58,19 +72,18 @@ void print_constants(Code& code, const Plan& plan, const GemmPlan& gemm) {
             layout.b.is_k_major, !layout.rows.outer.empty());
   code.line("static constexpr int kTileRows = {}, kTileColumns = {}, kWarpgroups = {}, kAtoms = {}, kCluster = {};",
             config.rows(), config.columns, config.warpgroups, config.atoms, config.cluster());
-  code.line("static constexpr bool kHasTma = {}, kPingPong = {}, kSplitsK = {};", analysis.is_hopper(),
+  code.line("static constexpr bool kHasTma = {}, kPingPong = {}, kSplitsK = {};", analysis.skeleton().has_tma,
             config.is_ping_pong, config.splits > 1);
   code.line("static constexpr int kClusterRows = {}, kClusterColumns = {};", config.cluster_rows,
             config.cluster_columns);
   code.line("static constexpr bool kSlotsUseTma = {};", gemm.staging.uses_tma);
-  if (analysis.is_hopper()) {
-    code.line("static constexpr bool kPromotes = {}, kAHasTail = {};", analysis.main_loop == MainLoop::PromotedWgmma,
-              layout.a.tail.has_value());
-    code.line("static constexpr int kWgmmaColumns = {}, kProducerRegisters = {}, kConsumerRegisters = {};",
-              wgmma_columns(plan), gemm.producer_registers, gemm.consumer_registers);
-  }
-  code.line("static constexpr int kStages = {}, kStageBytes = {}, kABytes = {};", config.stages, config.stage_bytes(),
-            config.loaded_rows * kStepBytes);
+  code.line("static constexpr bool kLetsNextKernelStart = {}, kAHasTail = {};", !analysis.leaves_sms_free(),
+            layout.a.tail.has_value());
+  code.line("static constexpr int kStepK = {}, kProducerRegisters = {}, kConsumerRegisters = {};", analysis.step_k,
+            gemm.producer_registers, gemm.consumer_registers);
+  if (analysis.main_loop->widest_wgmma > 0) code.line("static constexpr int kWgmmaColumns = {};", wgmma_columns(plan));
+  code.line("static constexpr int kStages = {}, kStageBytes = {}, kABytes = {};", config.stages, config.stage_bytes,
+            config.a_bytes);
   code.line("static constexpr int kSlotsAt = {}, kSlots = {}, kSlotBytes = {}, kVectorsAt = {}, kVectorBytes = {};",
             shared.slots_at, gemm.staging.slots, gemm.staging.slot_bytes, shared.vectors_at, gemm.staging.vector_bytes);
   code.line("static constexpr int kRingBarriersAt = {}, kSlotBarriersAt = {}, kVerdictsAt = {};",
@@ -126,7 +139,6 @@ void print_dispatch(Code& code, std::size_t segments) {
 }  // namespace
 
 KernelLaunch print_gemm(const Plan& plan, const GemmPlan& gemm, const std::string& name) {
-  const bool is_hopper = plan.analysis->is_hopper();
   KernelLaunch launch{.name = name,
                       .blocks = gemm.blocks,
                       .threads = gemm.threads,
@@ -150,6 +162,8 @@ KernelLaunch print_gemm(const Plan& plan, const GemmPlan& gemm, const std::strin
   Code code;
   parameters.finish(code, launch);
   code.line("\nstruct Kernel {{\nusing Params = {}_code::Params;", name);
+  for (const auto& [alias, seam] : seams_of(*plan.analysis->main_loop))
+    code.line("using {} = {}<Kernel>;", alias, seam.name);
   print_constants(code, plan, gemm);
   code.line("\nstruct Rows;");
   for (std::size_t i = 0; i < gemm.staging.segments.size(); ++i) code.line("struct Segment{};", i);
@@ -166,10 +180,7 @@ KernelLaunch print_gemm(const Plan& plan, const GemmPlan& gemm, const std::strin
     body.line("if (threadIdx.x == 32) prefetch_map(p.{});", launch.parameters[i].name);
   }
   body.line("run_gemm<Kernel>(p);");
-  const std::string preamble =
-      fmt::format("{}#include \"{}.cuh\"\n#include \"reduce.cuh\"\n", is_hopper ? wgmma_macro(plan, *gemm.layout) : "",
-                  is_hopper ? "hopper" : "portable");
-  assemble(launch, preamble, code,
+  assemble(launch, preamble(plan, gemm), code,
            fmt::format("__launch_bounds__({}, {}){}", gemm.threads, plan.config.blocks_per_sm,
                        launch.cluster > 1 ? fmt::format(" __cluster_dims__({}, 1, 1)", launch.cluster) : ""),
            body);

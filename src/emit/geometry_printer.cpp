@@ -44,8 +44,8 @@ void print_source(Code& code, SegmentScope& scope, const std::string& label, con
                   const BoxView& source, int box_mn, std::string_view at) {
   const BoxDim& dim = operand.mn_dim(source);
   const std::string first = coordinate(scope, label + "_mn", dim.position);
-  if (scope.plan.analysis->is_hopper()) {
-    const int step = kStepBytes / bytes_of(operand.dtype);
+  if (scope.plan.analysis->skeleton().has_tma) {
+    const int step = scope.plan.analysis->step_k;
     const std::string map = tensor_map(scope, MapUser::MainLoop, label, source, operand.is_k_major ? step : box_mn,
                                        operand.is_k_major ? box_mn : step);
     code.line("if (!{}.valid) return {{&{}, 0, int({})}};", at, map, outer_count(scope, label, source));
@@ -66,7 +66,7 @@ void open_boxes(Code& code, const SegmentScope& scope, const BoxCut& cut, std::s
   code.line("static constexpr int kBoxes = {};", sources * cut.per_source);
   code.line("static constexpr int kBoxMn = {};", cut.mn);
   code.line("EPIFUSE_DEVICE static {} box(const Params& p, const Tile& tile, int index) {{",
-            scope.plan.analysis->is_hopper() ? "MappedBox" : "PlainBox");
+            scope.plan.analysis->skeleton().has_tma ? "MappedBox" : "PlainBox");
 }
 
 }  // namespace
@@ -143,7 +143,7 @@ void print_a_boxes(Code& code, SegmentScope& scope) {
   scope.parameters.count("tail_start", a.by_segment[0].sources[0].inner.count);
   code.line(
       "EPIFUSE_DEVICE static const TensorMap& tail(const Params& p) {{ return {}; }}",
-      tensor_map(scope, MapUser::MainLoop, "a_tail", *a.tail, kStepBytes / bytes_of(a.dtype), scope.gemm.a_boxes.mn));
+      tensor_map(scope, MapUser::MainLoop, "a_tail", *a.tail, scope.plan.analysis->step_k, scope.gemm.a_boxes.mn));
 }
 
 void print_b_boxes(Code& code, SegmentScope& scope) {

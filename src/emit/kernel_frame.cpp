@@ -1,5 +1,7 @@
 #include "emit/kernel_frame.h"
 
+#include <algorithm>
+
 #include "emit/device_headers.h"
 
 namespace epifuse {
@@ -22,17 +24,26 @@ void assemble(KernelLaunch& launch, const std::string& preamble, const Code& dec
 void open_job(Code& code, Parameters& parameters, KernelLaunch& launch, const std::string& prefix,
               std::int64_t blocks) {
   const std::string first = parameters.count(prefix + "first_block", launch.blocks);
-  code.line("if (const u32 block = blockIdx.x - {}; block < {}) {{", first,
-            parameters.count(prefix + "blocks", blocks));
+  code.line("if (const u32 block = job_block - {}; block < {}) {{", first, parameters.count(prefix + "blocks", blocks));
   launch.blocks += static_cast<int>(blocks);
 }
 
-void assemble_jobs(KernelLaunch& launch, const Parameters& parameters, std::string_view header, const Code& jobs) {
+void assemble_jobs(KernelLaunch& launch, const Analysis& analysis, Parameters& parameters, std::string_view header,
+                   const Code& jobs) {
+  Code body;
+  body.line("wait_for_previous_kernel({});", !analysis.leaves_sms_free());
+  if (analysis.leaves_sms_free()) {
+    body.line("for (u32 job_block = blockIdx.x; job_block < {}; job_block += gridDim.x) {{",
+              parameters.count("job_blocks", launch.blocks));
+    body.add(jobs);
+    body.close();
+    launch.blocks = std::min(launch.blocks, analysis.sms);
+  } else {
+    body.line("const u32 job_block = blockIdx.x;");
+    body.add(jobs);
+  }
   Code declarations;
   parameters.finish(declarations, launch);
-  Code body;
-  body.line("wait_for_previous_kernel();");
-  body.add(jobs);
   assemble(launch, fmt::format("#include \"{}\"\n", header), declarations,
            fmt::format("__launch_bounds__({})", launch.threads), body);
 }

@@ -8,6 +8,7 @@
 #include "emit/code.h"
 #include "emit/executable.h"
 #include "emit/parameters.h"
+#include "plan/analysis.h"
 
 namespace epifuse {
 
@@ -15,10 +16,12 @@ namespace epifuse {
 void assemble(KernelLaunch& launch, const std::string& preamble, const Code& declarations,
               const std::string& attributes, const Code& body);
 
-/// Opens the part of a kernel that the next `blocks` of its blocks run, in which `block` counts from 0.
+/// Opens a job: the code that the next `blocks` of a kernel's blocks run, in which `block` counts from 0.
 void open_job(Code& code, Parameters& parameters, KernelLaunch& launch, const std::string& prefix, std::int64_t blocks);
 
-/// Assembles a kernel that consists of such parts, which call what `header` defines.
-void assemble_jobs(KernelLaunch& launch, const Parameters& parameters, std::string_view header, const Code& jobs);
+/// Assembles a kernel that consists of such jobs, which call what `header` defines. If SMs are to stay free, it gets no
+/// more blocks than there are others, and each takes several of the jobs' in turn.
+void assemble_jobs(KernelLaunch& launch, const Analysis& analysis, Parameters& parameters, std::string_view header,
+                   const Code& jobs);
 
 }  // namespace epifuse

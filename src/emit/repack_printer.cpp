@@ -49,7 +49,7 @@ KernelLaunch print_repacks(const Plan& plan, const OperandPlan& operand, const s
     code.line("}});");
     code.close();
   }
-  assemble_jobs(launch, parameters, "repack.cuh", code);
+  assemble_jobs(launch, *plan.analysis, parameters, "repack.cuh", code);
   return launch;
 }
 

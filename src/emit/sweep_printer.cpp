@@ -34,7 +34,7 @@ KernelLaunch print_sweeps(const Plan& plan, const std::vector<Sweep>& sweeps, co
               cuda_type(store.dtype), value);
     code.close();
   }
-  assemble_jobs(launch, parameters, "sweep.cuh", code);
+  assemble_jobs(launch, *plan.analysis, parameters, "sweep.cuh", code);
   return launch;
 }
 

@@ -100,6 +100,16 @@ EPIFUSE_DEVICE To convert(From from) {
   }
 }
 
+/// A cast, back in the compute type. A bfloat16 that is rounded into a word's high half is its own float32 already.
+template <class To, class From>
+EPIFUSE_DEVICE auto round_through(From from) {
+  if constexpr (kSame<To, bf16>) {
+    return bit_cast<float>(round_pair<bf16>(0, convert<float>(from)));
+  } else {
+    return widen(convert<To>(from));
+  }
+}
+
 template <class To, class From>
 EPIFUSE_DEVICE Packed<To, 2> convert_pair(From first, From second) {
   if constexpr (kIsNarrowFloat<To> && (kConvertsFp8 || !kIsFp8<To>)) {

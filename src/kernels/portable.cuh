@@ -80,11 +80,11 @@ EPIFUSE_DEVICE void load_factor(u32 (&registers)[4], u32 stage, u32 mn, u32 quar
   const u32 mn_half = kIsA ? lane / 8 % 2 : lane / 16;
   const u32 k_half = kIsA ? lane / 16 : lane / 8 % 2;
   if constexpr (kKMajor) {
-    const u32 offset = mn_half * 8 * kStepBytes + chunk_offset(lane % 8, 2 * quarter + k_half);
-    load_matrices<false>(registers, stage + offset + mn * kStepBytes);
+    const u32 offset = mn_half * 8 * kSwizzleBytes + chunk_offset(lane % 8, 2 * quarter + k_half);
+    load_matrices<false>(registers, stage + offset + mn * kSwizzleBytes);
   } else {
-    const u32 offset = k_half * 8 * kStepBytes + chunk_offset(lane % 8, mn % kPanelMn / 8 + mn_half);
-    load_matrices<true>(registers, stage + offset + (mn / kPanelMn * kPanelMn + quarter * 16) * kStepBytes);
+    const u32 offset = k_half * 8 * kSwizzleBytes + chunk_offset(lane % 8, mn % kPanelMn / 8 + mn_half);
+    load_matrices<true>(registers, stage + offset + (mn / kPanelMn * kPanelMn + quarter * 16) * kSwizzleBytes);
   }
   if constexpr (kSame<T, tf32>) {
 #pragma unroll
@@ -127,22 +127,25 @@ struct Factors {
 };
 
 /// Each quarter's factors are loaded while the quarter before is multiplied, across the end of a step too.
-template <class Kernel, class Ring>
-EPIFUSE_DEVICE void multiply_on_tensor_cores(Patch<Kernel>& patch, Ring& ring, u32 steps) {
-  Factors<Kernel> factors[2];
-  factors[0].load(patch, ring, 0);
+template <class Kernel>
+struct MmaMultiplier {
+  template <class Ring>
+  EPIFUSE_DEVICE static void run(Patch<Kernel>& patch, Ring& ring, u32 steps) {
+    Factors<Kernel> factors[2];
+    factors[0].load(patch, ring, 0);
 #pragma unroll 1
-  for (u32 step = 0; step < steps; ++step) {
+    for (u32 step = 0; step < steps; ++step) {
 #pragma unroll
-    for (int quarter = 0; quarter < 4; ++quarter) {
-      const int next = (quarter + 1) % 4;
-      if (next == 0) ring.await_next();
-      factors[next % 2].load(patch, ring, next);
-      ring.fill(next);
-      factors[quarter % 2].multiply_into(patch);
+      for (int quarter = 0; quarter < 4; ++quarter) {
+        const int next = (quarter + 1) % 4;
+        if (next == 0) ring.await_next();
+        factors[next % 2].load(patch, ring, next);
+        ring.fill(next);
+        factors[quarter % 2].multiply_into(patch);
+      }
     }
   }
-}
+};
 
 /// Adds the products of one chunk's four k, for a thread's own cells.
 template <class Kernel, class Ring>
@@ -155,13 +158,13 @@ EPIFUSE_DEVICE void multiply_chunk(Patch<Kernel>& patch, const Ring& ring, u32 c
 #pragma unroll
   for (int row = 0; row < kRows; ++row) {
     const u32 octet = patch.first_row(row / 2) + row % 2 * 8;
-    a[row] = load_shared<Four>(ring.a_stage() + chunk_offset(lane / 4, chunk) + octet * kStepBytes);
+    a[row] = load_shared<Four>(ring.a_stage() + chunk_offset(lane / 4, chunk) + octet * kSwizzleBytes);
   }
 #pragma unroll
   for (int column = 0; column < Patch<Kernel>::kColumns / 4; ++column) {
     const u32 octet = patch.first_column() + column / 2 * 8;
     const auto b =
-        load_shared<Four>(ring.b_stage() + chunk_offset(lane % 4 * 2 + column % 2, chunk) + octet * kStepBytes);
+        load_shared<Four>(ring.b_stage() + chunk_offset(lane % 4 * 2 + column % 2, chunk) + octet * kSwizzleBytes);
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
       float& sum = patch.sums[row / 2][column / 2 * 4 + row % 2 * 2 + column % 2];
@@ -171,19 +174,22 @@ EPIFUSE_DEVICE void multiply_chunk(Patch<Kernel>& patch, const Ring& ring, u32 c
   }
 }
 
-template <class Kernel, class Ring>
-EPIFUSE_DEVICE void multiply_in_float32(Patch<Kernel>& patch, Ring& ring, u32 steps) {
+template <class Kernel>
+struct FmaMultiplier {
+  template <class Ring>
+  EPIFUSE_DEVICE static void run(Patch<Kernel>& patch, Ring& ring, u32 steps) {
 #pragma unroll 1
-  for (u32 step = 0; step < steps; ++step) {
+    for (u32 step = 0; step < steps; ++step) {
 #pragma unroll
-    for (int share = 1; share < 4; ++share) ring.fill(share);
-    // Unrolled, a step would not fit in the instruction cache.
+      for (int share = 1; share < 4; ++share) ring.fill(share);
+      // Unrolled, a step would not fit in the instruction cache.
 #pragma unroll 1
-    for (u32 chunk = 0; chunk < kRowChunks; ++chunk) multiply_chunk(patch, ring, chunk);
-    ring.await_next();
-    ring.fill(0);
+      for (u32 chunk = 0; chunk < kRowChunks; ++chunk) multiply_chunk(patch, ring, chunk);
+      ring.await_next();
+      ring.fill(0);
+    }
   }
-}
+};
 
 template <class Kernel, class Segment>
 EPIFUSE_DEVICE void multiply_tile(const typename Kernel::Params& p, const Tile& tile, Place<Kernel> place,
@@ -191,11 +197,7 @@ EPIFUSE_DEVICE void multiply_tile(const typename Kernel::Params& p, const Tile& 
   sync_block();  // The last tile's epilogue is done with the ring's memory.
   CopyRing<Kernel, Segment> ring(p, tile);
   Patch<Kernel> patch{.place = place};
-  if constexpr (kSame<typename Kernel::A, float>) {
-    multiply_in_float32(patch, ring, tile.steps);
-  } else {
-    multiply_on_tensor_cores(patch, ring, tile.steps);
-  }
+  Kernel::Multiplier::run(patch, ring, tile.steps);
   ring.drain();
   patch.deliver(sums);
 }
@@ -206,9 +208,9 @@ EPIFUSE_DEVICE void run_gemm(const typename Kernel::Params& p) {
   const Place<Kernel> place{.lane = static_cast<int>(threadIdx.x % 32),
                             .warp = shuffle(static_cast<int>(threadIdx.x / 32), 0)};
   Slots<Kernel> slots{.place = place};
-  wait_for_previous_kernel();
-  for (u32 item = blockIdx.x; item < p.items; item += gridDim.x) {
-    const Tile tile = locate_tile<Kernel>(p, item, 0);
+  wait_for_previous_kernel(Kernel::kLetsNextKernelStart);
+  for (typename Kernel::Scheduler scheduler; scheduler.has_tile(p); scheduler.advance()) {
+    const Tile tile = scheduler.tile(p);
     Kernel::with_segment(p, tile, [&]<class Segment>(Segment) {
       const auto multiply = [&](Sums<Kernel>& sums, NoFeed, auto prepare) {
         multiply_tile<Kernel, Segment>(p, tile, place, sums);

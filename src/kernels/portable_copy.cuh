@@ -11,10 +11,10 @@
 namespace epifuse::device {
 
 constexpr int kChunkBytes = 16;
-constexpr int kRowChunks = kStepBytes / kChunkBytes;
+constexpr int kRowChunks = kSwizzleBytes / kChunkBytes;
 constexpr int kPanelMn = 64;
 
-EPIFUSE_DEVICE u32 chunk_offset(u32 row, u32 chunk) { return row * kStepBytes + (chunk ^ row % 8) * kChunkBytes; }
+EPIFUSE_DEVICE u32 chunk_offset(u32 row, u32 chunk) { return row * kSwizzleBytes + (chunk ^ row % 8) * kChunkBytes; }
 
 /// Copies one operand's share of each step of a tile. Whatever lies past its edges becomes zeros.
 template <class Kernel, class Operand, bool kKMajor>
@@ -41,12 +41,12 @@ struct OperandCopier {
       boxes[i].first += row * boxes[i].stride + chunk * kChunkBytes;
       boxes[i].count = smaller(boxes[i].count, Operand::kBoxMn);
     }
-    advance(tile.first_step);
+    advance(tile.first_k / Kernel::kStepK);
   }
 
   EPIFUSE_DEVICE void advance(i64 steps) {
 #pragma unroll
-    for (PlainBox& box : boxes) box.first += steps * (kKMajor ? kStepBytes : kPanelRows * box.stride);
+    for (PlainBox& box : boxes) box.first += steps * (kKMajor ? kSwizzleBytes : kPanelRows * box.stride);
   }
 
   /// Issues every `shares`th round, from round `share` on. `k_left` counts from the start of this step.
@@ -61,7 +61,7 @@ struct OperandCopier {
       const int elements_left = (kKMajor ? k_left : static_cast<int>(box.count) - mn_across) - chunk * kChunkElements;
       const int bytes = smaller(elements_left < 0 ? 0 : elements_left, kChunkElements) * kElementBytes;
       if (kPanelRows % kRoundRows != 0 && row + rows_down >= kPanelRows) continue;
-      copy_async(destination + chunk_offset(row, chunk) + (panel * kPanelRows + rows_down) * kStepBytes,
+      copy_async(destination + chunk_offset(row, chunk) + (panel * kPanelRows + rows_down) * kSwizzleBytes,
                  box.first + rows_down * box.stride + mn_across * kElementBytes,
                  row + rows_down < rows_left ? bytes : 0);
     }
@@ -71,7 +71,7 @@ struct OperandCopier {
 /// One tile's way through the ring. Steps past the last are filled with zeros, which keeps branches out of the loop.
 template <class Kernel, class Segment>
 struct CopyRing {
-  static constexpr int kDepth = kStepBytes / sizeof(typename Kernel::A);
+  static_assert(Kernel::kStepK * sizeof(typename Kernel::A) == kSwizzleBytes);
   /// A step's copies are spread over the step, unless the ring is so short that they are needed at its end.
   static constexpr int kShares = Kernel::kStages > 2 ? 4 : 1;
 
@@ -88,7 +88,7 @@ struct CopyRing {
 
   /// Returns once the first step is there, with share 0 of the last stage issued.
   EPIFUSE_DEVICE CopyRing(const typename Kernel::Params& p, const Tile& tile)
-      : a(p, tile), b(p, tile), k_left(smaller(p.k - tile.first_step * kDepth, tile.steps * kDepth)) {
+      : a(p, tile), b(p, tile), k_left(smaller(p.k - tile.first_k, tile.steps * Kernel::kStepK)) {
 #pragma unroll 1
     for (int stage = 1; stage < Kernel::kStages; ++stage) {
 #pragma unroll
@@ -108,7 +108,7 @@ struct CopyRing {
     copy_async_commit();
     a.advance(1);
     b.advance(1);
-    k_left -= kDepth;
+    k_left -= Kernel::kStepK;
     filling = after(filling);
   }
 

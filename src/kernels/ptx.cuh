@@ -87,10 +87,12 @@ EPIFUSE_DEVICE void sync_cluster() {
   asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
 
-/// No thread may touch global memory before this. It also lets the next kernel begin its own preamble.
-EPIFUSE_DEVICE void wait_for_previous_kernel() {
+/// No thread may touch global memory before this. With `lets_next_start`, the next kernel's blocks may take whatever
+/// room there is on any SM from now on, and run their own preamble (PDL).
+EPIFUSE_DEVICE void wait_for_previous_kernel([[maybe_unused]] bool lets_next_start) {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  if (lets_next_start) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 

@@ -54,10 +54,7 @@ EPIFUSE_DEVICE bool gather_splits(const typename Kernel::Params& p, const Tile& 
   // Two splits give the same bits in either order, so then this warpgroup's own need not be read back. With more
   // than 64 sums, keeping them makes ptxas spill.
   const bool keeps_own = Kernel::kAtoms * kPerAtom <= 16 && p.splits == 2;
-  if (!keeps_own) {
-#pragma unroll
-    for (int i = 0; i < Kernel::kAtoms * kPerAtom * 4; ++i) sums[i / (kPerAtom * 4)][i % (kPerAtom * 4)] = 0;
-  }
+  if (!keeps_own) clear(sums);
   const u32 first = keeps_own ? 1 - tile.split : 0;
   const u32 end = keeps_own ? first + 1 : p.splits;
   // A small tile has registers to spare for reading several splits at once.

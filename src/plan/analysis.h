@@ -6,18 +6,11 @@
 
 #include "epifuse/options.h"
 #include "plan/gpu.h"
+#include "plan/main_loops.h"
 #include "plan/operands.h"
 #include "plan/traffic.h"
 
 namespace epifuse {
-
-enum class MainLoop : std::uint8_t {
-  Wgmma,
-  /// Adds each step's fp8 sums in float32.
-  PromotedWgmma,
-  /// mma.sync, or for true float32 plain FMA.
-  Portable,
-};
 
 struct GemmLayout {
   const Gemm* lowered = nullptr;
@@ -38,14 +31,20 @@ struct Analysis {
   GpuFacts gpu;
   /// Those that may be used.
   int sms = 0;
-  MainLoop main_loop = MainLoop::Wgmma;
+  const MainLoop* main_loop = nullptr;
   bool is_tf32 = false;
+  /// The main loop takes `steps` steps of `step_k` elements of K.
+  int step_k = 0;
   std::int64_t steps = 0;
   std::vector<GemmLayout> gemms;
   /// The Cells' own, and then the repacked operands.
   std::vector<Temporary> temporaries;
 
-  [[nodiscard]] bool is_hopper() const { return main_loop != MainLoop::Portable; }
+  [[nodiscard]] const Skeleton& skeleton() const { return main_loop->skeleton; }
+  /// Whether the options leave SMs to other work, on which no block of ours may run or wait.
+  [[nodiscard]] bool leaves_sms_free() const { return sms < gpu.sms; }
+  /// The bytes of a row of A, or a column of B, in one step.
+  [[nodiscard]] int step_bytes(const OperandPlan& operand) const;
 };
 
 /// Throws a DeviceError if the options ask for a back end that the GPU lacks.

@@ -10,6 +10,9 @@
 
 namespace epifuse {
 
+/// The widest swizzle, and so the most bytes of a box's inner dim.
+constexpr int kSwizzleBytes = 128;
+
 /// Position p along the side has outer number p / pitch and inner number p % pitch, which are then read as digits.
 /// For rows the outer number is the batch, and each batch starts a new tile.
 struct AxisLayout {

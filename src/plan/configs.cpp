@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <array>
 #include <set>
-#include <span>
 
 #include "ir/types.h"
 #include "plan/schedule.h"
@@ -13,26 +12,6 @@
 
 namespace epifuse {
 namespace {
-
-// clang-format off
-// Warpgroups, atoms, columns, ping-pong, blocks on one SM.
-constexpr auto kWgmmaTiles = std::to_array<Config>({
-    {2, 2, 192, true}, {2, 2, 160, true}, {2, 2, 128, true}, {2, 2, 64, true}, {2, 1, 256, true}, {2, 1, 128, true},
-    {2, 2, 192}, {2, 2, 160}, {2, 2, 128}, {3, 1, 192}, {3, 1, 160}, {3, 1, 128},
-    {2, 1, 256}, {2, 1, 224}, {2, 1, 192}, {2, 1, 160}, {2, 1, 128}, {2, 1, 96}, {2, 1, 64}, {2, 1, 32},
-    {1, 1, 256}, {1, 1, 224}, {1, 1, 128}, {1, 1, 64}, {1, 1, 32},
-    {1, 1, 128, false, 2}, {1, 1, 64, false, 2}, {1, 1, 32, false, 2},
-});
-// Promotion needs a second set of accumulators, and a second warpgroup in the main loop to hide it.
-constexpr auto kPromotedTiles = std::to_array<Config>({
-    {2, 2, 128}, {2, 1, 256}, {2, 1, 192}, {2, 1, 160}, {2, 1, 128}, {2, 1, 64},
-    {1, 1, 256}, {1, 1, 128}, {1, 1, 64}, {1, 1, 32},
-});
-constexpr auto kPortableTiles = std::to_array<Config>({
-    {2, 2, 128}, {1, 2, 128, false, 2}, {2, 1, 128}, {1, 2, 64, false, 2}, {1, 1, 64, false, 2},
-    {1, 1, 32, false, 2}, {2, 1, 256}, {1, 1, 256},
-});
-// clang-format on
 
 /// The ring is offered as deep as leaves the epilogue each of these, for each warp.
 constexpr std::array<int, 4> kStagingForAWarp = {2304, 4352, 8192, 12288};
@@ -45,20 +24,14 @@ constexpr int kMostSplits = 32;
 constexpr std::int64_t kMostWavesWorthSplitting = 24;
 constexpr std::int64_t kFewestStepsInASplit = 4;
 
-std::span<const Config> tiles_for(MainLoop main_loop) {
-  if (main_loop == MainLoop::Wgmma) return kWgmmaTiles;
-  if (main_loop == MainLoop::PromotedWgmma) return kPromotedTiles;
-  return kPortableTiles;
-}
-
 /// The driver keeps 1 KiB for each block, and its figure allows for only one.
 int block_bytes(const Analysis& analysis, const Config& config) {
   return (analysis.gpu.shared_bytes + 1024) / config.blocks_per_sm - 1024 - kBarrierBytes;
 }
 
-bool fits(const Analysis& analysis, const Config& tile) {
+bool fits(const Analysis& analysis, const TileShape& tile) {
   // Blocks that could share an SM would spread over more of them than the caller allows.
-  if (tile.blocks_per_sm > 1 && analysis.sms < analysis.gpu.sms) return false;
+  if (tile.blocks_per_sm > 1 && analysis.leaves_sms_free()) return false;
   return std::ranges::all_of(analysis.gemms, [&](const GemmLayout& layout) {
     for (std::size_t segment = 0; segment < layout.columns.size(); ++segment) {
       if (tap_width(layout, segment, tile.columns) == 0) return false;
@@ -68,25 +41,34 @@ bool fits(const Analysis& analysis, const Config& tile) {
 }
 
 /// wgmma always takes 64 rows, but those past A's own may hold anything: a stage's B serves for them.
-int rows_to_load(const Analysis& analysis, const Config& tile) {
+int rows_to_load(const Analysis& analysis, const TileShape& tile) {
   std::int64_t rows = kFragmentSide;
   for (const GemmLayout& layout : analysis.gemms)
     rows = std::max(rows, layout.a.is_k_major ? layout.rows.inner_count : kAtomRows);
-  const bool is_short = analysis.is_hopper() && tile.rows() == kAtomRows && rows <= kAtomRows / 2;
+  const bool is_short = analysis.main_loop->widest_wgmma > 0 && tile.rows() == kAtomRows && rows <= kAtomRows / 2;
   return is_short ? static_cast<int>(round_up(rows, kFragmentSide)) : tile.rows();
+}
+
+Config with_stage_size(const Analysis& analysis, const TileShape& tile) {
+  Config config{tile, rows_to_load(analysis, tile)};
+  const int b_step_bytes =
+      analysis.gemms.empty() ? analysis.main_loop->step_bytes : analysis.step_bytes(analysis.gemms[0].b);
+  config.a_bytes = config.loaded_rows * analysis.main_loop->step_bytes;
+  config.stage_bytes = config.a_bytes + config.columns * b_step_bytes;
+  return config;
 }
 
 /// The deepest ring, and each shallower one that gives the epilogue wider chunks or more of the slots that it can use.
 std::vector<int> stage_counts(const Analysis& analysis, Config config) {
   const int room = block_bytes(analysis, config);
-  if (!analysis.is_hopper()) {
-    const int count = std::min(room / config.stage_bytes(), kMostPortableStages);
+  if (!analysis.skeleton().is_warp_specialised) {
+    const int count = std::min(room / config.stage_bytes, kMostPortableStages);
     return count >= 2 ? std::vector{count} : std::vector<int>{};
   }
   std::vector<int> counts;
   int best_ease = -1;
   for (const int staging : kStagingForAWarp) {
-    config.stages = std::min((room - staging * config.warps()) / config.stage_bytes(), kMostStages);
+    config.stages = std::min((room - staging * config.warps()) / config.stage_bytes, kMostStages);
     if (config.stages < 3) break;
     int ease = 0;
     for (const GemmLayout& layout : analysis.gemms) {
@@ -114,7 +96,7 @@ std::set<int> split_counts(const Analysis& analysis, const Config& config) {
 }
 
 std::vector<Config> with_clusters(const Analysis& analysis, Config config) {
-  if (!analysis.is_hopper() || config.blocks_per_sm > 1 || analysis.gemms.empty()) return {config};
+  if (!analysis.skeleton().has_tma || config.blocks_per_sm > 1 || analysis.gemms.empty()) return {config};
   const Schedule alone = make_schedule(analysis, analysis.gemms[0], config);
   const int most_rows = alone.row_tiles > 1 ? 2 : 1;
   const int most_columns = alone.column_tiles > 1 && config.loaded_rows == config.rows() ? 2 : 1;
@@ -130,9 +112,9 @@ std::vector<Config> with_clusters(const Analysis& analysis, Config config) {
 }  // namespace
 
 std::string label_of(const Analysis& analysis, const Config& config) {
-  const char* hopper_schedule = config.is_ping_pong ? "pingpong" : "coop";
-  std::string label =
-      fmt::format("{}x{}-{}", config.rows(), config.columns, analysis.is_hopper() ? hopper_schedule : "portable");
+  const char* schedule = config.is_ping_pong ? "pingpong" : "coop";
+  std::string label = fmt::format("{}x{}-{}", config.rows(), config.columns,
+                                  analysis.skeleton().is_warp_specialised ? schedule : analysis.skeleton().name);
   if (config.blocks_per_sm > 1) label += fmt::format("-b{}", config.blocks_per_sm);
   label += fmt::format("-s{}", config.stages);
   if (config.cluster() > 1)
@@ -142,9 +124,8 @@ std::string label_of(const Analysis& analysis, const Config& config) {
 }
 
 int staging_bytes(const Analysis& analysis, const Config& config) {
-  const int ring = config.stages * config.stage_bytes();
-  // The portable main loop is over before the epilogue starts, which then takes over its memory.
-  return analysis.is_hopper() ? block_bytes(analysis, config) - ring : ring;
+  const int ring = config.stages * config.stage_bytes;
+  return analysis.skeleton().is_warp_specialised ? block_bytes(analysis, config) - ring : ring;
 }
 
 int tap_width(const GemmLayout& layout, std::size_t segment, int tile_columns) {
@@ -155,9 +136,9 @@ int tap_width(const GemmLayout& layout, std::size_t segment, int tile_columns) {
 
 std::vector<Config> offered_configs(const Analysis& analysis) {
   std::vector<Config> configs;
-  for (Config tile : tiles_for(analysis.main_loop)) {
-    if (!fits(analysis, tile)) continue;
-    tile.loaded_rows = rows_to_load(analysis, tile);
+  for (const TileShape& shape : analysis.main_loop->tiles) {
+    if (!fits(analysis, shape)) continue;
+    const Config tile = with_stage_size(analysis, shape);
     const std::vector<int> stages = stage_counts(analysis, tile);
     for (Config config : with_clusters(analysis, tile)) {
       for (const int splits : split_counts(analysis, config)) {

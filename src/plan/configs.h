@@ -9,22 +9,15 @@
 
 namespace epifuse {
 
-/// The rows of one wgmma.
-constexpr int kAtomRows = 64;
-constexpr int kWarpgroupWarps = 4;
 /// Set aside for barriers and the like.
 constexpr int kBarrierBytes = 1024;
 
-struct Config {
-  /// The consumer warpgroups. Each holds `atoms` times 64 rows of the tile.
-  int warpgroups = 2;
-  int atoms = 1;
-  int columns = 256;
-  /// The warpgroups take tiles in turn, instead of sharing each.
-  bool is_ping_pong = false;
-  int blocks_per_sm = 1;
+struct Config : TileShape {
   /// The rows of A that a stage holds: the tile's, or fewer if A has no more.
   int loaded_rows = 0;
+  /// A stage holds a step of A, and then of B.
+  int a_bytes = 0;
+  int stage_bytes = 0;
   int stages = 0;
   /// The tiles of a cluster, one or two. Those side by side load A together, and those one above the other B.
   int cluster_rows = 1;
@@ -32,13 +25,7 @@ struct Config {
   /// How many ways K is split for the tiles that do not fill a wave.
   int splits = 1;
 
-  [[nodiscard]] int warpgroups_in_tile() const { return is_ping_pong ? 1 : warpgroups; }
-  [[nodiscard]] int rows() const { return warpgroups_in_tile() * atoms * kAtomRows; }
-  [[nodiscard]] int warps() const { return warpgroups * kWarpgroupWarps; }
-  /// The most that each thread of a warpgroup can have, once the producer has given up its own.
-  [[nodiscard]] int most_registers() const { return warpgroups > 2 ? 160 : 240; }
   [[nodiscard]] int cluster() const { return cluster_rows * cluster_columns; }
-  [[nodiscard]] int stage_bytes() const { return (loaded_rows + columns) * kStepBytes; }
 };
 
 /// "128x192-pingpong-s4-shareB". Tuning records hold these, so a label must keep its meaning.

@@ -20,7 +20,6 @@ constexpr double kPerSharedLine = 0.426;
 constexpr double kPerL2Line = 1.36;
 constexpr double kLoadLatency = 763;
 constexpr double kShortestStep = 60;
-constexpr double kPromotion = 1.18;
 /// A ring whose loads run only this far ahead costs this share of the time, and one twice as deep a quarter of that.
 constexpr double kShortLead = 580;
 constexpr double kShortLeadLoss = 0.05;
@@ -110,7 +109,7 @@ class Estimate {
     for (const PlacedBox& box : staging.boxes) {
       const Transfer& transfer = *box.transfer;
       const int line_cells = transfer.is_transposed ? kFragmentSide : staging.chunk_columns;
-      time += cells / std::min(line_cells, kStepBytes / transfer.cell_bytes()) * kPerBoxLine;
+      time += cells / std::min(line_cells, kSwizzleBytes / transfer.cell_bytes()) * kPerBoxLine;
     }
     time += chunks * kPerChunk;
     if (slots == 1 && std::ranges::any_of(traffic.transfers, &Transfer::by_tma)) time += chunks * kPerChunkWithOneSlot;
@@ -123,13 +122,15 @@ class Estimate {
   }
 
   [[nodiscard]] double tensor_clocks() const { return 2.0 * config_.rows() * config_.columns / kAtomRows; }
+  [[nodiscard]] double multiplying() const { return kPerTensorClock * tensor_clocks() * analysis_.main_loop->slowness; }
   [[nodiscard]] double shared_lines() const {
     return real(config_.rows()) / kAtomRows * (kAtomRows + config_.columns) + config_.loaded_rows + config_.columns;
   }
   [[nodiscard]] double a_lines() const { return real_rows_ / config_.cluster_columns; }
   [[nodiscard]] double b_lines() const { return real(config_.columns) / config_.cluster_rows; }
 
-  [[nodiscard]] double hopper_step() const {
+  /// Loads run beside the multiplications.
+  [[nodiscard]] double overlapped_step() const {
     const auto weight = [&](const OperandPlan& operand, bool is_common, std::int64_t neighbours) {
       if (is_misaligned(operand)) return kMisalignedLine;
       return is_common ? std::max(kMergedLine, 1 / real(neighbours)) : 1.0;
@@ -137,27 +138,23 @@ class Estimate {
     const double l2_lines = a_lines() * weight(layout_.a, schedule_.neighbours_share_a, schedule_.neighbours) +
                             b_lines() * weight(layout_.b, !schedule_.neighbours_share_a, schedule_.neighbours);
     const double active = std::min(1.0, real(schedule_.items * config_.cluster()) / sms_);
-    const double promotion = analysis_.main_loop == MainLoop::PromotedWgmma ? kPromotion : 1;
-    const double busiest = std::max({kPerTensorClock * tensor_clocks() * promotion, kPerSharedLine * shared_lines(),
-                                     kPerL2Line * l2_lines * active});
+    const double busiest = std::max({multiplying(), kPerSharedLine * shared_lines(), kPerL2Line * l2_lines * active});
     const double streaming = kPerStreamedLine * std::lerp(b_lines(), a_lines(), schedule_.share_of_a) * active;
     return blocks_at_once_ * std::pow(std::pow(busiest, kSharpness) + std::pow(streaming, kSharpness), 1 / kSharpness);
   }
 
-  /// A warp's patch is as kernels/portable.cuh cuts it.
-  [[nodiscard]] double portable_step() const {
-    const bool is_fma = layout_.a.dtype == DType::Float32 && !analysis_.is_tf32;
-    const double multiplying = config_.rows() * config_.columns / (is_fma ? 3.5 : 21.0);
+  /// The same warps load and multiply. A warp's patch is as kernels/portable.cuh cuts it.
+  [[nodiscard]] double serial_step() const {
     const int patch_lines = std::min(16 * config_.atoms + config_.columns, 32 * config_.atoms + config_.columns / 2);
     const double time =
-        0.5 * multiplying + 0.36 * config_.warps() * patch_lines + 0.58 * (config_.rows() + config_.columns);
+        multiplying() + 0.36 * config_.warps() * patch_lines + 0.58 * (config_.rows() + config_.columns);
     // A scheduler with one warp has nothing to issue while that one waits.
     return time * (blocks_at_once_ * config_.warpgroups == 1 ? 1.25 : blocks_at_once_);
   }
 
   [[nodiscard]] double step() const {
-    return std::max(
-        {analysis_.is_hopper() ? hopper_step() : portable_step(), kLoadLatency / (config_.stages - 1), kShortestStep});
+    return std::max({analysis_.skeleton().is_warp_specialised ? overlapped_step() : serial_step(),
+                     kLoadLatency / (config_.stages - 1), kShortestStep});
   }
 
   /// Of a ring's stages one is being multiplied, and one is not yet released.

@@ -15,11 +15,11 @@ constexpr int kWarpgroupThreads = 32 * kWarpgroupWarps;
 
 SharedLayout lay_out_shared(const Analysis& analysis, const Config& config, const StagingPlan& staging) {
   SharedLayout shared;
-  const int ring = config.stages * config.stage_bytes();
-  shared.slots_at = analysis.is_hopper() ? ring : 0;
+  const int ring = config.stages * config.stage_bytes;
+  shared.slots_at = analysis.skeleton().is_warp_specialised ? ring : 0;
   shared.vectors_at = shared.slots_at + config.warps() * staging.slots * staging.slot_bytes;
   // The rows that wgmma reads past a short A must lie inside the block's memory.
-  const int read_past_ring = std::max(0, config.rows() * kStepBytes - config.stage_bytes());
+  const int read_past_ring = std::max(0, config.rows() * analysis.main_loop->step_bytes - config.stage_bytes);
   shared.ring_barriers_at =
       std::max(ring + read_past_ring, shared.vectors_at + config.warpgroups * staging.vector_bytes);
   shared.slot_barriers_at = shared.ring_barriers_at + 16 * config.stages;
@@ -38,7 +38,7 @@ Address take_workspace(Plan& plan, std::int64_t bytes) {
 bool can_spare_registers_for_producer(const Analysis& analysis, const Config& config) {
   constexpr int kFewestForAnEpilogue = 56;
   return config.warpgroups <= 2 && spare_registers(config) > kFewestForAnEpilogue &&
-         analysis.main_loop != MainLoop::PromotedWgmma;
+         !analysis.main_loop->has_fresh_sums;
 }
 
 GemmPlan plan_gemm(Plan& plan, const GemmLayout& layout) {
@@ -48,16 +48,17 @@ GemmPlan plan_gemm(Plan& plan, const GemmLayout& layout) {
   if (gemm.schedule.items > std::numeric_limits<std::int32_t>::max()) {
     throw OperandError("the product has more than 2^31 tiles: split its batches over several calls");
   }
-  gemm.a_boxes =
-      cut_boxes(layout.a, layout.a.by_segment[0], config.loaded_rows, analysis.is_hopper(), config.cluster_columns > 1);
+  const bool has_tma = analysis.skeleton().has_tma;
+  gemm.a_boxes = cut_boxes(layout.a, layout.a.by_segment[0], config.loaded_rows, has_tma, config.cluster_columns > 1);
   for (std::size_t i = 0; i < gemm.staging.segments.size(); ++i) {
-    gemm.b_boxes.push_back(cut_boxes(layout.b, layout.b.by_segment[i], gemm.staging.segments[i].tap_width,
-                                     analysis.is_hopper(), config.cluster_rows > 1));
+    gemm.b_boxes.push_back(cut_boxes(layout.b, layout.b.by_segment[i], gemm.staging.segments[i].tap_width, has_tma,
+                                     config.cluster_rows > 1));
   }
   gemm.shared = lay_out_shared(analysis, config, gemm.staging);
   // Registers are handed over by whole warpgroups. A lone warpgroup needs no more, so its producer is one warp.
   const int producer_threads = config.warpgroups > 1 ? kWarpgroupThreads : 32;
-  gemm.threads = config.warpgroups * kWarpgroupThreads + (analysis.is_hopper() ? producer_threads : 0);
+  gemm.threads =
+      config.warpgroups * kWarpgroupThreads + (analysis.skeleton().is_warp_specialised ? producer_threads : 0);
   const bool is_roomy = can_spare_registers_for_producer(analysis, config);
   gemm.producer_registers = is_roomy ? 40 : 24;
   gemm.consumer_registers = config.most_registers() - (is_roomy ? 8 : 0);

@@ -52,13 +52,12 @@ bool reads_along_rows(const GemmLayout& layout) {
 /// Orders `rows` by `columns` clusters for L2.
 void choose_order(const Analysis& analysis, const GemmLayout& layout, const Config& config, std::int64_t rows,
                   std::int64_t columns, Schedule& schedule) {
-  const auto k_bytes = static_cast<double>(analysis.steps * kStepBytes);
   const std::int64_t a_rows = std::min(std::int64_t{config.cluster_rows} * config.rows(), layout.rows.inner_count);
   const std::int64_t b_columns = std::int64_t{config.cluster_columns} * config.columns;
   // With a B for each batch, no supertile has anything to gain from the next batch.
   const std::int64_t batches = layout.lowered->b_address.terms.empty() ? 1 : layout.rows.outer_count;
-  const Side a{rows / batches, k_bytes * static_cast<double>(a_rows)};
-  const Side b{columns, k_bytes * static_cast<double>(b_columns)};
+  const Side a{rows / batches, static_cast<double>(a_rows * analysis.steps * analysis.step_bytes(layout.a))};
+  const Side b{columns, static_cast<double>(b_columns * analysis.steps * analysis.step_bytes(layout.b))};
   const auto l2_bytes = static_cast<double>(analysis.gpu.l2_bytes);
   const double room =
       kSupertileShareOfL2 * l2_bytes / (1 + std::min(1.0, layout.epilogue_bytes / (kSupertileShareOfL2 * l2_bytes)));

@@ -117,7 +117,8 @@ StagingPlan plan_staging(const Analysis& analysis, const GemmLayout& layout, con
     staging.span_columns = segments[i].window_digit >= 0 ? narrowest_tap(segments[i]) : staging.chunk_columns;
     staging.rolls_spans = instructions > kMostInstructions && staging.span_columns < staging.tap_width;
     staging.rolls_cells = traffic.cost * config.atoms * staging.span_columns / 2 > 2 * kMostInstructions;
-    const bool holds_two_fragments = analysis.is_hopper() && 2 * traffic.registers <= spare_registers(config);
+    const bool holds_two_fragments =
+        analysis.skeleton().is_warp_specialised && 2 * traffic.registers <= spare_registers(config);
     staging.read_ahead = holds_two_fragments && !staging.rolls_cells ? kFragmentSide : 0;
     plan.slot_bytes = std::max(plan.slot_bytes, staging.slot_bytes);
     for (const PlacedBox& box : staging.boxes) plan.uses_tma = plan.uses_tma || box.transfer->by_tma;

@@ -134,7 +134,7 @@ class TrafficAnalyser {
       const Cell& cell = cells_[id];
       if (!is_by_cell(id)) continue;
       if (cell.kind == CellKind::Pointwise) traffic_.cost += info(cell.op).cost;
-      if (cell.kind == CellKind::Cast) traffic_.cost += 2;
+      if (cell.kind == CellKind::Cast) traffic_.cost += cell.stored == DType::BFloat16 ? 1 : 2;
       if (cell.kind == CellKind::Window)
         traffic_.cost += kReductionCost * static_cast<int>(cell.operands.size()) + recomputations;
       if (cell.kind == CellKind::Load) {

@@ -5,6 +5,7 @@
 
 #include <set>
 
+#include "compiler/compiler.h"
 #include "lowered.h"
 
 namespace epifuse {
@@ -54,6 +55,15 @@ TEST(Plan, EveryOfferFitsAndHasALabelOfItsOwn) {
       for (const Lowered& program : programs) expect_sound_offers(program, typical_gpu(arch), options);
     }
   }
+}
+
+TEST(Plan, NoKernelHasMoreBlocksThanMaxSms) {
+  Options options;
+  options.max_sms = 3;
+  const Lowered repacked("return accum.sum(0)", layout({512, 255}), layout({255, 4096}));
+  const Executable executable = Compiler(repacked.problem, options).build(typical_gpu("sm_90a"));
+  ASSERT_EQ(executable.launches.size(), 3);
+  for (const KernelLaunch& launch : executable.launches) EXPECT_LE(launch.blocks, 3) << launch.name;
 }
 
 TEST(Plan, OutputsTakeTheSlotsOfInputs) {

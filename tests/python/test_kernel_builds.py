@@ -8,6 +8,7 @@ from workloads import WORKLOADS
 
 import epifuse
 from configurations import find_workload, program
+from epifuse import _core
 
 # ptxas reports these as mere information, though each costs much of the speed.
 SLOW_PATHS = r"\(C75\d\d\)|serializ|setmaxnreg|ptxas warning"
@@ -52,3 +53,23 @@ def test_other_types_build(dtype, backend, tf32):
 @pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_100", "sm_120"])
 def test_other_gpus_get_portable_kernels(arch, name):
     assert_clean(logs_of(name, "auto", arch))
+
+
+def emitted(text, target, **options):
+    a = torch.empty(1024, 1024, dtype=torch.bfloat16, device="meta")
+    return epifuse.fuse(text, **options)._program.emit((a, a.T), {}, target, "sm_90a").decode()
+
+
+@pytest.mark.parametrize(("max_sms", "starts_next"), [(0, True), (100, False)])
+def test_no_kernel_waits_on_sms_that_are_left_free(max_sms, starts_next):
+    ptx = emitted("def f(accum): return accum", _core.Target.ptx, max_sms=max_sms)
+    assert "griddepcontrol.wait" in ptx
+    assert ("griddepcontrol.launch_dependents" in ptx) == starts_next
+
+
+def test_code_grows_linearly_with_a_chain_of_reductions():
+    def size(links):
+        chain = "    y = y - y.mean(-1, keepdim=True)\n" * links
+        return len(emitted(f"def f(accum):\n    y = accum.view(1024, 32, 32)\n{chain}    return y", _core.Target.cuda))
+
+    assert size(90) - size(50) < 1.1 * (size(50) - size(10))

@@ -89,6 +89,18 @@ def test_other_gpus_run_within_their_shared_memory(capability, tmp_path):
         assert call(twin.check, SWEPT["bf16"], None, label) > 0
 
 
+def test_short_kernels_take_turns_on_few_sms(on_twin):
+    repacked = Call(bf16(130, 150, strides=(151, 1)), bf16(150, 600))
+    case = Program("", "return accum.sum(0), accum.amax(1)", repacked, [f32, f32], {"max_sms": 2})
+    assert on_twin(twin.check, case) == 3
+
+
+def test_a_chain_of_reductions_keeps_its_values(on_twin):
+    step = "y = tanh(y - y.mean(-1, keepdim=True) * w) + x.view(70, 3, 40)\nz = z + y.amax(-1, keepdim=True)\n"
+    body = f"y = accum.view(70, 3, 40)\nz = y\n{step * 5}return y, z"
+    assert on_twin(twin.check, Program("", body, gemm(bf16, 70, 120, 64, w=f32(40), x=bf16(70, 120)))) > 0
+
+
 def count_compiles(case, backend, label):
     before = _core.compile_count()
     twin.check(case, backend, label)

@@ -100,8 +100,9 @@ inline u32 vote(bool yes) {
   return bits;
 }
 
-using twin::sync_block, twin::sync_cluster, twin::sync_warp, twin::wait_for_previous_kernel;
+using twin::sync_block, twin::sync_cluster, twin::sync_warp;
 
+inline void wait_for_previous_kernel(bool /*lets_next_start*/) { twin::wait_for_previous_kernel(); }
 inline void sync_named(int barrier, int threads) { twin::sync_named(barrier, threads, true); }
 inline void arrive_named(int barrier, int threads) { twin::sync_named(barrier, threads, false); }
 

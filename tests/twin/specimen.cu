@@ -92,7 +92,7 @@ extern "C" __global__ void __launch_bounds__(256, 2) __cluster_dims__(kCluster, 
     barrier_init(base + kEmpty + 8 * stage, 4 * kCluster);
   }
   kBug == kNoClusterSync ? sync_block() : sync_cluster();
-  if (kBug != kNoWaitForKernel) wait_for_previous_kernel();
+  if (kBug != kNoWaitForKernel) wait_for_previous_kernel(true);
   if (threadIdx.x < 128) {
     shrink_registers<40>();
     if (threadIdx.x == 0) produce(p, base);

@@ -1,0 +1,87 @@
+// Fills stages by TMA, from one thread. The two blocks of a cluster each load half of what they share.
+#ifndef EPIFUSE_TMA_PRODUCER_CUH
+#define EPIFUSE_TMA_PRODUCER_CUH
+
+#include "ring.cuh"
+
+namespace epifuse::device {
+
+/// Loads an operand's share of each step of one tile. `Operand` gives kBoxes, kBoxMn and `box(p, tile, index)`.
+/// The `kSharers` blocks that need the same boxes take them in turn.
+template <class Operand, int kStepBytes, bool kKMajor, int kSharers>
+struct OperandLoader {
+  static constexpr int kBoxBytes = Operand::kBoxMn * kStepBytes;
+  static constexpr int kBytes = Operand::kBoxes * kBoxBytes;
+  static constexpr int kOwnBoxes = (Operand::kBoxes + kSharers - 1) / kSharers;
+
+  MappedBox boxes[kOwnBoxes];
+  int first;
+  /// Where in K the boxes' tensor starts.
+  int first_k = 0;
+
+  template <class Params>
+  EPIFUSE_DEVICE OperandLoader(const Params& p, const Tile& tile, int rank) : first(rank % kSharers) {
+#pragma unroll
+    for (int i = 0; i < kOwnBoxes; ++i) boxes[i] = Operand::box(p, tile, first + i * kSharers);
+  }
+
+  /// The operand goes on in `map`, whose rows are numbered alike.
+  EPIFUSE_DEVICE void continue_in(const TensorMap& map, int k) {
+    first_k = k;
+#pragma unroll
+    for (MappedBox& box : boxes) box.map = &map;
+  }
+
+  EPIFUSE_DEVICE void load(u32 destination, int k, u32 barrier) const {
+    k -= first_k;
+#pragma unroll
+    for (int i = 0; i < kOwnBoxes; ++i) {
+      const int index = first + i * kSharers;
+      if (Operand::kBoxes % kSharers != 0 && index == Operand::kBoxes) break;
+      const auto [map, mn, outer] = boxes[i];
+      const BoxOrigin at = kKMajor ? BoxOrigin{k, mn, outer} : BoxOrigin{mn, k, outer};
+      if constexpr (kSharers > 1) {
+        tma_load_multicast(destination + index * kBoxBytes, *map, at, barrier, 0b11);
+      } else {
+        tma_load(destination + index * kBoxBytes, *map, at, barrier);
+      }
+    }
+  }
+};
+
+template <class Kernel>
+struct TmaProducer {
+  /// The threads that call `fill`, from the first of the producer's warps on.
+  static constexpr int kThreads = 1;
+  /// The arrivals that make a stage full.
+  static constexpr int kArrivals = 1;
+
+  /// Fills a stage for each of the tile's steps. Calls `before_loads` before it reads global memory.
+  template <class BeforeLoads>
+  EPIFUSE_DEVICE static void fill(const typename Kernel::Params& p, const Tile& tile, Ring<Kernel>& ring,
+                                  BeforeLoads before_loads) {
+    constexpr int kAStepBytes = Kernel::kStepK * sizeof(typename Kernel::A);
+    constexpr int kBStepBytes = Kernel::kStepK * sizeof(typename Kernel::B);
+    const int rank = blockIdx.x % Kernel::kCluster;
+    OperandLoader<typename Kernel::Rows, kAStepBytes, Kernel::kAIsKMajor, Kernel::kClusterColumns> a(p, tile, rank);
+    Kernel::with_segment(p, tile, [&]<class Segment>(Segment) {
+      const OperandLoader<Segment, kBStepBytes, Kernel::kBIsKMajor, Kernel::kClusterRows> b(p, tile, rank);
+      before_loads();
+#pragma unroll 1
+      for (u32 step = 0; step < tile.steps; ++step, ring.advance()) {
+        const int k = tile.first_k + step * Kernel::kStepK;
+        if constexpr (Kernel::kAHasTail) {
+          if (k >= p.tail_start) a.continue_in(Kernel::Rows::tail(p), p.tail_start);
+        }
+        ring.await_empty();
+        barrier_expect(ring.full(ring.stage), a.kBytes + b.kBytes);
+        a.load(ring.a(), k, ring.full(ring.stage));
+        b.load(ring.b(), k, ring.full(ring.stage));
+      }
+    });
+  }
+};
+
+}  // namespace epifuse::device
+
+#endif

@@ -1,0 +1,91 @@
+#include "plan/main_loops.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+
+#include "epifuse/error.h"
+
+namespace epifuse {
+namespace {
+
+bool is_fp8(DType dtype) { return dtype == DType::Float8E4M3 || dtype == DType::Float8E5M2; }
+bool suits_tensor_cores(DType dtype, const Options& options) { return dtype != DType::Float32 || options.tf32; }
+
+// clang-format off
+// Warpgroups, atoms, columns, ping-pong, blocks on one SM.
+constexpr auto kWgmmaTiles = std::to_array<TileShape>({
+    {2, 2, 192, true}, {2, 2, 160, true}, {2, 2, 128, true}, {2, 2, 64, true}, {2, 1, 256, true}, {2, 1, 128, true},
+    {2, 2, 192}, {2, 2, 160}, {2, 2, 128}, {3, 1, 192}, {3, 1, 160}, {3, 1, 128},
+    {2, 1, 256}, {2, 1, 224}, {2, 1, 192}, {2, 1, 160}, {2, 1, 128}, {2, 1, 96}, {2, 1, 64}, {2, 1, 32},
+    {1, 1, 256}, {1, 1, 224}, {1, 1, 128}, {1, 1, 64}, {1, 1, 32},
+    {1, 1, 128, false, 2}, {1, 1, 64, false, 2}, {1, 1, 32, false, 2},
+});
+// Promotion needs a second set of accumulators, and a second warpgroup in the main loop to hide it.
+constexpr auto kPromotedTiles = std::to_array<TileShape>({
+    {2, 2, 128}, {2, 1, 256}, {2, 1, 192}, {2, 1, 160}, {2, 1, 128}, {2, 1, 64},
+    {1, 1, 256}, {1, 1, 128}, {1, 1, 64}, {1, 1, 32},
+});
+constexpr auto kPortableTiles = std::to_array<TileShape>({
+    {2, 2, 128}, {1, 2, 128, false, 2}, {2, 1, 128}, {1, 2, 64, false, 2}, {1, 1, 64, false, 2},
+    {1, 1, 32, false, 2}, {2, 1, 256}, {1, 1, 256},
+});
+// clang-format on
+
+constexpr Skeleton kHopper{.name = "hopper", .has_tma = true, .is_warp_specialised = true};
+constexpr Skeleton kPortable{.name = "portable"};
+
+constexpr DeviceClass kStaticScheduler{"scheduler.cuh", "StaticScheduler"};
+constexpr DeviceClass kTmaProducer{"tma_producer.cuh", "TmaProducer"};
+
+constexpr auto kMainLoops = std::to_array<MainLoop>({
+    {.skeleton = kHopper,
+     .takes = [](DType dtype, const Options& options) { return is_fp8(dtype) && !options.fast_accum; },
+     .scheduler = kStaticScheduler,
+     .producer = kTmaProducer,
+     .multiplier = {"wgmma_multipliers.cuh", "PromotingMultiplier"},
+     .tiles = kPromotedTiles,
+     .widest_wgmma = 192,
+     .has_fresh_sums = true,
+     .slowness = 1.18},
+    {.skeleton = kHopper,
+     .takes = suits_tensor_cores,
+     .scheduler = kStaticScheduler,
+     .producer = kTmaProducer,
+     .multiplier = {"wgmma_multipliers.cuh", "WgmmaMultiplier"},
+     .tiles = kWgmmaTiles,
+     .widest_wgmma = 256},
+    {.skeleton = kPortable,
+     .takes = suits_tensor_cores,
+     .scheduler = kStaticScheduler,
+     .multiplier = {"portable.cuh", "MmaMultiplier"},
+     .tiles = kPortableTiles,
+     .widens_fp8 = true,
+     .slowness = 1.35},
+    {.skeleton = kPortable,
+     .takes = [](DType /*dtype*/, const Options& /*options*/) { return true; },
+     .scheduler = kStaticScheduler,
+     .multiplier = {"portable.cuh", "FmaMultiplier"},
+     .tiles = kPortableTiles,
+     .slowness = 8.1},
+});
+
+}  // namespace
+
+const MainLoop& choose_main_loop(DType dtype, const GpuFacts& gpu, const Options& options) {
+  if (options.backend == Backend::Hopper && gpu.capability != 90) {
+    throw DeviceError(
+        fmt::format("the hopper back end needs an sm_90a GPU, and this is {}: use backend \"auto\"", gpu.arch()));
+  }
+  const bool allows_wgmma = gpu.capability == 90 && options.backend != Backend::Portable;
+  return *std::ranges::find_if(kMainLoops, [&](const MainLoop& main_loop) {
+    return (allows_wgmma || main_loop.widest_wgmma == 0) && main_loop.takes(dtype, options);
+  });
+}
+
+DType multiplied_type(const MainLoop& main_loop, DType dtype) {
+  return main_loop.widens_fp8 && is_fp8(dtype) ? DType::Float16 : dtype;
+}
+
+}  // namespace epifuse

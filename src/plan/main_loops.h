@@ -1,0 +1,77 @@
+// The table of main loops. The planner and the printers know of a main loop only what its row says.
+#pragma once
+
+#include <span>
+#include <string_view>
+
+#include "epifuse/options.h"
+#include "plan/gpu.h"
+
+namespace epifuse {
+
+/// The rows of one wgmma.
+constexpr int kAtomRows = 64;
+constexpr int kWarpgroupWarps = 4;
+
+struct TileShape {
+  /// The consumer warpgroups. Each holds `atoms` times 64 rows of the tile.
+  int warpgroups = 2;
+  int atoms = 1;
+  int columns = 256;
+  /// The warpgroups take tiles in turn, instead of sharing each.
+  bool is_ping_pong = false;
+  int blocks_per_sm = 1;
+
+  [[nodiscard]] int warpgroups_in_tile() const { return is_ping_pong ? 1 : warpgroups; }
+  [[nodiscard]] int rows() const { return warpgroups_in_tile() * atoms * kAtomRows; }
+  [[nodiscard]] int warps() const { return warpgroups * kWarpgroupWarps; }
+  /// The most that each thread of a warpgroup can have, once the producer has given up its own.
+  [[nodiscard]] int most_registers() const { return warpgroups > 2 ? 160 : 240; }
+};
+
+/// A kernel that runs main loops: `kernels/NAME.cuh`.
+struct Skeleton {
+  std::string_view name;
+  /// Whether operands, and the epilogue's tensors, move by TMA. Only then can blocks form clusters.
+  bool has_tma = false;
+  /// Whether a producer fills the ring while the consumers run epilogues. If not, the consumers fill it themselves: the
+  /// epilogue then takes over the ring's memory, and the main loop has no registers to spare.
+  bool is_warp_specialised = false;
+};
+
+/// A class template of the kernel, and the header in `kernels/` that defines it.
+struct DeviceClass {
+  std::string_view header;
+  std::string_view name;
+};
+
+struct MainLoop {
+  Skeleton skeleton;
+  /// Whether it can multiply operands of this type. The first row that can is taken.
+  bool (*takes)(DType dtype, const Options& options) = nullptr;
+
+  /// Which tiles, how a stage is filled, and how it is multiplied. Only a warp-specialised skeleton has a producer.
+  DeviceClass scheduler;
+  DeviceClass producer;
+  DeviceClass multiplier;
+
+  std::span<const TileShape> tiles;
+  /// The bytes of each row of A that a step covers.
+  int step_bytes = 128;
+  /// The most columns of one wgmma; a wider tile is multiplied in halves. 0 if it uses no wgmma.
+  int widest_wgmma = 0;
+  /// Whether it holds a second set of accumulators.
+  bool has_fresh_sums = false;
+  /// Whether it needs fp8 operands repacked as float16, which holds both kinds exactly.
+  bool widens_fp8 = false;
+  /// How long its multiplications take on an H100, as a multiple of plain wgmma's on as many bytes of K.
+  double slowness = 1;
+};
+
+/// Throws a DeviceError if the options ask for a back end that the GPU lacks.
+const MainLoop& choose_main_loop(DType dtype, const GpuFacts& gpu, const Options& options);
+
+/// The type that `main_loop` multiplies an operand in.
+DType multiplied_type(const MainLoop& main_loop, DType dtype);
+
+}  // namespace epifuse
