@@ -92,7 +92,7 @@ def test_other_gpus_run_within_their_shared_memory(capability, tmp_path):
 def test_short_kernels_take_turns_on_few_sms(on_twin):
     repacked = Call(bf16(130, 150, strides=(151, 1)), bf16(150, 600))
     case = Program("", "return accum.sum(0), accum.amax(1)", repacked, [f32, f32], {"max_sms": 2})
-    assert on_twin(twin.check, case) == 3
+    assert on_twin(twin.check, case) == 2 * 3  # two runs of a repack, the GEMM and a sweep
 
 
 def test_a_chain_of_reductions_keeps_its_values(on_twin):

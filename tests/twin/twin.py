@@ -69,6 +69,8 @@ class Memory:
 class TwinAdapter(TorchAdapter):
     """Says that host tensors are on GPU 0, or on the one that their `twin_device` attribute names."""
 
+    storage = storage_offset = None  # `read` gives a description, which has neither
+
     def __init__(self):
         self.memory = Memory()
 
