@@ -11,11 +11,12 @@
 namespace epifuse::tracer {
 namespace {
 
-// `alpha * other`, where the default alpha must not promote `other`.
+// `alpha * other`, in the type of the sum. The default alpha must not promote `other`.
 Term scaled(const Call& call, std::size_t other) {
+  Builder& b = call.builder();
   const Term alpha = call.scalar(2);
-  return alpha.constant() == 1.0 ? call.term(other)
-                                 : call.builder().operate(Operator::Multiply, {alpha, call.term(other)});
+  if (alpha.constant() == 1.0) return call.term(other);
+  return b.operate(Operator::Multiply, {alpha, b.promoted(call.term(other), Op::Add, {call.term(0), call.term(1)})});
 }
 
 Value add(const Call& call) { return call.builder().apply(Op::Add, {call.term(0), scaled(call, 1)}); }
@@ -60,7 +61,8 @@ Value lerp(const Call& call) {
   const Term near_start = b.operate(Operator::Less, {weight, 0.5});
   const Traced base = b.apply(Op::Where, {near_start, call.term(0), call.term(1)});
   const Traced part = b.apply(Op::Where, {near_start, weight, b.operate(Operator::Subtract, {weight, 1})});
-  return b.apply(Op::Add, {base, b.apply(Op::Mul, {part, b.apply(Op::Sub, {call.term(1), call.term(0)})})});
+  const Term end = b.promoted(call.term(1), Op::Sub, {call.term(0), call.term(1), weight});
+  return b.apply(Op::Add, {base, b.apply(Op::Mul, {part, b.apply(Op::Sub, {end, call.term(0)})})});
 }
 
 Value multiply_add(const Call& call) {
@@ -70,8 +72,8 @@ Value multiply_add(const Call& call) {
 template <Op op>
 Value add_scaled(const Call& call) {
   Builder& b = call.builder();
-  return b.apply(Op::Add,
-                 {call.term(0), b.apply(op, {b.apply(Op::Mul, {call.scalar(3), call.term(1)}), call.term(2)})});
+  const Term first = b.promoted(call.term(1), op, {call.term(0), call.term(1), call.term(2)});
+  return b.apply(Op::Add, {call.term(0), b.apply(op, {b.apply(Op::Mul, {call.scalar(3), first}), call.term(2)})});
 }
 
 Value nan_to_num(const Call& call) {

@@ -47,6 +47,8 @@ class Builder {
   Traced apply(Op op, const std::vector<Term>& operands);
   /// Python's operator, which gives a number if its operands are numbers.
   Term operate(Operator op, std::vector<Term> operands);
+  /// `term` in the type that `op` promotes `operands` to, for a function that promotes once and then takes several ops.
+  Term promoted(const Term& term, Op op, const std::vector<Term>& operands);
   /// A conversion that the program did not write, to a compute type.
   Traced convert(const Traced& x, DType dtype);
   /// A conversion that it did write.

@@ -75,6 +75,10 @@ Traced Builder::apply(Op op, const std::vector<Term>& operands) {
   return op == Op::Pow ? power(operands[0], operands[1]) : pointwise(op, operands);
 }
 
+Term Builder::promoted(const Term& term, Op op, const std::vector<Term>& operands) {
+  return term.tensor() != nullptr ? Term(convert(*term.tensor(), operand_type(op, operands))) : term;
+}
+
 Traced Builder::power(const Term& base, const Term& exponent) {
   constexpr double kLongestProduct = 8;
   const DType dtype = operand_type(Op::Pow, {base, exponent});
