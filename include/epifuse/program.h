@@ -1,4 +1,4 @@
-// A matrix product and its epilogue, compiled on first use.
+// Matrix products and the work around them, compiled on first use.
 #pragma once
 
 #include <cstdint>
@@ -16,16 +16,13 @@
 namespace epifuse {
 
 struct Arguments {
-  /// Shaped as in `a @ b`.
+  /// For a program with `accum`, shaped as in `a @ b`. One that writes its own products takes only `inputs`.
   Tensor a;
   Tensor b;
   /// One for each of `Program::parameters()`, in order.
   std::vector<Input> inputs;
   /// Empty, or one for each output: the tensor to write, or nothing for a fresh one.
   std::vector<std::optional<Tensor>> out;
-  /// More columns of A: the product is then `cat([a, a_tail], 1) @ b`. All three are matrices, the parts have one type,
-  /// and a row of `a` holds a multiple of 128 bytes.
-  std::optional<Tensor> a_tail = std::nullopt;
 };
 
 enum class Target : std::uint8_t { Cuda, Ptx, Cubin, Cutlass };
@@ -39,6 +36,8 @@ class Program {
   [[nodiscard]] const std::string& name() const;
   /// Every parameter but `accum`.
   [[nodiscard]] const std::vector<std::string>& parameters() const;
+  /// Whether a call begins with `a` and `b`.
+  [[nodiscard]] bool takes_accum() const;
 
   /// Queues the work on `stream`, a `CUstream`; host tensors are computed before it returns. Gives every output.
   std::vector<Tensor> run(const Arguments& arguments, Allocator& allocator, void* stream = nullptr) const;

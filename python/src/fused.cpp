@@ -8,6 +8,7 @@
 
 #include "api/backends.h"
 #include "api/operands.h"
+#include "ir/trace.h"
 #include "lang/parser.h"
 
 namespace epifuse::python {
@@ -29,7 +30,7 @@ nb::object interned(const char* text) { return nb::steal(PyUnicode_InternFromStr
 
 bool is_sequence(nb::handle value) { return nb::isinstance<nb::tuple>(value) || nb::isinstance<nb::list>(value); }
 
-/// Takes memory from A's framework. The Program calls it without the GIL.
+/// Takes memory from the call's framework. The Program calls it without the GIL.
 class FrameworkAllocator final : public Allocator {
  public:
   FrameworkAllocator(const Adapter& adapter, const Device& device) : adapter_(adapter), device_(device) {}
@@ -71,35 +72,27 @@ class Fused::Call {
     bind_positions(args);
     for (const auto& [key, value] : kwargs) bind_keyword(key, value);
 
-    a_ = args[0];
-    nb::handle tail;
-    if (nb::isinstance<nb::tuple>(a_)) {
-      const auto parts = nb::borrow<nb::tuple>(a_);
-      if (parts.size() != 2) refuse("takes a tensor for a, or a tuple of two");
-      a_ = parts[0];
-      tail = parts[1];
+    if (fused.program_.takes_accum()) {
+      arguments_.a = tensor(args[0], a_name, access);
+      arguments_.b = tensor(args[1], b_name, access);
     }
-    adapter_ = &Adapter::of(a_);
-    arguments_.a = tensor(a_, a_name, access);
-    if (access != Access::Layout) stream_ = adapter_->stream(arguments_.a.device);
-    if (tail) arguments_.a_tail = tensor(tail, a_name, access);
-    arguments_.b = tensor(args[1], b_name, access);
     arguments_.inputs.reserve(values_.size());
     for (std::size_t i = 0; i < values_.size(); ++i) {
       arguments_.inputs.push_back(values_[i] ? input(values_[i], fused.names_[i], access) : Input{});
     }
+    if (!leader_) refuse("needs tensors to multiply, and was given none with a dim");
     for (const nb::object& target : targets_) read_target(target);
   }
 
   [[nodiscard]] const Arguments& arguments() const { return arguments_; }
   [[nodiscard]] const Adapter& adapter() const { return *adapter_; }
   [[nodiscard]] void* stream() const { return stream_; }
-  /// A, or its first part.
-  [[nodiscard]] nb::handle a() const { return a_; }
+  [[nodiscard]] const Device& device() const { return device_; }
+  [[nodiscard]] nb::handle leader() const { return leader_; }
 
   /// For when the work is queued: orders it before whatever the other frameworks do next with their memory.
   void give_back() const {
-    for (const Adapter* lender : lenders_) lender->take_back(arguments_.a.device, stream_);
+    for (const Adapter* lender : lenders_) lender->take_back(device_, stream_);
   }
 
   /// The `out=` tensor of an output, or null.
@@ -109,16 +102,18 @@ class Fused::Call {
 
  private:
   [[noreturn]] void refuse(std::string_view problem) const {
-    std::vector<std::string> names = {"a", "b", "/"};
     const Program& program = fused_.program_;
+    std::vector<std::string> names;
+    if (program.takes_accum()) names = {"a", "b", "/"};
     names.insert(names.end(), program.parameters().begin(), program.parameters().end());
     throw OperandError(fmt::format("{}({}) {}", program.name(), fmt::join(names, ", "), problem));
   }
 
   void bind_positions(const nb::tuple& args) {
-    if (args.size() < 2) refuse("takes the operands of a @ b first, by position");
-    if (args.size() > 2 + values_.size()) refuse(fmt::format("was given {} arguments by position", args.size()));
-    for (std::size_t i = 2; i < args.size(); ++i) values_[i - 2] = args[i];
+    const std::size_t unnamed = fused_.program_.takes_accum() ? 2 : 0;
+    if (args.size() < unnamed) refuse("takes the operands of a @ b first, by position");
+    if (args.size() > unnamed + values_.size()) refuse(fmt::format("was given {} arguments by position", args.size()));
+    for (std::size_t i = unnamed; i < args.size(); ++i) values_[i - unnamed] = args[i];
   }
 
   void bind_keyword(nb::handle key, nb::handle value) {
@@ -149,14 +144,20 @@ class Fused::Call {
     const Adapter& adapter = Adapter::of(value);
     Input read = adapter.input(value, name, access, owners_);
     const Tensor* tensor = std::get_if<Tensor>(&read);
+    if (tensor && !leader_ && (!tensor->shape.empty() || tensor->device.kind != Device::Kind::Cpu)) {
+      leader_ = value;
+      adapter_ = &adapter;
+      device_ = tensor->device;
+      if (access != Access::Layout) stream_ = adapter.stream(device_);
+    }
     if (!tensor || tensor->device.kind != Device::Kind::Cuda || access == Access::Layout) return read;
     const bool foreign = !adapter.same_framework(*adapter_);
     if ((foreign || !adapter.has_streams()) && std::ranges::count(lenders_, &adapter) == 0)
       lenders_.push_back(&adapter);
-    if (foreign && tensor->device == arguments_.a.device) {
+    if (foreign && tensor->device == device_) {
       if (access == Access::Write) {
-        throw OperandError(
-            fmt::format("{} must come from a's framework, on whose stream it is written", nb::str(name).c_str()));
+        throw OperandError(fmt::format("{} must come from the first tensor's framework, on whose stream it is written",
+                                       nb::str(name).c_str()));
       }
       adapter.share(value, stream_);
     }
@@ -187,8 +188,10 @@ class Fused::Call {
   Owners owners_;
   /// The frameworks whose GPU memory is used on a stream that is not theirs.
   std::vector<const Adapter*> lenders_;
-  nb::handle a_;
+  /// The first tensor that is no host scalar. The call has its framework, device and stream.
+  nb::handle leader_;
   const Adapter* adapter_ = nullptr;
+  Device device_;
   void* stream_ = nullptr;
   Arguments arguments_;
 };
@@ -203,14 +206,14 @@ Fused::Fused(std::string_view text, const Options& options, std::string origin)
 
 nb::object Fused::run(const nb::tuple& args, const nb::dict& kwargs) const {
   const Call call(*this, args, kwargs, Access::Read);
-  FrameworkAllocator allocator(call.adapter(), call.arguments().a.device);
+  FrameworkAllocator allocator(call.adapter(), call.device());
   const std::size_t count =
       released(origin_, [&] { return program_.run(call.arguments(), allocator, call.stream()).size(); });
   call.give_back();
 
   const auto result = [&](std::size_t index) {
     const nb::handle target = call.target(index);
-    if (!target) return call.adapter().result(allocator.tensor(index), call.a());
+    if (!target) return call.adapter().result(allocator.tensor(index), call.leader());
     Adapter::of(target).mark_written(target);
     return nb::borrow(target);
   };
@@ -223,6 +226,18 @@ nb::object Fused::run(const nb::tuple& args, const nb::dict& kwargs) const {
 std::vector<OutputType> Fused::outputs(const nb::tuple& args, const nb::dict& kwargs) const {
   const Call call(*this, args, kwargs, Access::Layout);
   return released(origin_, [&] { return program_.outputs(call.arguments()); });
+}
+
+std::vector<OutputType> Fused::traced_outputs(const nb::tuple& args, const nb::dict& kwargs) const {
+  const Call call(*this, args, kwargs, Access::Layout);
+  return released(origin_, [&] {
+    const Function function = parse(text_);
+    const Graph graph = trace(function, bind(function, call.arguments()).inputs, options_.out_dtype);
+    std::vector<OutputType> types;
+    types.reserve(graph.outputs.size());
+    for (const auto& [node, dtype, name] : graph.outputs) types.push_back({name, dtype, graph.nodes[node].shape});
+    return types;
+  });
 }
 
 std::string Fused::explain(const nb::tuple& args, const nb::dict& kwargs, std::string_view arch) const {
@@ -240,7 +255,8 @@ std::vector<std::string> Fused::ask_back_end(Question question, const nb::tuple&
                                              std::string_view arch) const {
   const Call call(*this, args, kwargs, Access::Layout);
   return released(origin_, [&] {
-    return question(Compiler(make_problem(parse(text_), options_, call.arguments()), options_), arch);
+    const Function function = parse(text_);
+    return question(Compiler(make_problem(function, options_, bind(function, call.arguments())), options_), arch);
   });
 }
 

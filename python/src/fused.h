@@ -10,8 +10,8 @@
 
 namespace epifuse::python {
 
-/// Each call takes `a`, `b` and inputs by position, and inputs and `out` by keyword. The GIL is released while the
-/// Program works.
+/// Each call takes `a` and `b`, if the program has `accum`, and inputs by position, and inputs and `out` by keyword.
+/// The GIL is released while the Program works.
 class Fused {
  public:
   /// `origin`, if not empty, is the file that `text` came from, for ProgramErrors to name.
@@ -23,6 +23,8 @@ class Fused {
   [[nodiscard]] nb::object run(const nb::tuple& args, const nb::dict& kwargs) const;
 
   [[nodiscard]] std::vector<OutputType> outputs(const nb::tuple& args, const nb::dict& kwargs) const;
+  /// The same from the text alone, whether or not one kernel can run it.
+  [[nodiscard]] std::vector<OutputType> traced_outputs(const nb::tuple& args, const nb::dict& kwargs) const;
   [[nodiscard]] std::string explain(const nb::tuple& args, const nb::dict& kwargs, std::string_view arch) const;
   [[nodiscard]] std::string emit(const nb::tuple& args, const nb::dict& kwargs, Target target,
                                  std::string_view arch) const;

@@ -67,9 +67,10 @@ void init_program(Fused* self, const nb::bytes& text, const nb::bytes& origin, s
   new (self) Fused({text.c_str(), text.size()}, options, origin.c_str());
 }
 
+template <auto question>
 nb::list outputs(const Fused& fused, const nb::tuple& args, const nb::dict& kwargs) {
   nb::list list;
-  for (const OutputType& type : fused.outputs(args, kwargs)) {
+  for (const OutputType& type : (fused.*question)(args, kwargs)) {
     list.append(nb::make_tuple(type.name, name_of(type.dtype), nb::tuple(nb::cast(type.shape))));
   }
   return list;
@@ -107,8 +108,10 @@ void define_program(nb::module_& module) {
            "max_sms"_a, "backend"_a)
       .def_prop_ro("name", [](const Fused& fused) { return fused.program().name(); })
       .def_prop_ro("parameters", [](const Fused& fused) { return fused.program().parameters(); })
+      .def_prop_ro("takes_accum", [](const Fused& fused) { return fused.program().takes_accum(); })
       .def("run", &Fused::run)
-      .def("outputs", outputs)
+      .def("outputs", outputs<&Fused::outputs>)
+      .def("traced_outputs", outputs<&Fused::traced_outputs>)
       .def("explain", &Fused::explain)
       .def("compiler_logs", &Fused::compiler_logs)
       .def("configurations", &Fused::configurations)

@@ -7,7 +7,6 @@
 #include "api/cutlass.h"
 #include "api/operands.h"
 #include "cpu/interpreter.h"
-#include "ir/types.h"
 #include "runtime/choice.h"
 #include "runtime/cutlass_runner.h"
 #include "runtime/gpu_runner.h"
@@ -21,11 +20,7 @@ class CpuRunner final : public Runner {
   explicit CpuRunner(const Problem& problem) : problem_(problem) {}
 
   void run(Bindings call, Allocator& /*allocator*/, void* /*stream*/) const override {
-    Product product = problem_.product;
-    product.a.data = call.a;
-    product.b.data = call.b;
-    if (product.a_tail) product.a_tail->data = call.a_tail;
-    cpu::interpret(problem_.graph, product, call.inputs, call.numbers, call.outputs);
+    cpu::interpret(problem_.written, call.inputs, call.numbers, call.outputs);
   }
 
  private:
@@ -33,20 +28,20 @@ class CpuRunner final : public Runner {
 };
 
 evt::Kernel cutlass_kernel(const Compiler& compiler, std::string_view arch = {}) {
-  return make_cutlass_kernel(compiler.problem(), compiler.problem().input_names, compiler.options(), arch);
+  return make_cutlass_kernel(compiler.problem(), compiler.options(), arch);
 }
 
-void check_device(Backend backend, const Tensor& a) {
-  const bool on_host = a.device.kind == Device::Kind::Cpu;
+void check_device(Backend backend, Device device) {
+  const bool on_host = device.kind == Device::Kind::Cpu;
   if (backend == Backend::Auto || on_host == (backend == Backend::Cpu)) return;
   throw OperandError(
-      fmt::format("a ({}) is on {}, but the chosen back end runs on {}: move the operands, or use \"auto\"",
-                  describe(a.dtype, a.shape), name_of(a.device), on_host ? "a GPU" : "the host"));
+      fmt::format("the operands are on {}, but the chosen back end runs on {}: move them, or use \"auto\"",
+                  name_of(device), on_host ? "a GPU" : "the host"));
 }
 
 /// An empty `arch` is the operands' GPU, or any that is present.
 GpuFacts target_gpu(const Compiler& compiler, std::string_view arch) {
-  return facts_for(arch, compiler.problem().product.a.device.index);
+  return facts_for(arch, compiler.problem().device.index);
 }
 
 /// The configuration that a call would run without tuning first.
@@ -79,12 +74,11 @@ const KernelLaunch& main_kernel(const Executable& executable) {
 }  // namespace
 
 std::unique_ptr<Runner> make_runner(const Compiler& compiler) {
-  const Tensor& a = compiler.problem().product.a;
-  check_device(compiler.options().backend, a);
-  if (a.device.kind == Device::Kind::Cpu) return std::make_unique<CpuRunner>(compiler.problem());
+  const Device device = compiler.problem().device;
+  check_device(compiler.options().backend, device);
+  if (device.kind == Device::Kind::Cpu) return std::make_unique<CpuRunner>(compiler.problem());
   if (compiler.options().backend == Backend::Cutlass) {
-    return std::make_unique<CutlassRunner>(cutlass_kernel(compiler), gpu_at(a.device.index),
-                                           compiler.options().max_sms);
+    return std::make_unique<CutlassRunner>(cutlass_kernel(compiler), gpu_at(device.index), compiler.options().max_sms);
   }
   return std::make_unique<GpuRunner>(compiler);
 }

@@ -11,8 +11,7 @@ using Key = std::vector<std::int64_t>;
 
 // Each operand begins with a word that says how many follow: negative for one that is no tensor.
 constexpr std::int64_t kFreshOutput = -1;
-constexpr std::int64_t kTailFollows = -2;
-constexpr std::int64_t kFirstNumberKind = -3;
+constexpr std::int64_t kFirstNumberKind = -2;
 
 void append(Key& key, const Tensor& tensor) {
   const auto remainder = static_cast<std::int64_t>(reinterpret_cast<std::uintptr_t>(tensor.data) % kAlignment);
@@ -24,24 +23,18 @@ void append(Key& key, const Tensor& tensor) {
 }
 
 /// Valid until this thread asks for the next, so that a repeated call allocates nothing.
-const Key& key_of(const Arguments& arguments) {
+const Key& key_of(const Operands& operands) {
   thread_local Key scratch;
   Key& key = scratch;
   key.clear();
-  append(key, arguments.a);
-  if (arguments.a_tail) {
-    key.push_back(kTailFollows);
-    append(key, *arguments.a_tail);
-  }
-  append(key, arguments.b);
-  for (const Input& input : arguments.inputs) {
+  for (const Input& input : operands.inputs) {
     if (const auto* tensor = std::get_if<Tensor>(&input)) {
       append(key, *tensor);
     } else {
       key.push_back(kFirstNumberKind - static_cast<std::int64_t>(std::get<Number>(input).index()));
     }
   }
-  for (const std::optional<Tensor>& out : arguments.out) {
+  for (const std::optional<Tensor>& out : operands.out) {
     if (out) {
       append(key, *out);
     } else {
@@ -57,17 +50,17 @@ std::string_view bytes_in(const Key& key) {
 
 }  // namespace
 
-CallTable::Call CallTable::find(const Arguments& arguments) {
-  const Key& key = key_of(arguments);
+CallTable::Call CallTable::find(const Operands& operands) {
+  const Key& key = key_of(operands);
   const std::scoped_lock lock(mutex_);
-  return find_locked(bytes_in(key), arguments);
+  return find_locked(bytes_in(key), operands);
 }
 
-CallTable::Call CallTable::insert(const Arguments& arguments, Call call) {
-  const Key& key = key_of(arguments);
+CallTable::Call CallTable::insert(const Operands& operands, Call call) {
+  const Key& key = key_of(operands);
   Entries dropped;  // Destroyed after the lock is released.
   const std::scoped_lock lock(mutex_);
-  if (Call earlier = find_locked(bytes_in(key), arguments)) return earlier;
+  if (Call earlier = find_locked(bytes_in(key), operands)) return earlier;
 
   entries_.push_front({key, call});
   index_.emplace(bytes_in(entries_.front().key), entries_.begin());
@@ -80,10 +73,10 @@ CallTable::Call CallTable::insert(const Arguments& arguments, Call call) {
   return call;
 }
 
-CallTable::Call CallTable::find_locked(std::string_view key, const Arguments& arguments) {
+CallTable::Call CallTable::find_locked(std::string_view key, const Operands& operands) {
   for (auto [at, last] = index_.equal_range(key); at != last; ++at) {
     const Entries::iterator entry = at->second;
-    if (!entry->call->serves(arguments.inputs)) continue;
+    if (!entry->call->serves(operands.inputs)) continue;
     entries_.splice(entries_.begin(), entries_, entry);
     return entry->call;
   }

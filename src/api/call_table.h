@@ -21,11 +21,11 @@ class CallTable {
 
   explicit CallTable(std::size_t capacity) : capacity_(capacity) {}
 
-  /// The call that serves these complete arguments, or null.
-  Call find(const Arguments& arguments);
+  /// The call that serves these operands, or null.
+  Call find(const Operands& operands);
 
   /// Keeps `call` and returns it, unless another thread has prepared its like in the meantime.
-  Call insert(const Arguments& arguments, Call call);
+  Call insert(const Operands& operands, Call call);
 
  private:
   struct Entry {
@@ -34,7 +34,7 @@ class CallTable {
   };
   using Entries = std::list<Entry>;
 
-  Call find_locked(std::string_view key, const Arguments& arguments);
+  Call find_locked(std::string_view key, const Operands& operands);
 
   std::size_t capacity_;
   std::mutex mutex_;

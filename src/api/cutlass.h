@@ -10,7 +10,7 @@
 namespace epifuse {
 
 /// `choices` are as for `evt::make_config`, and override those in `EPIFUSE_CUTLASS`. `arch` may be empty.
-evt::Kernel make_cutlass_kernel(const Problem& problem, std::span<const std::string> parameters, const Options& options,
-                                std::string_view arch = {}, std::string_view choices = {});
+evt::Kernel make_cutlass_kernel(const Problem& problem, const Options& options, std::string_view arch = {},
+                                std::string_view choices = {});
 
 }  // namespace epifuse

@@ -8,11 +8,12 @@
 #include <string_view>
 
 #include "api/overlap.h"
+#include "ir/buffer.h"
 #include "ir/convert.h"
+#include "ir/join/join.h"
 #include "ir/trace.h"
 #include "ir/types.h"
 #include "lang/limits.h"
-#include "lower/buffer.h"
 
 namespace epifuse {
 namespace {
@@ -27,10 +28,9 @@ struct Operand {
   Buffer buffer;
 
   [[nodiscard]] std::string name() const {
-    if (buffer.kind == Buffer::Kind::Input) return fmt::format("input '{}'", function.parameters[buffer.index].name);
     if (buffer.kind == Buffer::Kind::Output) return fmt::format("out[{}]", buffer.index);
-    if (buffer.kind == Buffer::Kind::ATail) return "a's second part";
-    return buffer.kind == Buffer::Kind::A ? "a" : "b";
+    const std::string& name = function.parameters[buffer.index].name;
+    return buffer.index < function.implicit_parameters ? name : fmt::format("input '{}'", name);
   }
 
   [[nodiscard]] std::string described() const {
@@ -44,16 +44,13 @@ struct Operand {
 };
 
 template <class Visitor>
-void for_each_operand(const Function& function, const Arguments& arguments, const Visitor& visit) {
+void for_each_operand(const Function& function, const Operands& operands, const Visitor& visit) {
   using enum Buffer::Kind;
-  visit(Operand{function, arguments.a, {A}});
-  if (arguments.a_tail) visit(Operand{function, *arguments.a_tail, {ATail}});
-  visit(Operand{function, arguments.b, {B}});
-  for (int index = 0; index < arguments.inputs.size(); ++index) {
-    if (const auto* input = std::get_if<Tensor>(&arguments.inputs[index])) visit({function, *input, {Input, index}});
+  for (int index = 0; index < operands.inputs.size(); ++index) {
+    if (const auto* input = std::get_if<Tensor>(&operands.inputs[index])) visit({function, *input, {Input, index}});
   }
-  for (int index = 0; index < arguments.out.size(); ++index) {
-    if (const std::optional<Tensor>& out = arguments.out[index]) visit({function, *out, {Output, index}});
+  for (int index = 0; index < operands.out.size(); ++index) {
+    if (const std::optional<Tensor>& out = operands.out[index]) visit({function, *out, {Output, index}});
   }
 }
 
@@ -68,7 +65,7 @@ bool fits_in_64_bits(const Tensor& tensor) {
   return std::max(elements, span * bytes_of(tensor.dtype)) < kExtentLimit;
 }
 
-void check_layout(const Operand& operand, Device device) {
+void check_layout(const Operand& operand) {
   const Tensor& tensor = operand.tensor;
   if (tensor.dtype > DType::Float64) throw OperandError(fmt::format("{} has an unknown element type", operand.name()));
   if (tensor.shape.size() != tensor.strides.size()) operand.refuse("needs one stride for each dim");
@@ -79,10 +76,6 @@ void check_layout(const Operand& operand, Device device) {
     operand.refuse("has a negative size");
   }
   if (!fits_in_64_bits(tensor)) operand.refuse("is too large: the limit is 2^60 elements, within 2^60 bytes");
-  if (tensor.device != device) {
-    operand.refuse(fmt::format("is on {}, but a is on {}: move all operands to one device", name_of(tensor.device),
-                               name_of(device)));
-  }
   const int bytes = bytes_of(tensor.dtype);
   if (element_count(tensor.shape) > 0 && reinterpret_cast<std::uintptr_t>(tensor.data) % bytes != 0) {
     operand.refuse(fmt::format("starts at an address that is no multiple of its {}-byte elements: copy it", bytes));
@@ -100,27 +93,40 @@ void check_out(const Operand& out, const GraphOutput& output, const Shape& shape
   }
 }
 
-std::vector<Tensor> output_layouts(const Function& function, const Graph& graph, const Arguments& arguments) {
-  if (!arguments.out.empty() && arguments.out.size() != graph.outputs.size()) {
+std::vector<Tensor> output_layouts(const Function& function, const Graph& graph, const Operands& operands) {
+  if (!operands.out.empty() && operands.out.size() != graph.outputs.size()) {
     throw OperandError(fmt::format("out has {} entries, but {} returns {}: give a tensor or None for each output",
-                                   arguments.out.size(), function.name, graph.outputs.size()));
+                                   operands.out.size(), function.name, graph.outputs.size()));
   }
   std::vector<Tensor> layouts;
   for (int index = 0; index < graph.outputs.size(); ++index) {
     const GraphOutput& output = graph.outputs[index];
     const Shape& shape = graph.nodes[output.node].shape;
-    const std::optional<Tensor> given = arguments.out.empty() ? std::nullopt : arguments.out[index];
+    const std::optional<Tensor> given = operands.out.empty() ? std::nullopt : operands.out[index];
     if (given) check_out({function, *given, {Buffer::Kind::Output, index}}, output, shape);
-    layouts.push_back(
-        given.value_or(Tensor{nullptr, output.dtype, shape, contiguous_strides(shape), arguments.a.device}));
+    layouts.push_back(given.value_or(Tensor{nullptr, output.dtype, shape, contiguous_strides(shape), operands.device}));
   }
   return layouts;
 }
 
-bool acts_as_number(const Input& input, Device device) {
-  const auto* tensor = std::get_if<Tensor>(&input);
-  return tensor != nullptr && tensor->shape.empty() && tensor->device.kind == Device::Kind::Cpu &&
-         device.kind != Device::Kind::Cpu;
+bool is_host_scalar(const Tensor& tensor) { return tensor.shape.empty() && tensor.device.kind == Device::Kind::Cpu; }
+
+/// The input whose device is the call's; past the end if there is none.
+std::size_t leading_tensor(const std::vector<Input>& inputs) {
+  const auto leads = [](const Input& input) {
+    const auto* tensor = std::get_if<Tensor>(&input);
+    return tensor != nullptr && !is_host_scalar(*tensor);
+  };
+  return static_cast<std::size_t>(std::ranges::find_if(inputs, leads) - inputs.begin());
+}
+
+void check_device(const Operand& operand, const Operands& operands) {
+  if (operand.tensor.device == operands.device) return;
+  const std::size_t leader = leading_tensor(operands.inputs);
+  operand.refuse(fmt::format("is on {}, but {} is on {}: move all operands to one device",
+                             name_of(operand.tensor.device),
+                             leader < operands.inputs.size() ? operand.function.parameters[leader].name : "the call",
+                             name_of(operands.device)));
 }
 
 }  // namespace
@@ -129,65 +135,80 @@ std::string name_of(Device device) {
   return device.kind == Device::Kind::Cpu ? "cpu" : fmt::format("cuda:{}", device.index);
 }
 
-std::optional<Arguments> complete(const Function& function, const Arguments& arguments) {
-  const Device device = arguments.a.device;
-  const std::size_t count = function.parameters.size();
-  const auto is_ready = [&](const Input& input) {
-    return !std::holds_alternative<std::monostate>(input) && !acts_as_number(input, device);
-  };
-  if (arguments.inputs.size() == count && std::ranges::all_of(arguments.inputs, is_ready)) return std::nullopt;
-  if (arguments.inputs.size() > count) {
+Operands bind(const Function& function, const Arguments& arguments) {
+  const bool takes_accum = function.implicit_parameters > 0;
+  if (const std::size_t count = function.named_parameters().size(); arguments.inputs.size() > count) {
+    throw OperandError(fmt::format("{} takes {} inputs{}, but got {}", function.name, count,
+                                   takes_accum ? " besides accum" : "", arguments.inputs.size()));
+  }
+  if (!takes_accum && !(arguments.a.shape.empty() && arguments.b.shape.empty())) {
     throw OperandError(
-        fmt::format("{} takes {} inputs besides accum, but got {}", function.name, count, arguments.inputs.size()));
+        fmt::format("{} has no accum, so it takes no a and b: pass every operand as an input", function.name));
+  }
+  Operands operands{.out = arguments.out};
+  std::vector<Input>& inputs = operands.inputs;
+  inputs.reserve(function.parameters.size());
+  if (takes_accum) {
+    inputs.emplace_back(arguments.a);
+    inputs.emplace_back(arguments.b);
+  }
+  inputs.insert(inputs.end(), arguments.inputs.begin(), arguments.inputs.end());
+  inputs.resize(function.parameters.size());
+  if (const std::size_t leader = leading_tensor(inputs); leader < inputs.size()) {
+    operands.device = std::get<Tensor>(inputs[leader]).device;
   }
 
-  Arguments completed = arguments;
-  completed.inputs.resize(count);
-  for (std::size_t index = 0; index < count; ++index) {
-    Input& input = completed.inputs[index];
-    if (is_ready(input)) continue;
+  for (std::size_t index = 0; index < inputs.size(); ++index) {
+    Input& input = inputs[index];
     const Parameter& parameter = function.parameters[index];
-    if (const auto* scalar = std::get_if<Tensor>(&input)) {
+    const auto* tensor = std::get_if<Tensor>(&input);
+    if (tensor != nullptr && is_host_scalar(*tensor) && operands.device.kind != Device::Kind::Cpu) {
       // A layout with no data has no value, and any of its type will do.
-      input = scalar->data != nullptr ? load_number(scalar->data, scalar->dtype) : cast(true, scalar->dtype);
-    } else if (parameter.default_value) {
+      input = tensor->data != nullptr ? load_number(tensor->data, tensor->dtype) : cast(true, tensor->dtype);
+    } else if (std::holds_alternative<std::monostate>(input)) {
+      if (!parameter.default_value) {
+        throw OperandError(
+            fmt::format("input '{}' of {} is missing, and has no default", parameter.name, function.name));
+      }
       input = *parameter.default_value;
-    } else {
-      throw OperandError(fmt::format("input '{}' of {} is missing, and has no default", parameter.name, function.name));
     }
   }
-  return completed;
+  return operands;
 }
 
-Problem make_problem(const Function& function, const Options& options, const Arguments& arguments) {
-  const Arguments completed = complete(function, arguments).value_or(arguments);
-  for_each_operand(function, completed, [&](const Operand& operand) { check_layout(operand, completed.a.device); });
-  Problem problem{.product = make_product(completed.a, completed.b, completed.a_tail), .inputs = completed.inputs};
-  problem.graph = trace(function, problem.product, problem.inputs, options.out_dtype);
-  problem.outputs = output_layouts(function, problem.graph, completed);
-  for (int index = 0; index < std::ssize(completed.out); ++index) {
+Problem make_problem(const Function& function, const Options& options, const Operands& operands) {
+  for_each_operand(function, operands, [&](const Operand& operand) {
+    check_layout(operand);
+    check_device(operand, operands);
+  });
+  Graph written = trace(function, operands.inputs, options.out_dtype);
+  auto [graph, product] = join_products(written, operands.inputs);
+  Problem problem{std::move(written), std::move(graph), std::move(product), operands.device, operands.inputs};
+  problem.outputs = output_layouts(function, problem.graph, operands);
+  for (int index = 0; index < std::ssize(operands.out); ++index) {
     // CUTLASS writes all outputs in one kernel, so it cannot put the fresh ones first.
-    if (completed.out[index] || options.backend == Backend::Cutlass) problem.given_outputs.insert(index);
+    if (operands.out[index] || options.backend == Backend::Cutlass) problem.given_outputs.insert(index);
   }
   for (const Parameter& parameter : function.parameters) problem.input_names.push_back(parameter.name);
   return problem;
 }
 
-void check_pointers(const Function& function, const Arguments& arguments) {
-  for_each_operand(function, arguments, [](const Operand& operand) {
+void check_pointers(const Function& function, const Operands& operands) {
+  for_each_operand(function, operands, [](const Operand& operand) {
     if (operand.tensor.data == nullptr && element_count(operand.tensor.shape) > 0) operand.refuse("has no data");
   });
 }
 
-void check_overlaps(const Function& function, const Arguments& arguments,
+void check_overlaps(const Function& function, const Operands& operands,
                     const std::function<bool(int, int)>& can_run_in_place) {
-  for (int index = 0; index < arguments.out.size(); ++index) {
-    const std::optional<Tensor>& given = arguments.out[index];
+  for (int index = 0; index < operands.out.size(); ++index) {
+    const std::optional<Tensor>& given = operands.out[index];
     if (!given || given->data == nullptr) continue;
     const Operand out{function, *given, {Buffer::Kind::Output, index}};
-    for_each_operand(function, arguments, [&](const Operand& other) {
+    for_each_operand(function, operands, [&](const Operand& other) {
       if (other.buffer >= out.buffer || other.tensor.data == nullptr) return;
-      if (other.buffer.kind == Buffer::Kind::Input && same_elements(out.tensor, other.tensor)) {
+      if (other.buffer.kind == Buffer::Kind::Input && other.buffer.index >= function.implicit_parameters &&
+          same_elements(out.tensor, other.tensor)) {
         if (element_count(out.tensor.shape) == 0 || can_run_in_place(other.buffer.index, index)) return;
         out.refuse(fmt::format("is also {}, which is read at other positions than those written: pass a copy of it",
                                other.described()));

@@ -12,19 +12,27 @@
 
 namespace epifuse {
 
-/// Checks the operands' layouts and traces `function` on them. The tensors keep their pointers, which may be null.
-Problem make_problem(const Function& function, const Options& options, const Arguments& arguments);
+/// A call's Arguments, as everything behind the API's edge sees them.
+struct Operands {
+  /// One for each of the function's parameters: a and b if it has `accum`, and then the inputs with their defaults.
+  std::vector<Input> inputs;
+  std::vector<std::optional<Tensor>> out;
+  /// That of the first tensor. As in PyTorch, a 0-dim host tensor does not count, and beside GPU tensors is a number.
+  Device device;
+};
 
-/// The arguments with defaults filled in, and with numbers for 0-dim host tensors beside GPU operands, as in PyTorch.
-/// Nothing if they need no change, which saves a copy on most calls.
-std::optional<Arguments> complete(const Function& function, const Arguments& arguments);
+/// Throws an OperandError if the arguments are too many or too few.
+Operands bind(const Function& function, const Arguments& arguments);
+
+/// Checks the operands' layouts and traces `function` on them. The tensors keep their pointers, which may be null.
+Problem make_problem(const Function& function, const Options& options, const Operands& operands);
 
 /// Throws an OperandError for a tensor that has elements and no address.
-void check_pointers(const Function& function, const Arguments& arguments);
+void check_pointers(const Function& function, const Operands& operands);
 
 /// Throws an OperandError if a tensor of `out` shares memory with another operand, unless that is an input of the same
 /// elements and `can_run_in_place(input, output)`. Tensors with no address are skipped.
-void check_overlaps(const Function& function, const Arguments& arguments,
+void check_overlaps(const Function& function, const Operands& operands,
                     const std::function<bool(int, int)>& can_run_in_place);
 
 /// "cpu", "cuda:0".

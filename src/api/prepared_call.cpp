@@ -23,8 +23,8 @@ void* allocate_output(Allocator& allocator, std::size_t index, const OutputType&
 
 }  // namespace
 
-PreparedCall::PreparedCall(const Function& function, const Options& options, const Arguments& arguments)
-    : function_(function), compiler_(make_problem(function, options, arguments), options) {
+PreparedCall::PreparedCall(const Function& function, const Options& options, const Operands& operands)
+    : function_(function), compiler_(make_problem(function, options, operands), options) {
   const Problem& problem = compiler_.problem();
   for (std::size_t index = 0; index < problem.outputs.size(); ++index) {
     outputs_.push_back({problem.graph.outputs[index].name, problem.outputs[index].dtype, problem.outputs[index].shape});
@@ -36,25 +36,22 @@ bool PreparedCall::serves(std::span<const Input> inputs) const {
                              [&](const auto& pin) { return std::get<Number>(inputs[pin.first]) == pin.second; });
 }
 
-void PreparedCall::check_aliases(const Arguments& arguments) const {
-  check_overlaps(function_, arguments,
-                 [&](int input, int output) { return compiler_.can_run_in_place(input, output); });
+void PreparedCall::check_aliases(const Operands& operands) const {
+  check_overlaps(function_, operands, [&](int input, int output) { return compiler_.can_run_in_place(input, output); });
 }
 
-std::vector<Tensor> PreparedCall::run(const Arguments& arguments, Allocator& allocator, void* stream) const {
-  check_pointers(function_, arguments);
-  check_aliases(arguments);
-  const std::vector<Number> numbers = evaluate(compiler_.problem().graph.numbers, arguments.inputs);
+std::vector<Tensor> PreparedCall::run(const Operands& operands, Allocator& allocator, void* stream) const {
+  check_pointers(function_, operands);
+  check_aliases(operands);
+  const std::vector<Number> numbers = evaluate(compiler_.problem().graph.numbers, operands.inputs);
   const Runner& back_end = runner();
 
   std::vector<Tensor> outputs = compiler_.problem().outputs;
   for (std::size_t index = 0; index < outputs.size(); ++index) {
-    const Tensor* given = !arguments.out.empty() && arguments.out[index] ? &*arguments.out[index] : nullptr;
+    const Tensor* given = !operands.out.empty() && operands.out[index] ? &*operands.out[index] : nullptr;
     outputs[index].data = given != nullptr ? given->data : allocate_output(allocator, index, outputs_[index]);
   }
-  Bindings call{arguments.a.data, arguments.b.data, arguments.inputs, outputs, numbers};
-  if (arguments.a_tail) call.a_tail = arguments.a_tail->data;
-  back_end.run(call, allocator, stream);
+  back_end.run({operands.inputs, outputs, numbers}, allocator, stream);
   return outputs;
 }
 

@@ -8,16 +8,16 @@
 #include <vector>
 
 #include "api/backends.h"
-#include "epifuse/program.h"
+#include "api/operands.h"
 #include "lang/syntax.h"
 
 namespace epifuse {
 
-/// Every method takes complete arguments, with the layouts of those that it was made from.
+/// Every method takes operands with the layouts of those that it was made from.
 class PreparedCall {
  public:
   /// `function` must outlive the call.
-  PreparedCall(const Function& function, const Options& options, const Arguments& arguments);
+  PreparedCall(const Function& function, const Options& options, const Operands& operands);
 
   [[nodiscard]] const Compiler& compiler() const { return compiler_; }
   [[nodiscard]] const std::vector<OutputType>& outputs() const { return outputs_; }
@@ -26,9 +26,9 @@ class PreparedCall {
   [[nodiscard]] bool serves(std::span<const Input> inputs) const;
 
   /// The checks that depend on addresses, which change from call to call.
-  void check_aliases(const Arguments& arguments) const;
+  void check_aliases(const Operands& operands) const;
 
-  std::vector<Tensor> run(const Arguments& arguments, Allocator& allocator, void* stream) const;
+  std::vector<Tensor> run(const Operands& operands, Allocator& allocator, void* stream) const;
 
  private:
   /// Made by the first run, since it may compile, and again by the next if that fails.

@@ -30,36 +30,28 @@ class Program::Impl {
   Impl(std::string_view text, const Options& options) : function_(parse(text)), options_(options) {
     check_options(options);
     check(function_);
-    for (const Parameter& parameter : function_.parameters) parameters_.push_back(parameter.name);
+    for (const Parameter& parameter : function_.named_parameters()) parameters_.push_back(parameter.name);
   }
 
   [[nodiscard]] const std::string& name() const { return function_.name; }
   [[nodiscard]] const std::vector<std::string>& parameters() const { return parameters_; }
 
-  std::vector<Tensor> run(const Arguments& given, Allocator& allocator, void* stream) {
-    const std::optional<Arguments> completed = complete(function_, given);
-    const Arguments& arguments = completed ? *completed : given;
-    return prepare(arguments)->run(arguments, allocator, stream);
-  }
+  [[nodiscard]] bool takes_accum() const { return function_.implicit_parameters > 0; }
+  [[nodiscard]] Operands bind(const Arguments& arguments) const { return epifuse::bind(function_, arguments); }
 
-  [[nodiscard]] Arguments with_defaults(const Arguments& given) const {
-    return complete(function_, given).value_or(given);
+  CallTable::Call prepare(const Operands& operands) {
+    if (CallTable::Call call = calls_.find(operands)) return call;
+    return calls_.insert(operands, std::make_shared<const PreparedCall>(function_, options_, operands));
   }
 
   /// For questions about a call, which refuse what running it would.
-  CallTable::Call inspect(const Arguments& given) {
-    const Arguments arguments = with_defaults(given);
-    CallTable::Call call = prepare(arguments);
-    call->check_aliases(arguments);
+  CallTable::Call inspect(const Operands& operands) {
+    CallTable::Call call = prepare(operands);
+    call->check_aliases(operands);
     return call;
   }
 
  private:
-  CallTable::Call prepare(const Arguments& arguments) {
-    if (CallTable::Call call = calls_.find(arguments)) return call;
-    return calls_.insert(arguments, std::make_shared<const PreparedCall>(function_, options_, arguments));
-  }
-
   Function function_;
   Options options_;
   std::vector<std::string> parameters_;
@@ -72,21 +64,24 @@ const std::string& Program::name() const { return impl_->name(); }
 
 const std::vector<std::string>& Program::parameters() const { return impl_->parameters(); }
 
+bool Program::takes_accum() const { return impl_->takes_accum(); }
+
 std::vector<Tensor> Program::run(const Arguments& arguments, Allocator& allocator, void* stream) const {
-  return impl_->run(arguments, allocator, stream);
+  const Operands operands = impl_->bind(arguments);
+  return impl_->prepare(operands)->run(operands, allocator, stream);
 }
 
 std::vector<OutputType> Program::outputs(const Arguments& arguments) const {
-  return impl_->inspect(arguments)->outputs();
+  return impl_->inspect(impl_->bind(arguments))->outputs();
 }
 
 std::string Program::explain(const Arguments& arguments, std::string_view arch) const {
-  return epifuse::explain(impl_->inspect(arguments)->compiler(), arch);
+  return epifuse::explain(impl_->inspect(impl_->bind(arguments))->compiler(), arch);
 }
 
 std::string Program::emit(const Arguments& arguments, Target target, std::string_view arch) const {
-  const Arguments completed = impl_->with_defaults(arguments);
-  return epifuse::emit(impl_->inspect(completed)->compiler(), completed.inputs, target, arch);
+  const Operands operands = impl_->bind(arguments);
+  return epifuse::emit(impl_->inspect(operands)->compiler(), operands.inputs, target, arch);
 }
 
 }  // namespace epifuse

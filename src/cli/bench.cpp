@@ -41,9 +41,10 @@ std::vector<DeviceArguments> cold_copies(const Call& call) {
   return copies;
 }
 
-std::size_t epilogue_bytes(const Problem& problem) {
+/// Of the inputs that the program reads, and its outputs.
+std::size_t least_bytes(const Problem& problem) {
   std::set<int> used;
-  for (const Node& node : problem.graph.nodes) {
+  for (const Node& node : problem.written.nodes) {
     if (node.kind == NodeKind::Input) used.insert(node.index);
   }
   std::size_t bytes = 0;
@@ -72,7 +73,12 @@ void time_in_turn(std::vector<Contestant>& field, double seconds) {
 }
 
 void print_table(const std::vector<Contestant>& field, const Product& product) {
-  const double operations = 2 * static_cast<double>(element_count(product.shape)) * static_cast<double>(product.k());
+  double operations = 0;
+  for (const Stretch& stretch : product.stretches) {
+    for (const std::optional<Factor>& b : stretch.b) {
+      if (b) operations += 2 * static_cast<double>(element_count(b->shape)) * static_cast<double>(product.m());
+    }
+  }
   fmt::print("{:22}{:>10}{:>10}{:>12}{:>8}{:>8}\n", "", "us", "TFLOP/s", "bytes", "GB/s", "spread");
   for (const Contestant& one : field) {
     const auto [least, most] = std::ranges::minmax(one.runs);
@@ -91,26 +97,28 @@ void bench_command(const Call& call, double seconds) {
   const Arguments layouts = call.layouts();
   const Problem problem = call.problem(layouts);
   if (call.options().backend == Backend::Cpu) refuse("bench times a GPU, so it cannot take --backend cpu");
-  if (element_count(problem.product.shape) == 0) refuse("the product is empty, so there is nothing to time");
+  if (element_count(problem.product.rows) == 0 || problem.product.n() == 0)
+    refuse("the product is empty, so there is nothing to time");
   const Gpu& gpu = gpu_at(0);
   const DeviceScope scope(gpu);
   const Owned stream = create_stream();
   const std::vector<DeviceArguments> copies = cold_copies(call);
-  const std::size_t operand_bytes = bytes_in(layouts.a) + bytes_in(layouts.b);
-  fmt::print("{} on {}: {} @ {}\n", call.program().name(), gpu.facts.name, describe(layouts.a.dtype, layouts.a.shape),
-             describe(layouts.b.dtype, layouts.b.shape));
+  fmt::print("{} on {}: {}\n", call.program().name(), gpu.facts.name, describe(problem.product));
 
   DeviceAllocator allocator;
   std::optional<BareMatmul> bare;
   std::vector<Contestant> field;
   const auto ours = [&](const Arguments& copy) { call.program().run(copy, allocator, stream.get()); };
-  field.push_back({"epifuse", operand_bytes + epilogue_bytes(problem), capture(stream.get(), copies, ours)});
+  field.push_back({"epifuse", least_bytes(problem), capture(stream.get(), copies, ours)});
   try {
     const BareMatmul& matmul = bare.emplace(problem.product, call.options());
-    const auto theirs = [&](const Arguments& copy) { matmul.queue(copy.a.data, copy.b.data, stream.get()); };
+    const auto theirs = [&](const Arguments& copy) { matmul.queue(call.bind(copy).inputs, stream.get()); };
+    std::size_t operand_bytes = 0;
+    for (const Factor* factor : problem.product.factors())
+      operand_bytes += bytes_in(std::get<Tensor>(problem.inputs[factor->buffer.index]));
     field.push_back(
         {"cuBLASLt, bare matmul", operand_bytes + matmul.output_bytes(), capture(stream.get(), copies, theirs)});
-  } catch (const DeviceError& error) {
+  } catch (const Error& error) {
     fmt::print("no race: {}\n", error.what());
   }
   time_in_turn(field, seconds);

@@ -17,7 +17,9 @@
 namespace epifuse::cli {
 namespace {
 
-constexpr std::size_t kFirstInput = 2;
+constexpr std::size_t kMostOperands = 2 + kMaxInputs;
+
+std::size_t unnamed_operands(const Program& program) { return program.takes_accum() ? 2 : 0; }
 
 /// Stops a byte past the limit, which is enough for the parser to refuse it.
 std::string read_program(const std::string& path) {
@@ -34,9 +36,7 @@ std::string read_program(const std::string& path) {
 /// Each position has its own stream of random data, so the order of the NAME=OPERAND words does not matter.
 Operand parse_at(std::size_t position, std::string_view name, const std::string& text, std::uint64_t seed) {
   try {
-    Operand operand = parse_operand(text, seed * (kFirstInput + kMaxInputs) + position);
-    if (position < kFirstInput && !operand.fill) refuse("it is a number, and a product needs two tensors");
-    return operand;
+    return parse_operand(text, seed * kMostOperands + position);
   } catch (const InputError& error) {
     refuse("operand {} ({}): {}", name, text, error.what());
   }
@@ -44,17 +44,25 @@ Operand parse_at(std::size_t position, std::string_view name, const std::string&
 
 std::vector<Operand> parse_operands(const Request& request, const Program& program) {
   const std::vector<std::string>& names = program.parameters();
-  std::vector<Operand> operands(kFirstInput + names.size());
-  operands[0] = parse_at(0, "A", request.a, request.seed);
-  operands[1] = parse_at(1, "B", request.b, request.seed);
-  for (const std::string& word : request.inputs) {
+  const std::size_t unnamed = unnamed_operands(program);
+  if (request.operands.size() < unnamed)
+    refuse("{} is required, since accum is A @ B", request.operands.empty() ? "A" : "B");
+  std::vector<Operand> operands(unnamed + names.size());
+  for (std::size_t position = 0; position < unnamed; ++position) {
+    const std::string_view name = position == 0 ? "A" : "B";
+    const std::string& word = request.operands[position];
+    operands[position] = parse_at(position, name, word, request.seed);
+    if (!operands[position].fill)
+      refuse("operand {} ({}): it is a number, and a product needs two tensors", name, word);
+  }
+  for (const std::string& word : std::span(request.operands).subspan(unnamed)) {
     const std::size_t equals = word.find('=');
     const auto name = std::ranges::find(names, word.substr(0, equals));
     if (equals == std::string::npos || name == names.end()) {
       refuse("'{}' is not NAME=OPERAND for an input of {}, whose inputs are: {}", word, program.name(),
              names.empty() ? "none" : fmt::to_string(fmt::join(names, ", ")));
     }
-    const std::size_t position = kFirstInput + (name - names.begin());
+    const std::size_t position = unnamed + (name - names.begin());
     if (!std::holds_alternative<std::monostate>(operands[position].layout)) refuse("{} is given twice", *name);
     operands[position] = parse_at(position, *name, word.substr(equals + 1), request.seed);
   }
@@ -71,15 +79,22 @@ Call::Call(const Request& request)
       outputs_(program_.outputs(layouts())) {}
 
 Arguments Call::layouts() const {
-  Arguments arguments{std::get<Tensor>(operands_[0].layout), std::get<Tensor>(operands_[1].layout)};
-  for (std::size_t at = kFirstInput; at < operands_.size(); ++at) arguments.inputs.push_back(operands_[at].layout);
+  Arguments arguments;
+  if (program_.takes_accum())
+    arguments = {std::get<Tensor>(operands_[0].layout), std::get<Tensor>(operands_[1].layout)};
+  for (std::size_t at = unnamed_operands(program_); at < operands_.size(); ++at)
+    arguments.inputs.push_back(operands_[at].layout);
   if (options_.backend != Backend::Cpu) {
     for (Tensor* tensor : tensors_of(arguments)) tensor->device.kind = Device::Kind::Cuda;
   }
   return arguments;
 }
 
-Problem Call::problem(const Arguments& arguments) const { return make_problem(parse(text_), options_, arguments); }
+Operands Call::bind(const Arguments& arguments) const { return epifuse::bind(parse(text_), arguments); }
+
+Problem Call::problem(const Arguments& arguments) const {
+  return make_problem(parse(text_), options_, bind(arguments));
+}
 
 HostArguments Call::load() const {
   HostArguments host{layouts()};
@@ -95,7 +110,8 @@ HostArguments Call::load() const {
 }
 
 std::vector<Tensor*> tensors_of(Arguments& arguments) {
-  std::vector<Tensor*> tensors = {&arguments.a, &arguments.b};
+  std::vector<Tensor*> tensors;
+  if (!arguments.a.shape.empty()) tensors = {&arguments.a, &arguments.b};
   for (Input& input : arguments.inputs) {
     if (auto* tensor = std::get_if<Tensor>(&input)) tensors.push_back(tensor);
   }

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "api/operands.h"
 #include "cli/operand.h"
 #include "cpu/array.h"
 #include "epifuse/program.h"
@@ -16,10 +17,8 @@ namespace epifuse::cli {
 struct Request {
   /// A path, or "-" for standard input.
   std::string program;
-  std::string a;
-  std::string b;
-  /// Each is NAME=OPERAND.
-  std::vector<std::string> inputs;
+  /// A and B if the program has `accum`, and then each is NAME=OPERAND.
+  std::vector<std::string> operands;
   Options options;
   std::uint64_t seed = 0;
 };
@@ -41,6 +40,7 @@ class Call {
   [[nodiscard]] const std::vector<OutputType>& outputs() const { return outputs_; }
   /// The arguments with null pointers, on the GPU unless the back end is the CPU.
   [[nodiscard]] Arguments layouts() const;
+  [[nodiscard]] Operands bind(const Arguments& arguments) const;
   [[nodiscard]] Problem problem(const Arguments& arguments) const;
 
   [[nodiscard]] HostArguments load() const;
@@ -49,12 +49,12 @@ class Call {
   std::string text_;
   Options options_;
   Program program_;
-  /// A, B and then one for each parameter.
+  /// A and B if the program has `accum`, and then one for each parameter.
   std::vector<Operand> operands_;
   std::vector<OutputType> outputs_;
 };
 
-/// A, B, and the inputs that are tensors.
+/// A and B if there are any, and the inputs that are tensors.
 std::vector<Tensor*> tensors_of(Arguments& arguments);
 
 /// The size of a tensor with no gaps, which every operand and output of a command is.

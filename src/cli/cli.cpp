@@ -83,9 +83,8 @@ class CommandLine {
     CLI::App& command = *app_.add_subcommand(name, help);
     command.add_option("PROGRAM", request_.program, "A file with one Python function, or - for standard input")
         ->required();
-    command.add_option("A", request_.a, "The left operand of the product")->required();
-    command.add_option("B", request_.b, "The right operand, shaped as in A @ B")->required();
-    command.add_option("INPUTS", request_.inputs, "NAME=OPERAND for each parameter of the function but accum");
+    command.add_option("OPERANDS", request_.operands,
+                       "NAME=OPERAND for each parameter; but for accum, first A and B, shaped as in A @ B");
     for (CLI::Option* positional : command.get_options()) positional->type_name("");
     command.option_defaults()->group("Kernel options");
     add_options(command);

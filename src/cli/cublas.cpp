@@ -7,6 +7,7 @@
 #include <string_view>
 #include <utility>
 
+#include "cpu/array.h"
 #include "ir/types.h"
 #include "runtime/nvrtc.h"
 #include "runtime/shared_library.h"
@@ -123,31 +124,37 @@ Matrix matrix_of(const Tensor& tensor) {
 }  // namespace
 
 // cuBLAS is column-major, so it computes the transposed product, with B as its first operand.
-BareMatmul::BareMatmul(const Product& product, const Options& options) : integers_(product.a.dtype == DType::Int8) {
-  Matrix a = matrix_of(product.a);
-  const Matrix b = matrix_of(product.b);
+BareMatmul::BareMatmul(const Product& product, const Options& options)
+    : stretch_(plain_stretch(product, "the bare matmul")), integers_(product.a_type() == DType::Int8) {
+  Matrix a = matrix_of(stretch_.a);
+  const Matrix b = matrix_of(stretch_.any_b());
   std::int64_t m = product.m();
   if (b.batch_stride == 0 && a.row_major && a.batch_stride == m * a.leading) {  // one tall product, as in PyTorch
     a.stored[1] = m *= std::exchange(a.batch, 1);
   }
   const auto batch = static_cast<int>(a.batch);
   const DType narrow_output = integers_ ? DType::Int32 : DType::BFloat16;
-  const DType output = bytes_of(product.a.dtype) == 1 ? narrow_output : product.a.dtype;
+  const DType output = bytes_of(product.a_type()) == 1 ? narrow_output : product.a_type();
 
   check(cublas().create(&handle_), "start");
   own(handle_, cublas().destroy);
-  operation_ = make_operation(options, product.a.dtype, !b.row_major, !a.row_major);
-  a_layout_ = make_layout(product.a.dtype, a.stored, a.leading, batch, a.batch_stride);
-  b_layout_ = make_layout(product.b.dtype, b.stored, b.leading, batch, b.batch_stride);
+  operation_ = make_operation(options, product.a_type(), !b.row_major, !a.row_major);
+  a_layout_ = make_layout(product.a_type(), a.stored, a.leading, batch, a.batch_stride);
+  b_layout_ = make_layout(product.b_type(), b.stored, b.leading, batch, b.batch_stride);
   output_layout_ = make_layout(output, {product.n(), m}, product.n(), batch, m * product.n());
   choose_kernel();
 
-  output_bytes_ = element_count(product.shape) * bytes_of(output);
+  output_bytes_ = element_count(product.rows) * product.n() * bytes_of(output);
   output_ = owned_.emplace_back(allocate_on_device(output_bytes_)).get();
   workspace_ = owned_.emplace_back(allocate_on_device(kWorkspaceBytes)).get();
 }
 
-void BareMatmul::queue(const void* a, const void* b, cu::Stream stream) const {
+void BareMatmul::queue(std::span<const Input> inputs, cu::Stream stream) const {
+  const auto start_of = [&](const Factor& factor) {
+    return cpu::element_at(std::get<Tensor>(inputs[factor.buffer.index]), factor.offset);
+  };
+  const void* const a = start_of(stretch_.a);
+  const void* const b = start_of(stretch_.any_b());
   static constexpr float kFloatOne = 1;
   static constexpr std::int32_t kIntegerOne = 1;
   static constexpr std::int32_t kZero = 0;

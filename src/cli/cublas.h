@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "epifuse/program.h"
@@ -16,13 +17,13 @@ namespace epifuse::cli {
 class BareMatmul {
  public:
   /// Takes the kernel that cuBLASLt's heuristic ranks first, as PyTorch does. Throws a DeviceError if the library is
-  /// missing or has no kernel for these layouts.
+  /// missing or has no kernel for these layouts, and an OperandError if the product is not plain.
   BareMatmul(const Product& product, const Options& options);
 
   [[nodiscard]] std::size_t output_bytes() const { return output_bytes_; }
 
-  /// `a` and `b` have the product's layouts.
-  void queue(const void* a, const void* b, cu::Stream stream) const;
+  /// `inputs` have the layouts of those that the product was made for.
+  void queue(std::span<const Input> inputs, cu::Stream stream) const;
 
  private:
   /// A cublasLtMatmulHeuristicResult_t, which begins with the algorithm.
@@ -35,6 +36,7 @@ class BareMatmul {
   void* make_operation(const Options& options, DType operands, bool transpose_first, bool transpose_second);
   void choose_kernel();
 
+  Stretch stretch_;
   std::vector<Owned> owned_;
   void* handle_ = nullptr;
   void* operation_ = nullptr;

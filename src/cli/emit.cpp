@@ -15,7 +15,7 @@ namespace {
 evt::Kernel cutlass_kernel(const Call& call, const Problem& problem, const std::string& arch,
                            std::string_view choices) {
   try {
-    return make_cutlass_kernel(problem, call.program().parameters(), call.options(), arch, choices);
+    return make_cutlass_kernel(problem, call.options(), arch, choices);
   } catch (const ProgramError&) {
     throw;
   } catch (const Error& error) {

@@ -1,14 +1,13 @@
 #include "cli/tolerance.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <limits>
 #include <optional>
 #include <utility>
 
-#include "cpu/compute.h"
 #include "cpu/interpreter.h"
-#include "cpu/product.h"
 #include "ir/types.h"
 
 namespace epifuse::cli {
@@ -22,13 +21,8 @@ constexpr double kRounding = 0x1p-22;
 /// The product's error over the sum of its terms' magnitudes. Tensor cores truncate as they add, so it grows with K.
 double product_error(const Product& product, const Options& options) {
   const double growth = std::max(1.0, static_cast<double>(product.k()) / 1024);
-  if (bytes_of(product.a.dtype) == 1) return 0x1p-9 * (options.fast_accum ? growth : 1);
-  return product.a.dtype == DType::Float32 && options.tf32 ? 0x1p-9 : 0x1p-19 * growth;
-}
-
-cpu::Array magnitudes(const Tensor& tensor) {
-  const Node node{.kind = NodeKind::Pointwise, .shape = tensor.shape, .op = Op::Abs};
-  return cpu::pointwise(node, {cpu::Array{tensor}});
+  if (bytes_of(product.a_type()) == 1) return 0x1p-9 * (options.fast_accum || product.fast_accum ? growth : 1);
+  return product.a_type() == DType::Float32 && options.tf32 ? 0x1p-9 : 0x1p-19 * growth;
 }
 
 /// Copies a graph, and follows each node with those that compute its slack.
@@ -37,9 +31,7 @@ class SlackGraph {
   /// A float32 node of its value's shape, or nothing for a value that is exact.
   using Slack = std::optional<NodeId>;
 
-  /// The input numbered `magnitudes_input` will be |A| @ |B|.
-  SlackGraph(const Graph& graph, int magnitudes_input, double product_error)
-      : magnitudes_input_(magnitudes_input), product_error_(product_error) {
+  SlackGraph(const Graph& graph, double product_error) : graph_{graph.source}, product_error_(product_error) {
     std::vector<NodeId> copies;
     std::vector<Slack> slacks;
     for (Node node : graph.nodes) {
@@ -63,9 +55,10 @@ class SlackGraph {
  private:
   Slack slack_of(const Node& node, NodeId id, const std::vector<Slack>& operands) {
     switch (node.kind) {
-      case NodeKind::Accum:
-        if (!is_floating(node.dtype)) return std::nullopt;
-        return share(add({.kind = NodeKind::Input, .shape = node.shape, .index = magnitudes_input_}), product_error_);
+      case NodeKind::MatMul:
+        return product_slack(node, operands);
+      case NodeKind::Gather:
+        return same_view(node, {operands[0]});
       case NodeKind::Pointwise:
       case NodeKind::Cast:
       case NodeKind::Reduce: {
@@ -81,6 +74,35 @@ class SlackGraph {
       default:
         return same_view(node, operands);
     }
+  }
+
+  /// A share of |A| @ |B|, and what the operands' own slacks add once they are rounded.
+  Slack product_slack(const Node& node, const std::vector<Slack>& operands) {
+    const auto multiply = [&](NodeId a, NodeId b) {
+      return add({.kind = NodeKind::MatMul,
+                  .shape = node.shape,
+                  .operands = {a, b},
+                  .factor_types = {DType::Float32, DType::Float32}});
+    };
+    std::array<NodeId, 2> sizes{};
+    std::array<Slack, 2> slacks;
+    for (std::size_t side = 0; side < 2; ++side) {
+      const NodeId operand = node.operands[side];
+      const DType target = node.factor_types.at(side);
+      const Node rounding{.kind = NodeKind::Cast,
+                          .dtype = compute_type(target),
+                          .shape = graph_.nodes[operand].shape,
+                          .operands = {operand},
+                          .target = target};
+      sizes.at(side) = apply(Op::Abs, {to(DType::Float32, operand)});
+      if (const Slack& slack = operands[side]) slacks.at(side) = effect_of(rounding, add(rounding), 0, *slack);
+    }
+    Slack total;
+    const auto include = [&](NodeId more) { total = total ? apply(Op::Add, {*total, more}) : more; };
+    if (is_floating(node.dtype)) include(share(multiply(sizes[0], sizes[1]), product_error_));
+    if (const Slack& of_a = slacks[0]) include(multiply(*of_a, sizes[1]));
+    if (const Slack& of_b = slacks[1]) include(multiply(sizes[0], *of_b));
+    return total;
   }
 
   Slack same_view(Node view, const std::vector<Slack>& operands) {
@@ -163,29 +185,16 @@ class SlackGraph {
     return add({.kind = NodeKind::Pointwise, .dtype = dtype, .shape = last.shape, .operands = operands, .op = op});
   }
 
-  NodeId add(Node node) {
-    graph_.nodes.push_back(std::move(node));
-    return static_cast<NodeId>(graph_.nodes.size()) - 1;
-  }
+  NodeId add(Node node) { return graph_.add(std::move(node)); }
 
   Graph graph_;
-  int magnitudes_input_;
   double product_error_;
 };
 
 }  // namespace
 
 std::vector<Expected> expected_outputs(const Problem& problem, const Options& options) {
-  const Product& product = problem.product;
-  std::vector<Input> inputs = problem.inputs;
-  const SlackGraph slack(problem.graph, static_cast<int>(inputs.size()), product_error(product, options));
-  cpu::Array terms;
-  if (is_floating(product.a.dtype)) {
-    const cpu::Array a = magnitudes(product.a);
-    const cpu::Array b = magnitudes(product.b);
-    terms = cpu::multiply({a, b, product.shape});
-  }
-  inputs.emplace_back(static_cast<const Tensor&>(terms));
+  const SlackGraph slack(problem.written, product_error(problem.product, options));
 
   std::vector<Expected> expected;
   std::vector<Tensor> outputs;
@@ -194,7 +203,7 @@ std::vector<Expected> expected_outputs(const Problem& problem, const Options& op
     expected.push_back({cpu::allocate(node.dtype, node.shape), cpu::allocate(DType::Float32, node.shape)});
     outputs.insert(outputs.end(), {expected.back().value, expected.back().slack});
   }
-  cpu::interpret(slack.graph(), product, inputs, evaluate(problem.graph.numbers, problem.inputs), outputs);
+  cpu::interpret(slack.graph(), problem.inputs, evaluate(problem.graph.numbers, problem.inputs), outputs);
   return expected;
 }
 

@@ -38,7 +38,7 @@ class ProgressBar {
 TuneReport tune_with_progress(const Compiler& compiler, const Gpu& gpu, TuneSettings settings) {
   const Problem& problem = compiler.problem();
   const std::vector<Number> numbers = evaluate(problem.graph.numbers, problem.inputs);
-  const Bindings bindings{problem.product.a.data, problem.product.b.data, problem.inputs, problem.outputs, numbers};
+  const Bindings bindings{problem.inputs, problem.outputs, numbers};
   const Owned stream = create_stream();
   const ProgressBar bar;
   settings.progress = [&](auto... step) { bar.show(step...); };

@@ -50,7 +50,7 @@ Compiler::Compiler(Problem problem, const Options& options)
       options_(options) {}
 
 bool Compiler::can_run_in_place(int input, int output) const {
-  return epifuse::can_run_in_place(*cells_, input, output);
+  return epifuse::can_run_in_place(problem_->product, *cells_, input, output);
 }
 
 std::vector<std::string> Compiler::configurations(const GpuFacts& gpu) const {

@@ -114,8 +114,7 @@ Array pointwise(const Node& node, std::vector<Array> operands) {
 }
 
 Array cast(const Node& node, Array operand) {
-  // Values are computed in float32 at most, so no array holds more than that.
-  const DType dtype = node.target == DType::Float64 ? DType::Float32 : node.target;
+  const DType dtype = node.target;
   if (operand.dtype == dtype && bytes_of(dtype) > 1) return operand;  // A cast to fp8 makes infinities finite.
   drop_repeats({&operand, 1});
   return expand(copy_as(operand, dtype), node.shape);

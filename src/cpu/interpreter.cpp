@@ -2,8 +2,10 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <new>
 #include <numeric>
+#include <stdexcept>
 #include <utility>
 #include <vector>
 
@@ -12,6 +14,7 @@
 #include "cpu/product.h"
 #include "cpu/views.h"
 #include "epifuse/error.h"
+#include "ir/passes.h"
 #include "ir/types.h"
 
 namespace epifuse::cpu {
@@ -32,8 +35,8 @@ Array arange(const Node& node) {
   return result;
 }
 
-Array read(const Tensor& input) {
-  return input.dtype == DType::Float64 ? copy_as(input, DType::Float32) : Array{input};
+Array rounded(const Array& value, DType dtype) {
+  return value.dtype == dtype ? value : cast({.shape = value.shape, .target = dtype}, value);
 }
 
 Array cat(const Node& node, const std::vector<Array>& parts) {
@@ -47,29 +50,36 @@ Array cat(const Node& node, const std::vector<Array>& parts) {
   return result;
 }
 
-/// How often each node is read on the way to an output. A dead node has 0.
-std::vector<int> count_uses(const Graph& graph) {
-  std::vector<int> uses(graph.nodes.size());
-  for (const GraphOutput& output : graph.outputs) ++uses[output.node];
-  for (std::size_t id = graph.nodes.size(); id-- > 0;) {
-    if (uses[id] == 0) continue;
-    for (const NodeId operand : graph.nodes[id].operands) ++uses[operand];
+Array gather(const Graph& graph, const Node& node, const Array& from, const Array& indices) {
+  Array result = allocate(node.dtype, node.shape);
+  const int dim = node.dims[0];
+  const std::int64_t size = from.shape[dim];
+  for (std::int64_t at = 0; at < node.shape[dim]; ++at) {
+    const auto index = std::get<std::int64_t>(load_number(element_at(indices, at * indices.strides[0]), indices.dtype));
+    if (index < node.start || index >= size) {
+      throw OperandError(graph.source->report(
+          node.location, fmt::format("index {} is out of bounds for dim {}, whose size is {}", index, dim, size), {}));
+    }
+    copy(slice(from, dim, index < 0 ? index + size : index, 1, 1), slice(result, dim, at, 1, 1));
   }
-  return uses;
+  return result;
 }
 
 struct Interpreter {
   const Graph& graph;
-  const Product& product;
   std::span<const Input> inputs;
   std::span<const Number> numbers;
 
   [[nodiscard]] Array compute(const Node& node, std::vector<Array> operands) const {
     switch (node.kind) {
-      case NodeKind::Accum:
-        return multiply(product);
+      case NodeKind::Block:
+        throw std::logic_error("the CPU interprets products as they are written");
+      case NodeKind::MatMul:
+        return multiply(rounded(operands[0], node.factor_types[0]), rounded(operands[1], node.factor_types[1]));
+      case NodeKind::Gather:
+        return gather(graph, node, operands[0], operands[1]);
       case NodeKind::Input:
-        return read(std::get<Tensor>(inputs[node.index]));
+        return {std::get<Tensor>(inputs[node.index])};
       case NodeKind::Constant:
         return filled(node, node.value);
       case NodeKind::Number:
@@ -120,16 +130,17 @@ struct Interpreter {
 
 }  // namespace
 
-void interpret(const Graph& graph, const Product& product, std::span<const Input> inputs,
-               std::span<const Number> numbers, std::span<const Tensor> outputs) {
+void interpret(const Graph& graph, std::span<const Input> inputs, std::span<const Number> numbers,
+               std::span<const Tensor> outputs) {
   try {
-    const std::vector<Array> results = Interpreter{graph, product, inputs, numbers}.results();
+    const std::vector<Array> results = Interpreter{graph, inputs, numbers}.results();
     for (std::size_t index = 0; index < results.size(); ++index) copy(results[index], outputs[index]);
   } catch (const std::bad_alloc&) {
+    const Node& product = *std::ranges::find(graph.nodes, NodeKind::MatMul, &Node::kind);
     throw DeviceError(
         fmt::format("out of host memory: the CPU back end holds whole intermediate values, such as the product, {}. "
                     "Call it on fewer rows at a time, or on a GPU.",
-                    describe(product.a.dtype == DType::Int8 ? DType::Int32 : DType::Float32, product.shape)));
+                    describe(product.dtype, product.shape)));
   }
 }
 

@@ -20,11 +20,9 @@ constexpr std::int64_t kProductGrain = std::int64_t{1} << 21;
 /// Up to kBlock rows and columns of one matrix of a batch.
 class Block {
  public:
-  Block(const Tensor& tensor, std::int64_t batch, std::int64_t row, std::int64_t column,
-        std::int64_t most_rows = kBlock)
-      : tensor_(tensor) {
+  Block(const Tensor& tensor, std::int64_t batch, std::int64_t row, std::int64_t column) : tensor_(tensor) {
     const std::size_t rank = tensor.shape.size();
-    rows_ = std::min(most_rows, tensor.shape[rank - 2] - row);
+    rows_ = std::min(kBlock, tensor.shape[rank - 2] - row);
     columns_ = std::min(kBlock, tensor.shape[rank - 1] - column);
     row_stride_ = tensor.strides[rank - 2];
     offset_ = row * row_stride_ + column * tensor.strides.back();
@@ -60,23 +58,19 @@ class Block {
   std::int64_t columns_;
 };
 
-void multiply_block(const Product& product, const Array& result, std::int64_t batch, std::int64_t row,
+void multiply_block(const Tensor& left, const Tensor& right, const Array& result, std::int64_t batch, std::int64_t row,
                     std::int64_t column) {
   const Block block(result, batch, row, column);
   Matrix<double> total = block.zeros();
   Matrix<float> a;
   Matrix<float> b;
   Matrix<float> part;
-  const auto add_products = [&](const Tensor& left, std::int64_t first_k) {
-    for (std::int64_t k = 0; k < left.shape.back(); k += kBlock) {
-      Block(left, batch, row, k).load(a);
-      Block(product.b, batch, first_k + k, column, a.cols()).load(b);
-      part.noalias() = a * b;
-      total += part.cast<double>();
-    }
-  };
-  add_products(product.a, 0);
-  if (product.a_tail) add_products(*product.a_tail, product.a.shape.back());
+  for (std::int64_t k = 0; k < left.shape.back(); k += kBlock) {
+    Block(left, batch, row, k).load(a);
+    Block(right, batch, k, column).load(b);
+    part.noalias() = a * b;
+    total += part.cast<double>();
+  }
   if (is_floating(result.dtype)) {
     block.store(total, DType::Float64);
   } else {
@@ -86,21 +80,23 @@ void multiply_block(const Product& product, const Array& result, std::int64_t ba
 
 }  // namespace
 
-Array multiply(const Product& product) {
-  Shape shape = product.a.shape;
-  shape.back() = product.n();
-  Array result = allocate(product.a.dtype == DType::Int8 ? DType::Int32 : DType::Float32, shape);
+Array multiply(const Tensor& a, const Tensor& b) {
+  const std::int64_t m = a.shape.rbegin()[1];
+  const std::int64_t n = b.shape.back();
+  Shape shape = a.shape;
+  shape.back() = n;
+  Array result = allocate(a.dtype == DType::Int8 ? DType::Int32 : DType::Float32, shape);
 
   const std::int64_t batches = element_count({shape.begin(), shape.end() - 2});
-  const std::int64_t down = ceil_div(product.m(), kBlock);
-  const std::int64_t across = ceil_div(product.n(), kBlock);
-  const std::int64_t block_work = std::min(product.m(), kBlock) * std::min(product.n(), kBlock) * product.k();
-  parallel_for(
-      batches * down * across, ceil_div(kProductGrain, block_work + 1), [&](std::int64_t begin, std::int64_t end) {
-        for (std::int64_t at = begin; at < end; ++at) {
-          multiply_block(product, result, at / across / down, at / across % down * kBlock, at % across * kBlock);
-        }
-      });
+  const std::int64_t down = ceil_div(m, kBlock);
+  const std::int64_t across = ceil_div(n, kBlock);
+  const std::int64_t block_work = std::min(m, kBlock) * std::min(n, kBlock) * a.shape.back();
+  parallel_for(batches * down * across, ceil_div(kProductGrain, block_work + 1),
+               [&](std::int64_t begin, std::int64_t end) {
+                 for (std::int64_t at = begin; at < end; ++at) {
+                   multiply_block(a, b, result, at / across / down, at / across % down * kBlock, at % across * kBlock);
+                 }
+               });
   return result;
 }
 

@@ -133,6 +133,13 @@ std::string CellPrinter::expression(CellId id, const Given& given) {
     case CellKind::Cast:
       return fmt::format("{}<{}>({})", cell.stored == cell.dtype ? "convert" : "round_through", cuda_type(cell.stored),
                          operands[0]);
+    case CellKind::Index: {
+      const std::string label = field_name(name(id));
+      const bool may_be_padding = traffic_ != nullptr && traffic_->variation[id].columns;
+      return fmt::format("checked_index({}, {}, {})",
+                         may_be_padding ? fmt::format("column.valid ? {} : 0", operands[0]) : operands[0],
+                         parameters_.wide(label + "_least", cell.least), parameters_.wide(label + "_size", cell.size));
+    }
     case CellKind::Window:
       if (operands.size() == 1) return operands[0];
       return fmt::format("reduce_all<{}>({})", reducer_type(cell.reduction, cell.dtype), fmt::join(operands, ", "));

@@ -154,7 +154,7 @@ class EpiloguePrinter {
   /// The accumulators and the vectors that `roots` need.
   [[nodiscard]] std::vector<CellId> operands_of(const std::vector<CellId>& roots, const Given& given) const {
     std::vector<CellId> cells = cone_of(body_, roots, [&](CellId id) { return given.contains(id) || is_vector(id); });
-    std::erase_if(cells, [&](CellId id) { return !is_vector(id) && body_.cells[id].kind != CellKind::Accum; });
+    std::erase_if(cells, [&](CellId id) { return !is_vector(id) && body_.cells[id].kind != CellKind::Sum; });
     return cells;
   }
 

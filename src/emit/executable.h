@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "epifuse/tensor.h"
-#include "lower/buffer.h"
+#include "ir/buffer.h"
 
 namespace epifuse {
 

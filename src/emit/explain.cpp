@@ -25,8 +25,12 @@ std::int64_t distinct_bytes(const Tensor& tensor) {
   return bytes;
 }
 
+/// Of the factors that are read in place.
 std::int64_t operand_bytes(const Product& product) {
-  return distinct_bytes(product.a) + (product.a_tail ? distinct_bytes(*product.a_tail) : 0) + distinct_bytes(product.b);
+  std::int64_t bytes = 0;
+  for (const Factor* factor : product.factors())
+    bytes += factor->buffer.kind == Buffer::Kind::Input ? distinct_bytes(*factor) : 0;
+  return bytes;
 }
 
 struct Movement {
@@ -36,9 +40,9 @@ struct Movement {
 
 /// As eager PyTorch would run it: a kernel and a tensor for each op, views free, and floats in the outputs' usual type.
 Movement unfused_movement(const Problem& problem) {
-  const Graph& graph = problem.graph;
-  const int float_bytes = std::max(2, bytes_of(problem.product.a.dtype));
-  Movement total{operand_bytes(problem.product)};
+  const Graph& graph = problem.written;
+  const int float_bytes = std::max(2, bytes_of(problem.product.a_type()));
+  Movement total;
   std::vector<std::int64_t> bytes(graph.nodes.size());
   for (std::size_t id = 0; id < bytes.size(); ++id) {
     const Node& node = graph.nodes[id];

@@ -3,6 +3,7 @@
 #include "emit/epilogue_printer.h"
 #include "emit/kernel_frame.h"
 #include "emit/kernel_printers.h"
+#include "emit/stretch_printer.h"
 #include "ir/types.h"
 
 namespace epifuse {
@@ -77,8 +78,7 @@ void print_constants(Code& code, const Plan& plan, const GemmPlan& gemm) {
   code.line("static constexpr int kClusterRows = {}, kClusterColumns = {};", config.cluster_rows,
             config.cluster_columns);
   code.line("static constexpr bool kSlotsUseTma = {};", gemm.staging.uses_tma);
-  code.line("static constexpr bool kLetsNextKernelStart = {}, kAHasTail = {};", !analysis.leaves_sms_free(),
-            layout.a.tail.has_value());
+  code.line("static constexpr bool kLetsNextKernelStart = {};", !analysis.leaves_sms_free());
   code.line("static constexpr int kStepK = {}, kProducerRegisters = {}, kConsumerRegisters = {};", analysis.step_k,
             gemm.producer_registers, gemm.consumer_registers);
   if (analysis.main_loop->widest_wgmma > 0) code.line("static constexpr int kWgmmaColumns = {};", wgmma_columns(plan));
@@ -94,7 +94,6 @@ void print_constants(Code& code, const Plan& plan, const GemmPlan& gemm) {
 void add_schedule(Parameters& parameters, const Plan& plan, const GemmPlan& gemm) {
   const Schedule& schedule = gemm.schedule;
   parameters.count("rows", gemm.layout->rows.inner_count);
-  parameters.count("k", multiplied_k(plan.analysis->problem->product));
   parameters.count("steps", plan.analysis->steps);
   parameters.count("row_tiles", schedule.row_tiles);
   parameters.count("column_tiles", schedule.column_tiles);
@@ -121,6 +120,7 @@ void print_segment(Code& code, SegmentScope& scope) {
   print_columns(code, scope);
   code.add("");
   print_b_boxes(code, scope);
+  print_scalings(code, scope);
   code.add("");
   print_epilogue(code, scope);
   code.line("}};");
@@ -150,6 +150,8 @@ KernelLaunch print_gemm(const Plan& plan, const GemmPlan& gemm, const std::strin
   Code members;
   SegmentScope first(plan, gemm, 0, parameters);
   print_rows(members, first);
+  members.add("");
+  print_stretches(members, *plan.analysis, parameters);
   members.line("\nstruct Kernel::Rows {{");
   print_a_boxes(members, first);
   members.line("}};");
@@ -165,7 +167,7 @@ KernelLaunch print_gemm(const Plan& plan, const GemmPlan& gemm, const std::strin
   for (const auto& [alias, seam] : seams_of(*plan.analysis->main_loop))
     code.line("using {} = {}<Kernel>;", alias, seam.name);
   print_constants(code, plan, gemm);
-  code.line("\nstruct Rows;");
+  code.line("\nstruct Stretches;\nstruct Rows;");
   for (std::size_t i = 0; i < gemm.staging.segments.size(); ++i) code.line("struct Segment{};", i);
   code.line(
       "template <class Visit>\nEPIFUSE_DEVICE static void with_segment(const Params& p, const Tile& tile, Visit "

@@ -62,10 +62,27 @@ void print_source(Code& code, SegmentScope& scope, const std::string& label, con
             scope.parameters.count(scope.cells.field_name(label) + "_mn_count", dim.count), first);
 }
 
+/// Prints the return of box `index` of stretch `stretch`.
+void print_sources(Code& code, SegmentScope& scope, char operand_name, const OperandPlan& operand,
+                   const OperandSources& own, const BoxCut& cut, std::string_view at) {
+  for (std::size_t stretch = 0; stretch < own.by_stretch.size(); ++stretch) {
+    const bool is_last_stretch = stretch + 1 == own.by_stretch.size();
+    if (!is_last_stretch) code.line("if (stretch == {}) {{", stretch);
+    for (std::size_t i = 0; i < own.in_a_stretch(); ++i) {
+      const bool is_last = i + 1 == own.in_a_stretch();
+      if (!is_last) code.line("if (index < {}) {{", (i + 1) * cut.per_source);
+      const std::string label = fmt::format("{}{}", operand_name, stretch * own.in_a_stretch() + i);
+      print_source(code, scope, label, operand, own.by_stretch[stretch][i], cut.mn, at);
+      if (!is_last) code.close();
+    }
+    if (!is_last_stretch) code.close();
+  }
+}
+
 void open_boxes(Code& code, const SegmentScope& scope, const BoxCut& cut, std::size_t sources) {
   code.line("static constexpr int kBoxes = {};", sources * cut.per_source);
   code.line("static constexpr int kBoxMn = {};", cut.mn);
-  code.line("EPIFUSE_DEVICE static {} box(const Params& p, const Tile& tile, int index) {{",
+  code.line("EPIFUSE_DEVICE static {} box(const Params& p, const Tile& tile, int stretch, int index) {{",
             scope.plan.analysis->skeleton().has_tma ? "MappedBox" : "PlainBox");
 }
 
@@ -137,13 +154,8 @@ void print_a_boxes(Code& code, SegmentScope& scope) {
   const OperandPlan& a = scope.gemm.layout->a;
   open_boxes(code, scope, scope.gemm.a_boxes, 1);
   code.line("const Row row = locate_row(p, tile, index * kBoxMn);");
-  print_source(code, scope, "a", a, a.by_segment[0].sources[0], scope.gemm.a_boxes.mn, "row");
+  print_sources(code, scope, 'a', a, a.by_segment[0], scope.gemm.a_boxes, "row");
   code.close();
-  if (!a.tail) return;
-  scope.parameters.count("tail_start", a.by_segment[0].sources[0].inner.count);
-  code.line(
-      "EPIFUSE_DEVICE static const TensorMap& tail(const Params& p) {{ return {}; }}",
-      tensor_map(scope, MapUser::MainLoop, "a_tail", *a.tail, scope.plan.analysis->step_k, scope.gemm.a_boxes.mn));
 }
 
 void print_b_boxes(Code& code, SegmentScope& scope) {
@@ -151,13 +163,8 @@ void print_b_boxes(Code& code, SegmentScope& scope) {
   const OperandSources& own = b.by_segment[scope.index];
   const BoxCut& cut = scope.gemm.b_boxes[scope.index];
   Code sources;
-  for (std::size_t i = 0; i < own.sources.size(); ++i) {
-    const bool is_last = i + 1 == own.sources.size();
-    if (!is_last) sources.line("if (index < {}) {{", (i + 1) * cut.per_source);
-    print_source(sources, scope, fmt::format("b{}", i), b, own.sources[i], cut.mn, "column");
-    if (!is_last) sources.close();
-  }
-  open_boxes(code, scope, cut, own.sources.size());
+  print_sources(sources, scope, 'b', b, own, cut, "column");
+  open_boxes(code, scope, cut, own.in_a_stretch());
   if (sources.reads_field_of("row")) code.line("const Row row = locate_row(p, tile, 0);");
   code.line("const Column column = locate_column(p, tile, index % {} * kBoxMn{}, 0);", cut.per_source,
             own.is_paired ? " / 2" : "");

@@ -17,8 +17,6 @@ constexpr int kRepackSide = 64;
 }  // namespace
 
 KernelLaunch print_repacks(const Plan& plan, const OperandPlan& operand, const std::string& name) {
-  const Product& product = plan.analysis->problem->product;
-  const std::int64_t pitch = repacked_pitch(product, operand.dtype);
   KernelLaunch launch{
       .name = name, .threads = kThreads, .shared_bytes = kRepackSide * (kRepackSide * bytes_of(operand.dtype) + 12)};
   Parameters parameters;
@@ -27,17 +25,16 @@ KernelLaunch print_repacks(const Plan& plan, const OperandPlan& operand, const s
     const Repack& repack = operand.repacks[i];
     const std::string prefix = fmt::format("copy{}_", i);
     const std::int64_t rows = element_count(repack.sizes);
-    const DType from = repack.source.buffer.kind == Buffer::Kind::B ? product.b.dtype : product.a.dtype;
-    const std::int64_t padded_k = repack.first_k + repack.k == product.k() ? pitch - repack.first_k : repack.k;
-    open_job(code, parameters, launch, prefix, ceil_div(rows, kRepackSide) * ceil_div(padded_k, kRepackSide));
+    open_job(code, parameters, launch, prefix, ceil_div(rows, kRepackSide) * ceil_div(repack.pitch, kRepackSide));
     const auto field = [&](const std::string& label, std::int64_t value) {
       return parameters.wide(prefix + label, value);
     };
-    const std::array shape = {field("rows", rows), field("k", repack.k), field("padded_k", padded_k),
-                              field("k_stride", repack.k_stride), field("pitch", pitch)};
-    const std::string source = parameters.pointer(prefix + "from", cuda_type(from), repack.source);
-    const std::string destination = parameters.pointer(prefix + "to", cuda_type(operand.dtype),
-                                                       plan.locate(repack.destination, operand.dtype, repack.first_k));
+    const std::array shape = {field("rows", rows), field("k", repack.k), field("k_stride", repack.k_stride),
+                              field("pitch", repack.pitch)};
+    const std::string source = parameters.pointer(prefix + "from", cuda_type(repack.source_type),
+                                                  plan.locate(repack.source, repack.source_type, repack.offset));
+    const std::string destination =
+        parameters.pointer(prefix + "to", cuda_type(operand.dtype), plan.locate(repack.destination, operand.dtype, 0));
     code.line("repack({}, {}, {{{}}}, block, [&](i64 row) {{", source, destination, fmt::join(shape, ", "));
     code.line("i64 offset = 0;");
     for (std::size_t digit = repack.sizes.size(); digit-- > 1;) {

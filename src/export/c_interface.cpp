@@ -121,16 +121,6 @@ class SizePrinter {
   std::int64_t other_m_;
 };
 
-/// The operand as it was given: without the batch dims that it is broadcast along.
-Tensor as_given(Tensor matrix) {
-  for (std::size_t dim = matrix.shape.size() - 2; dim-- > 0;) {
-    if (matrix.strides[dim] != 0) continue;
-    matrix.shape.erase(matrix.shape.begin() + static_cast<std::ptrdiff_t>(dim));
-    matrix.strides.erase(matrix.strides.begin() + static_cast<std::ptrdiff_t>(dim));
-  }
-  return matrix;
-}
-
 CParameter number_parameter(const Number& example, std::string name, int slot) {
   const bool floating = std::holds_alternative<double>(example);
   const bool flag = std::holds_alternative<bool>(example);
@@ -163,11 +153,11 @@ CInterface::CInterface(const Function& function, const ExportRequest& request, c
                            fmt::format("pointers[{}]", slot_of(buffer, example)), sizes.describe(tensor, at_other)});
   };
 
-  add_tensor({Buffer::Kind::A}, "a", as_given(example.product.a), as_given(other.product.a));
-  add_tensor({Buffer::Kind::B}, "b", as_given(example.product.b), as_given(other.product.b));
   for (int index = 0; index < example.inputs.size(); ++index) {
     const Buffer buffer{Buffer::Kind::Input, index};
-    const std::string name = parameter_name("in", function.parameters[index].name, index);
+    const int position = index - function.implicit_parameters;
+    const std::string& written = function.parameters[index].name;
+    const std::string name = position < 0 ? written : parameter_name("in", written, position);
     if (const auto* tensor = std::get_if<Tensor>(&example.inputs[index])) {
       add_tensor(buffer, name, *tensor, std::get<Tensor>(other.inputs[index]));
     } else if (is_run_time_number(example, index)) {
@@ -198,9 +188,10 @@ std::string CInterface::header(bool needs_libm) const {
   const RowRange& range = survey_.range;
   const std::string values =
       std::ssize(survey_.rows) == range.count()
-          ? "M is the number of rows of `a`."
-          : fmt::format("M is the number of rows of `a`. The operands fit the program at only {} of these {} values.",
-                        survey_.rows.size(), range.count());
+          ? "M is the number of rows of the product."
+          : fmt::format(
+                "M is the number of rows of the product. The operands fit the program at only {} of these {} values.",
+                survey_.rows.size(), range.count());
   using fmt::arg;
   return fmt::format(kHeader, arg("version", EPIFUSE_VERSION), arg("arch", arch_), arg("name", name_),
                      arg("NAME", prefix()), arg("libraries", needs_libm ? "-lcuda -lm" : "-lcuda"),

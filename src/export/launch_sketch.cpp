@@ -62,16 +62,10 @@ std::string kernel_symbol(const KernelLaunch& launch) {
 }
 
 int slot_of(const Buffer& buffer, const Problem& problem) {
-  const int first_output = 2 + static_cast<int>(problem.inputs.size());
+  const int first_output = static_cast<int>(problem.inputs.size());
   switch (buffer.kind) {
-    case Buffer::Kind::A:
-      return 0;
-    case Buffer::Kind::ATail:
-      throw Error("an export cannot take an a in two parts");
-    case Buffer::Kind::B:
-      return 1;
     case Buffer::Kind::Input:
-      return 2 + buffer.index;
+      return buffer.index;
     case Buffer::Kind::Output:
       return first_output + buffer.index;
     case Buffer::Kind::Workspace:

@@ -12,7 +12,7 @@ namespace epifuse::aot {
 /// The C name of a kernel's record. Kernels that may share a record have the same.
 std::string kernel_symbol(const KernelLaunch& launch);
 
-/// Where `buffer` is in the call's array of pointers: A, B, every input, every output, and the workspace.
+/// Where `buffer` is in the call's array of pointers: every input, every output, and the workspace.
 int slot_of(const Buffer& buffer, const Problem& problem);
 
 /// The body of a function of `const efx_call* call` that returns a status.

@@ -14,12 +14,21 @@ namespace {
 using Dims = std::vector<std::size_t>;
 
 Dims guess_dims(const Tensor& input, const Product& product) {
-  const bool is_unique = std::ranges::count(product.a.shape, product.m()) == 1 && product.n() != product.m();
+  const bool is_unique =
+      std::ranges::count(product.stretches[0].a.shape, product.m()) == 1 && product.n() != product.m();
   Dims dims;
   for (std::size_t dim = 0; dim < input.shape.size(); ++dim) {
     if (input.shape[dim] == product.m() && (is_unique || dim + 2 == input.shape.size())) dims.push_back(dim);
   }
   return dims;
+}
+
+/// The dim of an input that runs down the rows of `a`, which is a view of it.
+Dims row_dims(const Tensor& input, const Factor& a) {
+  for (std::size_t dim = input.shape.size(); dim-- > 0;) {
+    if (input.shape[dim] == a.shape.rbegin()[1] && input.strides[dim] == a.strides.rbegin()[1]) return {dim};
+  }
+  return {};
 }
 
 Dims marked_dims(const Tensor& input, const FollowingDims& marks) {
@@ -66,19 +75,22 @@ bool scale(Tensor& tensor, const Dims& dims, std::int64_t from, std::int64_t to)
 
 }  // namespace
 
-RowScaling::RowScaling(const Function& function, Arguments example, const std::vector<FollowingDims>& following)
-    : example_(std::move(example)), dims_of_inputs_(example_.inputs.size()) {
-  const Product product = make_product(example_.a, example_.b);
-  rows_ = product.m();
-  if (example_.a.shape.size() > 1) dims_of_a_ = {example_.a.shape.size() - 2};
-  for (std::size_t index = 0; index < example_.inputs.size(); ++index) {
-    if (const auto* input = std::get_if<Tensor>(&example_.inputs[index])) {
+RowScaling::RowScaling(const Function& function, const Problem& example, const std::vector<FollowingDims>& following)
+    : example_{example.inputs, {}, example.device}, rows_(example.product.m()), dims_of_inputs_(example.inputs.size()) {
+  const Product& product = example.product;
+  const Factor& a = plain_stretch(product, "an export").a;
+  for (int index = 0; index < std::ssize(example_.inputs); ++index) {
+    const auto* input = std::get_if<Tensor>(&example_.inputs[index]);
+    if (index == a.buffer.index) {
+      dims_of_inputs_[index] = row_dims(*input, a);
+    } else if (input != nullptr && !product.multiplies({Buffer::Kind::Input, index})) {
       dims_of_inputs_[index] = guess_dims(*input, product);
     }
   }
   for (const FollowingDims& marks : following) {
+    const std::span<const Parameter> named = function.named_parameters();
     const auto index =
-        std::ranges::find(function.parameters, marks.input, &Parameter::name) - function.parameters.begin();
+        std::ranges::find(named, marks.input, &Parameter::name) - named.begin() + function.implicit_parameters;
     const Tensor* input = index < std::ssize(example_.inputs) ? std::get_if<Tensor>(&example_.inputs[index]) : nullptr;
     if (input == nullptr)
       throw OperandError(fmt::format("'{}' is not a tensor input, so it cannot follow M", marks.input));
@@ -86,15 +98,14 @@ RowScaling::RowScaling(const Function& function, Arguments example, const std::v
   }
 }
 
-std::optional<Arguments> RowScaling::at(std::int64_t m) const {
-  Arguments arguments = example_;
-  if (m == rows_) return arguments;
-  if (!scale(arguments.a, dims_of_a_, rows_, m)) return std::nullopt;
-  for (std::size_t index = 0; index < arguments.inputs.size(); ++index) {
-    auto* input = std::get_if<Tensor>(&arguments.inputs[index]);
+std::optional<Operands> RowScaling::at(std::int64_t m) const {
+  Operands operands = example_;
+  if (m == rows_) return operands;
+  for (std::size_t index = 0; index < operands.inputs.size(); ++index) {
+    auto* input = std::get_if<Tensor>(&operands.inputs[index]);
     if (input != nullptr && !scale(*input, dims_of_inputs_[index], rows_, m)) return std::nullopt;
   }
-  return arguments;
+  return operands;
 }
 
 }  // namespace epifuse::aot

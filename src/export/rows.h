@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "epifuse/program.h"
+#include "api/operands.h"
 #include "lang/syntax.h"
 
 namespace epifuse::aot {
@@ -30,18 +30,17 @@ struct FollowingDims {
 class RowScaling {
  public:
   /// A's rows follow M, and so do the dims in `following`, in proportion. Of the other inputs a dim does if it equals M
-  /// and either stands where the product's rows do, or equals no other size of the product. `example` is complete.
-  RowScaling(const Function& function, Arguments example, const std::vector<FollowingDims>& following);
+  /// and either stands where the product's rows do, or equals no other size of the product, which must be plain.
+  RowScaling(const Function& function, const Problem& example, const std::vector<FollowingDims>& following);
 
   [[nodiscard]] std::int64_t example_rows() const { return rows_; }
 
   /// Nothing if a dim would not be whole. Dims keep their order in memory.
-  [[nodiscard]] std::optional<Arguments> at(std::int64_t m) const;
+  [[nodiscard]] std::optional<Operands> at(std::int64_t m) const;
 
  private:
-  Arguments example_;
+  Operands example_;
   std::int64_t rows_;
-  std::vector<std::size_t> dims_of_a_;
   std::vector<std::vector<std::size_t>> dims_of_inputs_;
 };
 

@@ -67,10 +67,8 @@ std::int64_t replaceable_slots(const Compiler& compiler, int output) {
   return slots;
 }
 
-void describe_buffers(const Compiler& compiler, const Executable& executable, const Arguments& arguments,
-                      PlannedRows& planned) {
+void describe_buffers(const Compiler& compiler, const Executable& executable, PlannedRows& planned) {
   const Problem& problem = compiler.problem();
-  planned.bytes = {bytes_in(arguments.a), bytes_in(arguments.b)};
   for (const Input& input : problem.inputs) {
     const auto* tensor = std::get_if<Tensor>(&input);
     planned.bytes.push_back(tensor != nullptr ? bytes_in(*tensor) : 0);
@@ -89,7 +87,9 @@ class Surveyor {
   Surveyor(const Function& function, const ExportRequest& request)
       : function_(function),
         request_(request),
-        scaling_(function, complete(function, request.example).value_or(request.example), request.following) {
+        example_(
+            std::make_shared<const Problem>(make_problem(function, request.options, bind(function, request.example)))),
+        scaling_(function, *example_, request.following) {
     const std::int64_t rows = scaling_.example_rows();
     result_.range = request.range.value_or(RowRange{1, rows, 1});
     if (rows == 0 || (rows == 1 && result_.range.high > 1)) {
@@ -97,7 +97,7 @@ class Surveyor {
           "with M = {} the operands cannot show which dims grow with M: give an example with more rows", rows));
     }
     check_range(result_.range);
-    result_.example = std::make_shared<const Problem>(make_problem(function, request.options, request.example));
+    result_.example = example_;
   }
 
   Survey run() && {
@@ -122,8 +122,8 @@ class Surveyor {
   void plan_bucket(std::int64_t begin, std::int64_t end) {
     std::string label;
     for (std::int64_t row = end; row-- > begin;) {
-      const std::optional<Arguments> arguments = scaling_.at(result_.range.at(row));
-      const std::optional<Compiler> compiler = arguments ? compile(*arguments) : std::nullopt;
+      const std::optional<Operands> operands = scaling_.at(result_.range.at(row));
+      const std::optional<Compiler> compiler = operands ? compile(*operands) : std::nullopt;
       if (!compiler) continue;
       const std::vector<std::string> offered = compiler->configurations(request_.gpu);
       if (label.empty()) label = settled_label(*compiler, request_.gpu).value_or("");
@@ -131,14 +131,14 @@ class Surveyor {
       const Executable executable =
           compiler->build(request_.gpu, std::ranges::count(offered, label) > 0 ? label : offered[0]);
       PlannedRows planned{.row = row};
-      describe_buffers(*compiler, executable, *arguments, planned);
+      describe_buffers(*compiler, executable, planned);
       record(std::move(planned), sketch_launches(compiler->problem(), executable), executable);
     }
   }
 
-  std::optional<Compiler> compile(const Arguments& arguments) {
+  std::optional<Compiler> compile(const Operands& operands) {
     try {
-      Problem problem = make_problem(function_, request_.options, arguments);
+      Problem problem = make_problem(function_, request_.options, operands);
       if (same_interface(problem, *result_.example)) return Compiler(std::move(problem), request_.options);
     } catch (const Error& error) {
       const std::lock_guard lock(mutex_);
@@ -185,6 +185,7 @@ class Surveyor {
 
   const Function& function_;
   const ExportRequest& request_;
+  std::shared_ptr<const Problem> example_;
   RowScaling scaling_;
 
   std::mutex mutex_;

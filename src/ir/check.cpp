@@ -22,9 +22,11 @@ class Checker {
 
   void run() {
     for (const Statement& statement : function_.constants) check(statement);
-    variables_["accum"] = std::nullopt;
-    for (const Parameter& parameter : function_.parameters) variables_[parameter.name] = std::nullopt;
+    multiplies_ = function_.implicit_parameters > 0;
+    if (multiplies_) variables_["accum"] = std::nullopt;
+    for (const Parameter& parameter : function_.named_parameters()) variables_[parameter.name] = std::nullopt;
     for (const Statement& statement : function_.body) check(statement);
+    if (!multiplies_) tracer::refuse_no_product(function_);
   }
 
  private:
@@ -49,7 +51,8 @@ class Checker {
     for (const ExprId part : target.operands) define(function_.expressions[part], std::nullopt);
   }
 
-  Known visit(const Expr& expr, const Known& first_operand) const {
+  Known visit(const Expr& expr, const Known& first_operand) {
+    if (expr.kind == ExprKind::Operation && expr.op == Operator::MatMul) multiplies_ = true;
     if (expr.kind == ExprKind::Name) return look_up(expr);
     if (expr.kind == ExprKind::Attribute) return member(expr, first_operand);
     if (expr.kind == ExprKind::Call && first_operand) check_call(expr, *first_operand);
@@ -80,8 +83,9 @@ class Checker {
     return Symbol{"Tensor." + expr.text, tracer::Traced{}};
   }
 
-  void check_call(const Expr& call, const Symbol& callee) const {
+  void check_call(const Expr& call, const Symbol& callee) {
     const tracer::Callable* callable = tracer::find_function(callee.path);
+    if (callable != nullptr && callable->is_product) multiplies_ = true;
     std::size_t positional = callee.self ? 1 : 0;
     std::vector<std::string_view> keywords;
     for (const ExprId id : std::span(call.operands).subspan(1)) {
@@ -104,6 +108,7 @@ class Checker {
   const Function& function_;
   const Source& source_;
   std::map<std::string_view, Known> variables_;
+  bool multiplies_ = false;
 };
 
 }  // namespace

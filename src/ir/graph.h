@@ -1,9 +1,11 @@
 // A program at known shapes, in SSA form. Broadcasts and promotions are explicit, so no later stage knows their rules.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "epifuse/tensor.h"
@@ -18,9 +20,10 @@ using NodeId = int;
 /// A mean is a Sum and a division.
 enum class Reduction : std::uint8_t { Sum, Max, Min, LogSumExp };
 
+/// The keys of tuning records hold these numbers, so new kinds go last.
 enum class NodeKind : std::uint8_t {
-  Accum,      ///< the product, always [batch..., M, N]; a Reshape drops the dim of a 1-D operand
-  Input,      ///< the tensor `Arguments::inputs[index]`, widened to `dtype`
+  Block,      ///< block `index` of the Product's columns, [batch..., M, N]; only `join_products` makes these
+  Input,      ///< the tensor `Problem::inputs[index]`, widened to `dtype`
   Constant,   ///< `value` everywhere, at any shape; it depends on the text alone
   Number,     ///< `Graph::numbers` entry `index` everywhere, at any shape, converted to `dtype`
   Arange,     ///< 0, 1, 2 and on, as int64 of rank 1
@@ -32,6 +35,9 @@ enum class NodeKind : std::uint8_t {
   Permute,    ///< dim i is the operand's dim `dims[i]`
   Slice,      ///< along `dims[0]`, element i is the operand's `start + i * step`, with `step` positive
   Cat,        ///< the operands, of one type, joined along `dims[0]`
+  MatMul,     ///< [batch..., M, K] by [batch..., K, N], each rounded to its `factor_types` entry; see `fast_accum`
+  Gather,     ///< along `dims[0]`, the elements that operand 1, an int64 vector, names; a negative index, which must
+              ///< be at least `start`, counts from the end
 };
 
 /// A field that the kind's comment does not name keeps its default.
@@ -51,11 +57,19 @@ struct Node {
   std::vector<int> dims;
   std::int64_t start = 0;
   std::int64_t step = 1;
+  std::array<DType, 2> factor_types{};
+  /// The program allows for this product what `Options::fast_accum` does for all.
+  bool fast_accum = false;
 
   /// The user's name for the value, or empty. It is arbitrary text, never fit to print as code.
   std::string name;
   Location location;
 };
+
+/// Whether it only rearranges its one operand's elements, in a way that strides may express.
+constexpr bool is_view(NodeKind kind) {
+  return kind == NodeKind::Reshape || kind == NodeKind::Expand || kind == NodeKind::Permute || kind == NodeKind::Slice;
+}
 
 struct GraphOutput {
   NodeId node = 0;
@@ -70,6 +84,11 @@ struct Graph {
   std::vector<Node> nodes;
   std::vector<GraphOutput> outputs;
   NumberProgram numbers;
+
+  NodeId add(Node node) {
+    nodes.push_back(std::move(node));
+    return static_cast<NodeId>(nodes.size()) - 1;
+  }
 };
 
 }  // namespace epifuse

@@ -28,6 +28,8 @@ constexpr auto kOperators = std::to_array<std::pair<Op, Operator>>({
     {Op::Or, Operator::Or},
     {Op::Xor, Operator::Xor},
     {Op::Not, Operator::Invert},
+    {Op::ShiftLeft, Operator::ShiftLeft},
+    {Op::ShiftRight, Operator::ShiftRight},
 });
 
 std::string python_name(Op op) {

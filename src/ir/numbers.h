@@ -15,7 +15,7 @@ namespace epifuse {
 struct NumberStep {
   enum class Kind : std::uint8_t {
     Known,     ///< `value`: a literal, or a size at the traced shapes
-    Argument,  ///< the number `Arguments::inputs[input]`
+    Argument,  ///< the number `Problem::inputs[input]`
     Apply,     ///< `op` on earlier steps
   };
 

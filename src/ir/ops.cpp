@@ -45,6 +45,11 @@ Int power(Int base, Int exponent) {
   return result;
 }
 
+// As in PyTorch, a negative count shifts every bit out.
+
+Int shift_left(Int x, Int count) { return bits(count) < 64 ? static_cast<Int>(bits(x) << count) : 0; }
+Int shift_right(Int x, Int count) { return x >> std::min<std::uint64_t>(bits(count), 63); }
+
 /// The remainder takes the divisor's sign.
 double modulo(double a, double b) {
   const double rest = std::fmod(a, b);
@@ -170,6 +175,10 @@ constexpr auto kOps = std::to_array<OpInfo>({
     {Op::Or, "bitwise_or", 2, Bitwise, nullptr, [](Ints x) { return x[0] | x[1]; }, "{0} | {1}", 1},
     {Op::Xor, "bitwise_xor", 2, Bitwise, nullptr, [](Ints x) { return x[0] ^ x[1]; }, "{0} ^ {1}", 1},
     {Op::Not, "bitwise_not", 1, Bitwise, nullptr, [](Ints x) { return ~x[0]; }, "invert({0})", 1},
+    {Op::ShiftLeft, "bitwise_left_shift", 2, Bitwise, nullptr, [](Ints x) { return shift_left(x[0], x[1]); },
+     "left_shift({0}, {1})", 1},
+    {Op::ShiftRight, "bitwise_right_shift", 2, Bitwise, nullptr, [](Ints x) { return shift_right(x[0], x[1]); },
+     "right_shift({0}, {1})", 1},
 
     {Op::Where, "where", 3, Select, [](Floats x) { return x[0] != 0 ? x[1] : x[2]; },
      [](Ints x) { return x[0] != 0 ? x[1] : x[2]; }, "{0} ? {1} : {2}", 1},

@@ -18,7 +18,7 @@ enum class Op : std::uint8_t {
   Tanh, Sigmoid, Silu, Gelu, GeluTanh, Softplus, Mish,
   SiluSlope, GeluSlope, GeluTanhSlope,
   Equal, NotEqual, Less, LessEqual, IsNan, IsInf, IsFinite,
-  And, Or, Xor, Not,
+  And, Or, Xor, Not, ShiftLeft, ShiftRight,
   Where,
   // clang-format on
 };

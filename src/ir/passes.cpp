@@ -28,10 +28,6 @@ void rewrite(Graph& graph, Visit visit) {
   for (GraphOutput& output : graph.outputs) output.node = current[output.node];
 }
 
-bool is_view(NodeKind kind) {
-  return kind == NodeKind::Reshape || kind == NodeKind::Expand || kind == NodeKind::Permute || kind == NodeKind::Slice;
-}
-
 void merge_views(Node& outer, const Node& inner) {
   if (outer.kind != inner.kind || !is_view(outer.kind)) return;
   if (outer.kind == NodeKind::Slice) {
@@ -121,16 +117,27 @@ void merge_common_subexpressions(Graph& graph) {
   const auto key = [&](NodeId id) {
     const Node& n = graph.nodes[id];
     return std::pair(bits_of(n.value), std::tie(n.kind, n.operands, n.op, n.dtype, n.shape, n.reduction, n.target,
-                                                n.index, n.dims, n.start, n.step));
+                                                n.index, n.dims, n.start, n.step, n.factor_types, n.fast_accum));
   };
   const auto before = [&](NodeId a, NodeId b) { return key(a) < key(b); };
   std::set<NodeId, decltype(before)> seen(before);
   rewrite(graph, [&](Node& /*node*/, NodeId id) { return *seen.insert(id).first; });
 }
 
-void remove_dead_nodes(Graph& graph) {
+std::vector<int> count_uses(const Graph& graph) {
+  std::vector<int> uses(graph.nodes.size());
+  for (const GraphOutput& output : graph.outputs) ++uses[output.node];
+  for (std::size_t id = graph.nodes.size(); id-- > 0;) {
+    if (uses[id] == 0) continue;
+    for (const NodeId operand : graph.nodes[id].operands) ++uses[operand];
+  }
+  return uses;
+}
+
+void remove_dead_nodes(Graph& graph, std::vector<NodeId*> roots) {
+  for (GraphOutput& output : graph.outputs) roots.push_back(&output.node);
   std::vector<bool> live(graph.nodes.size());
-  for (const GraphOutput& output : graph.outputs) live[output.node] = true;
+  for (const NodeId* root : roots) live[*root] = true;
   for (std::size_t id = live.size(); id-- > 0;) {
     if (!live[id]) continue;
     for (const NodeId operand : graph.nodes[id].operands) live[operand] = true;
@@ -143,12 +150,16 @@ void remove_dead_nodes(Graph& graph) {
     kept.push_back(std::move(graph.nodes[id]));
     for (NodeId& operand : kept.back().operands) operand = renumbered[operand];
   }
-  for (GraphOutput& output : graph.outputs) output.node = renumbered[output.node];
+  for (NodeId* root : roots) *root = renumbered[*root];
   graph.nodes = std::move(kept);
 }
 
-void run_passes(Graph& graph) {
-  for (const auto pass : {fold_constants, simplify_views, merge_common_subexpressions, remove_dead_nodes}) pass(graph);
+void simplify(Graph& graph, const std::vector<NodeId*>& roots) {
+  const std::size_t outputs = graph.outputs.size();
+  for (const NodeId* root : roots) graph.outputs.push_back({*root});
+  for (const auto pass : {fold_constants, simplify_views, merge_common_subexpressions}) pass(graph);
+  for (std::size_t i = 0; i < roots.size(); ++i) *roots[i] = graph.outputs[outputs + i].node;
+  graph.outputs.resize(outputs);
 }
 
 }  // namespace epifuse

@@ -1,6 +1,8 @@
 // Passes over a Graph. None changes a bit of any output: no rounding moves, and NaN and the zeros' signs stay.
 #pragma once
 
+#include <vector>
+
 #include "ir/graph.h"
 
 namespace epifuse {
@@ -11,10 +13,12 @@ void simplify_views(Graph& graph);
 void fold_constants(Graph& graph);
 /// Makes equal nodes one.
 void merge_common_subexpressions(Graph& graph);
-/// Drops what no output needs, unused inputs and an unused Accum included.
-void remove_dead_nodes(Graph& graph);
+/// Those three, which leave dead nodes behind. `roots` follow their values, as the outputs do.
+void simplify(Graph& graph, const std::vector<NodeId*>& roots = {});
 
-/// All of them, in order.
-void run_passes(Graph& graph);
+/// How often each node is read on the way to an output. A dead node has 0.
+std::vector<int> count_uses(const Graph& graph);
+/// Drops what neither an output nor one of `roots` needs, unused inputs included, and renumbers the roots.
+void remove_dead_nodes(Graph& graph, std::vector<NodeId*> roots = {});
 
 }  // namespace epifuse

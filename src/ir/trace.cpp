@@ -23,6 +23,10 @@ namespace epifuse {
 namespace tracer {
 namespace {
 
+NodeId first_product(const Graph& graph) {
+  return static_cast<NodeId>(std::ranges::find(graph.nodes, NodeKind::MatMul, &Node::kind) - graph.nodes.begin());
+}
+
 DType output_type(const Traced& x, DType out_dtype) {
   if (x.is_cast) return x.nominal;
   return !is_floating(x.dtype) || x.origin.kind == Origin::Kind::Reduced ? x.dtype : out_dtype;
@@ -32,16 +36,16 @@ class Interpreter {
  public:
   Interpreter(const Function& function, Graph& graph) : function_(function), graph_(graph), builder_(graph) {}
 
-  void run(const Product& product, std::span<const Input> inputs, DType out_dtype) {
+  void run(std::span<const Input> inputs, std::optional<DType> out_dtype) {
     for (const Statement& statement : function_.constants) execute(statement);
-    bind_accum(product);
-    for (std::size_t index = 0; index < function_.parameters.size(); ++index)
-      bind_input(static_cast<int>(index), inputs[index]);
+    if (function_.implicit_parameters > 0) bind_accum(inputs);
+    for (int index = function_.implicit_parameters; index < std::ssize(inputs); ++index)
+      variables_[function_.parameters[index].name] = read_input(index, inputs[index]);
     for (const Statement& statement : std::span(function_.body).first(function_.body.size() - 1)) execute(statement);
     const Statement& last = function_.body.back();
     const Value result = evaluate(last.value);
     builder_.move_to(last.location);
-    add_outputs(result, &expression(last.value.root), out_dtype);
+    add_outputs(result, &expression(last.value.root), out_dtype.value_or(default_out_dtype()));
     if (graph_.outputs.empty()) builder_.fail("the function returns no tensor");
     name_outputs();
   }
@@ -49,26 +53,26 @@ class Interpreter {
  private:
   [[nodiscard]] const Expr& expression(ExprId id) const { return function_.expressions[id]; }
 
-  void bind_accum(const Product& product) {
-    builder_.move_to(function_.location);
-    Node node{.kind = NodeKind::Accum, .shape = product.a.shape, .name = "accum"};
-    node.shape.back() = product.n();
-    const Traced accum =
-        builder_.operand(std::move(node), is_floating(product.a.dtype) ? DType::Float32 : DType::Int32);
-    variables_["accum"] = builder_.reshape(accum, product.shape);
+  void bind_accum(std::span<const Input> inputs) {
+    const std::array operands = {read_input(0, inputs[0]), read_input(1, inputs[1])};
+    const Term accum = builder_.operate(Operator::MatMul, {operands[0], operands[1]});
+    builder_.introduce(*accum.tensor(), "accum");
+    variables_["accum"] = accum;
   }
 
-  void bind_input(int index, const Input& input) {
+  Term read_input(int index, const Input& input) {
     const Parameter& parameter = function_.parameters[index];
     builder_.move_to(parameter.location);
-    if (const auto* number = std::get_if<Number>(&input)) {
-      variables_[parameter.name] = builder_.scalars().argument(index, *number);
-    } else if (const auto* tensor = std::get_if<Tensor>(&input)) {
-      variables_[parameter.name] = builder_.operand(
-          {.kind = NodeKind::Input, .shape = tensor->shape, .index = index, .name = parameter.name}, tensor->dtype);
-    } else {
-      throw OperandError(fmt::format("the input {} was not given", in_quotes(parameter.name)));
-    }
+    if (const auto* number = std::get_if<Number>(&input)) return builder_.scalars().argument(index, *number);
+    if (const auto* tensor = std::get_if<Tensor>(&input)) return builder_.input(index, parameter.name, *tensor);
+    throw OperandError(fmt::format("the input {} was not given", in_quotes(parameter.name)));
+  }
+
+  [[nodiscard]] DType default_out_dtype() const {
+    const NodeId product = first_product(graph_);
+    if (product == std::ssize(graph_.nodes)) refuse_no_product(function_);
+    const DType left = graph_.nodes[product].factor_types[0];
+    return bytes_of(left) > 1 ? left : DType::BFloat16;
   }
 
   void execute(const Statement& statement) {
@@ -270,16 +274,20 @@ class Interpreter {
 }  // namespace
 }  // namespace tracer
 
-Graph trace(const Function& function, const Product& product, std::span<const Input> inputs,
-            std::optional<DType> out_dtype) {
+Graph trace(const Function& function, std::span<const Input> inputs, std::optional<DType> out_dtype) {
   if (inputs.size() != function.parameters.size()) {
     throw OperandError(
         fmt::format("the program takes {} inputs, but {} were given", function.parameters.size(), inputs.size()));
   }
   Graph graph{.source = function.source};
-  const DType by_default = bytes_of(product.a.dtype) > 1 ? product.a.dtype : DType::BFloat16;
-  tracer::Interpreter(function, graph).run(product, inputs, out_dtype.value_or(by_default));
-  run_passes(graph);
+  tracer::Interpreter(function, graph).run(inputs, out_dtype);
+  simplify(graph);
+  const std::vector<int> uses = count_uses(graph);
+  NodeId kept = tracer::first_product(graph);
+  for (NodeId id = kept; id < std::ssize(uses); ++id) {
+    if (graph.nodes[id].kind == NodeKind::MatMul && uses[id] > 0) kept = id;
+  }
+  remove_dead_nodes(graph, {&kept});
   return graph;
 }
 

@@ -6,7 +6,6 @@
 
 #include "epifuse/tensor.h"
 #include "ir/graph.h"
-#include "ir/problem.h"
 #include "lang/syntax.h"
 
 namespace epifuse {
@@ -15,9 +14,9 @@ namespace epifuse {
 /// `trace` finds them too; calling this right after `parse` reports them when the program is made.
 void check(const Function& function);
 
-/// The program at these shapes and types, with the passes run. `inputs` has one entry for each parameter, with defaults
-/// filled in. Throws a ProgramError for a mistake in the text, and an OperandError for operands that do not fit it.
-Graph trace(const Function& function, const Product& product, std::span<const Input> inputs,
-            std::optional<DType> out_dtype);
+/// The program as it is written, at these shapes and types, and simplified. It has at least one MatMul: if no output
+/// needs a product, the first stays. `inputs` has one entry for each parameter, with defaults filled in. Throws a
+/// ProgramError for a mistake in the text, and an OperandError for operands that do not fit it.
+Graph trace(const Function& function, std::span<const Input> inputs, std::optional<DType> out_dtype);
 
 }  // namespace epifuse

@@ -40,6 +40,8 @@ int bytes_of(DType dtype) { return kTypes.at(static_cast<std::size_t>(dtype)).by
 
 bool is_floating(DType dtype) { return dtype >= DType::Float8E4M3; }
 
+bool is_fp8(DType dtype) { return dtype == DType::Float8E4M3 || dtype == DType::Float8E5M2; }
+
 DType compute_type(DType dtype) { return is_floating(dtype) ? DType::Float32 : dtype; }
 
 std::int64_t element_count(const Shape& shape) {
@@ -52,6 +54,28 @@ Shape contiguous_strides(const Shape& shape) {
   for (std::size_t dim = shape.size(); dim-- > 0;) {
     strides[dim] = stride;
     stride *= std::max<std::int64_t>(shape[dim], 1);
+  }
+  return strides;
+}
+
+// Deals the tensor's dims out to `shape`, innermost first. A new dim may span old ones only if they are evenly spaced.
+std::optional<Shape> reshaped_strides(const Tensor& tensor, const Shape& shape) {
+  if (element_count(shape) == 0) return contiguous_strides(shape);
+  Shape strides(shape.size());
+  std::size_t old_dim = tensor.shape.size();
+  std::int64_t left = 1;
+  std::int64_t stride = 1;
+  for (std::size_t dim = shape.size(); dim-- > 0;) {
+    while (left % shape[dim] != 0) {
+      --old_dim;
+      if (tensor.shape[old_dim] == 1) continue;
+      if (left == 1) stride = tensor.strides[old_dim];
+      if (tensor.strides[old_dim] != stride * left) return std::nullopt;
+      left *= tensor.shape[old_dim];
+    }
+    strides[dim] = stride;
+    stride *= shape[dim];
+    left /= shape[dim];
   }
   return strides;
 }

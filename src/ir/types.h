@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -13,11 +14,14 @@ namespace epifuse {
 std::string_view name_of(DType dtype);
 int bytes_of(DType dtype);
 bool is_floating(DType dtype);
+bool is_fp8(DType dtype);
 /// The type that values are computed in: float32 for every floating type.
 DType compute_type(DType dtype);
 
 std::int64_t element_count(const Shape& shape);
 Shape contiguous_strides(const Shape& shape);
+/// The strides that show `tensor`'s elements, in row-major order, at `shape`; nothing if that takes a copy.
+std::optional<Shape> reshaped_strides(const Tensor& tensor, const Shape& shape);
 /// "bfloat16[4, 8]".
 std::string describe(DType dtype, const Shape& shape);
 

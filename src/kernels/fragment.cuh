@@ -28,6 +28,14 @@ EPIFUSE_DEVICE T load_if(bool exists, const T* address) {
   return value;
 }
 
+/// A negative index counts from the end. One that is out of bounds stops the kernel, as PyTorch's assertion does.
+EPIFUSE_DEVICE i64 checked_index(i64 index, i64 least, i64 size) {
+  const bool is_outside = index < least || index >= size;
+  trap_if(is_outside);
+  // The compiler may start a load before the trap.
+  return is_outside ? 0 : index < 0 ? index + size : index;
+}
+
 /// The 16 columns of the product from tile column `column` on.
 template <class Sum, int kCount>
 EPIFUSE_DEVICE Fragment<Sum> take(const Sum (&sums)[kCount], int column) {

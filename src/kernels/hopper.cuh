@@ -9,6 +9,7 @@
 #include "ring.cuh"
 #include "split_k.cuh"
 #include "staging.cuh"
+#include "stretches.cuh"
 
 namespace epifuse::device {
 
@@ -44,18 +45,20 @@ EPIFUSE_DEVICE void consume(const typename Kernel::Params& p, Place<Kernel> plac
   while (scheduler.has_tile(p)) {
     const Tile tile = next;
     scheduler.advance();
-    const auto multiply = [&]<class Feed>(Sums<Kernel>& sums, const Feed& feed, auto prepare) {
-      // A split of a tile does not know yet whether it will run the epilogue.
-      Pacer<Kernel, Feed> pacer(slots, feed, tile.exists && tile.split_tile < 0 ? tile.steps : 0);
-      Kernel::Multiplier::run(sums, tile.steps, ring, place, pacer, [&] {
-        prepare();
-        locate_next(Kernel::kPingPong);
-      });
-      if (!finishes_tile(p, tile, place, sums)) return false;
-      pacer.finish();
-      return true;
-    };
-    Kernel::with_segment(p, tile, [&]<class Segment>(Segment) { Segment::run(p, tile, place, slots, multiply); });
+    Kernel::with_segment(p, tile, [&]<class Segment>(Segment) {
+      const auto multiply = [&]<class Feed>(Sums<Kernel>& sums, const Feed& feed, auto prepare) {
+        // A split of a tile does not know yet whether it will run the epilogue.
+        Pacer<Kernel, Feed> pacer(slots, feed, tile.exists && tile.split_tile < 0 ? tile.steps : 0);
+        Kernel::Multiplier::run(sums, tile.steps, ring, place, Subtotals<Kernel, Segment>{p, tile, place}, pacer, [&] {
+          prepare();
+          locate_next(Kernel::kPingPong);
+        });
+        if (!finishes_tile(p, tile, place, sums)) return false;
+        pacer.finish();
+        return true;
+      };
+      Segment::run(p, tile, place, slots, multiply);
+    });
   }
   slots.drain();
 }

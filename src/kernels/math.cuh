@@ -51,6 +51,9 @@ template <class T> EPIFUSE_DEVICE T maximum(T a, T b) { return a < b ? b : a; }
 template <class T> EPIFUSE_DEVICE T minimum(T a, T b) { return b < a ? b : a; }
 template <class T> EPIFUSE_DEVICE bool is_negative(T x) { return x < T{}; }
 template <> EPIFUSE_DEVICE bool is_negative(u8) { return false; }
+template <class T> EPIFUSE_DEVICE bool shifts_out(T count) { return static_cast<u64>(count) >= 8 * sizeof(T); }
+template <class T> EPIFUSE_DEVICE T left_shift(T x, T count) { return shifts_out(count) ? T{} : static_cast<T>(wrapping(x) << count); }
+template <class T> EPIFUSE_DEVICE T right_shift(T x, T count) { return static_cast<T>(shifts_out(count) ? -int{is_negative(x)} : x >> count); }
 template <class T> EPIFUSE_DEVICE T abs(T x) { return is_negative(x) ? neg(x) : x; }
 template <class T> EPIFUSE_DEVICE T sign(T x) { return T{} < x ? T(1) : is_negative(x) ? T(-1) : T{}; }
 template <class T> EPIFUSE_DEVICE T floor(T x) { return x; }

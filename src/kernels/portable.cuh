@@ -194,12 +194,25 @@ struct FmaMultiplier {
 template <class Kernel, class Segment>
 EPIFUSE_DEVICE void multiply_tile(const typename Kernel::Params& p, const Tile& tile, Place<Kernel> place,
                                   Sums<Kernel>& sums) {
+  using Stretches = typename Kernel::Stretches;
   sync_block();  // The last tile's epilogue is done with the ring's memory.
-  CopyRing<Kernel, Segment> ring(p, tile);
-  Patch<Kernel> patch{.place = place};
-  Kernel::Multiplier::run(patch, ring, tile.steps);
-  ring.drain();
-  patch.deliver(sums);
+  const auto multiply = [&](int first, int end, u32 /*steps*/) {
+    Patch<Kernel> patch{.place = place};
+#pragma unroll 1
+    for (int stretch = first; stretch < end; ++stretch) {
+      const Steps steps = steps_in<Kernel>(p, tile, stretch, stretch + 1);
+      if (Stretches::kCount > 1 && steps.count == 0) continue;
+      CopyRing<Kernel, Segment> ring(p, tile, stretch, steps);
+      Kernel::Multiplier::run(patch, ring, steps.count);
+      ring.drain();
+    }
+    patch.deliver(sums);
+  };
+  if constexpr (Stretches::kScaledSubtotals > 0) {
+    Subtotals<Kernel, Segment>{p, tile, place}.template sum<Stretches::kSubtotals>(sums, multiply);
+  } else {
+    multiply(0, Stretches::kCount, tile.steps);
+  }
 }
 
 template <class Kernel>

@@ -6,7 +6,7 @@
 #ifndef EPIFUSE_PORTABLE_COPY_CUH
 #define EPIFUSE_PORTABLE_COPY_CUH
 
-#include "tiles.cuh"
+#include "stretches.cuh"
 
 namespace epifuse::device {
 
@@ -34,14 +34,14 @@ struct OperandCopier {
   int row = threadIdx.x / kRowChunks;
   int chunk = threadIdx.x % kRowChunks;
 
-  EPIFUSE_DEVICE OperandCopier(const typename Kernel::Params& p, const Tile& tile) {
+  EPIFUSE_DEVICE OperandCopier(const typename Kernel::Params& p, const Tile& tile, int stretch, u32 first_k) {
 #pragma unroll
     for (int i = 0; i < Operand::kBoxes; ++i) {
-      boxes[i] = Operand::box(p, tile, i);
+      boxes[i] = Operand::box(p, tile, stretch, i);
       boxes[i].first += row * boxes[i].stride + chunk * kChunkBytes;
       boxes[i].count = smaller(boxes[i].count, Operand::kBoxMn);
     }
-    advance(tile.first_k / Kernel::kStepK);
+    advance(first_k / Kernel::kStepK);
   }
 
   EPIFUSE_DEVICE void advance(i64 steps) {
@@ -68,7 +68,8 @@ struct OperandCopier {
   }
 };
 
-/// One tile's way through the ring. Steps past the last are filled with zeros, which keeps branches out of the loop.
+/// The way of one stretch of a tile through the ring. Steps past the last are filled with zeros, which keeps branches
+/// out of the loop.
 template <class Kernel, class Segment>
 struct CopyRing {
   static_assert(Kernel::kStepK * sizeof(typename Kernel::A) == kSwizzleBytes);
@@ -87,8 +88,10 @@ struct CopyRing {
   }
 
   /// Returns once the first step is there, with share 0 of the last stage issued.
-  EPIFUSE_DEVICE CopyRing(const typename Kernel::Params& p, const Tile& tile)
-      : a(p, tile), b(p, tile), k_left(smaller(p.k - tile.first_k, tile.steps * Kernel::kStepK)) {
+  EPIFUSE_DEVICE CopyRing(const typename Kernel::Params& p, const Tile& tile, int stretch, Steps steps)
+      : a(p, tile, stretch, steps.first_k),
+        b(p, tile, stretch, steps.first_k),
+        k_left(smaller(Kernel::Stretches::k(p, stretch) - steps.first_k, steps.count * Kernel::kStepK)) {
 #pragma unroll 1
     for (int stage = 1; stage < Kernel::kStages; ++stage) {
 #pragma unroll

@@ -13,6 +13,11 @@ struct alignas(128) TensorMap {
   u64 opaque[16];
 };
 
+/// Ends the kernel with an error. It is predicated, because a branch would keep its neighbours from overlapping.
+EPIFUSE_DEVICE void trap_if(bool condition) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p trap;}" ::"r"(static_cast<int>(condition)));
+}
+
 // Shared memory
 
 extern __shared__ __align__(1024) char dynamic_shared[];

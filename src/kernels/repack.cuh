@@ -13,10 +13,8 @@ constexpr int kRepackSide = 64;
 struct RepackShape {
   i64 rows;
   i64 k;
-  /// A multiple of 16 bytes; the rest of each row is filled with zeros.
-  i64 padded_k;
   i64 k_stride;
-  /// From one row of the destination to the next.
+  /// From one row of the destination to the next: a multiple of 16 bytes, with zeros after `k`.
   i64 pitch;
 };
 
@@ -28,7 +26,7 @@ EPIFUSE_DEVICE void repack(const From* source, To* destination, RepackShape shap
   constexpr int kPitch = kRepackSide * sizeof(To) + 4;  // an odd count of banks
   const u32 offsets = shared_base();
   const u32 square = offsets + kRepackSide * sizeof(i64);
-  const u32 squares_in_k = (shape.padded_k + kRepackSide - 1) / kRepackSide;
+  const u32 squares_in_k = (shape.pitch + kRepackSide - 1) / kRepackSide;
   const i64 first_row = i64{block / squares_in_k} * kRepackSide;
   const i64 first_k = i64{block % squares_in_k} * kRepackSide;
 
@@ -57,7 +55,7 @@ EPIFUSE_DEVICE void repack(const From* source, To* destination, RepackShape shap
   for (int i = threadIdx.x * kWidth; i < kRepackSide * kRepackSide; i += kRepackThreads * kWidth) {
     const int row = i / kRepackSide;
     const int k = i % kRepackSide;
-    if (first_row + row >= shape.rows || first_k + k >= shape.padded_k) continue;
+    if (first_row + row >= shape.rows || first_k + k >= shape.pitch) continue;
     Packed<u32, 4> words;
 #pragma unroll
     for (int w = 0; w < 4; ++w) words.at[w] = load_shared<u32>(square + row * kPitch + k * sizeof(To) + 4 * w);

@@ -22,7 +22,8 @@ struct Tile {
   u32 column;  // in tiles, over all segments
   /// False for a tile past the edge that only keeps its cluster whole.
   bool exists;
-  /// The tile sums `steps` steps of `Kernel::kStepK` elements of K each, from element `first_k` on.
+  /// The tile sums `steps` steps of `Kernel::kStepK` elements of K each, from element `first_k` on, counting the
+  /// zeros that fill each stretch's last step.
   u32 first_k;
   u32 steps;
   /// If K is split: this tile's place among the split ones, and which split of K this is. Otherwise `split_tile` is -1.

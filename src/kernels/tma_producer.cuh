@@ -3,11 +3,12 @@
 #define EPIFUSE_TMA_PRODUCER_CUH
 
 #include "ring.cuh"
+#include "stretches.cuh"
 
 namespace epifuse::device {
 
-/// Loads an operand's share of each step of one tile. `Operand` gives kBoxes, kBoxMn and `box(p, tile, index)`.
-/// The `kSharers` blocks that need the same boxes take them in turn.
+/// Loads an operand's share of each step of one tile's stretch. `Operand` gives kBoxes, kBoxMn and `box(p, tile,
+/// stretch, index)`. The `kSharers` blocks that need the same boxes take them in turn.
 template <class Operand, int kStepBytes, bool kKMajor, int kSharers>
 struct OperandLoader {
   static constexpr int kBoxBytes = Operand::kBoxMn * kStepBytes;
@@ -16,24 +17,14 @@ struct OperandLoader {
 
   MappedBox boxes[kOwnBoxes];
   int first;
-  /// Where in K the boxes' tensor starts.
-  int first_k = 0;
 
   template <class Params>
-  EPIFUSE_DEVICE OperandLoader(const Params& p, const Tile& tile, int rank) : first(rank % kSharers) {
+  EPIFUSE_DEVICE OperandLoader(const Params& p, const Tile& tile, int stretch, int rank) : first(rank % kSharers) {
 #pragma unroll
-    for (int i = 0; i < kOwnBoxes; ++i) boxes[i] = Operand::box(p, tile, first + i * kSharers);
-  }
-
-  /// The operand goes on in `map`, whose rows are numbered alike.
-  EPIFUSE_DEVICE void continue_in(const TensorMap& map, int k) {
-    first_k = k;
-#pragma unroll
-    for (MappedBox& box : boxes) box.map = &map;
+    for (int i = 0; i < kOwnBoxes; ++i) boxes[i] = Operand::box(p, tile, stretch, first + i * kSharers);
   }
 
   EPIFUSE_DEVICE void load(u32 destination, int k, u32 barrier) const {
-    k -= first_k;
 #pragma unroll
     for (int i = 0; i < kOwnBoxes; ++i) {
       const int index = first + i * kSharers;
@@ -63,22 +54,24 @@ struct TmaProducer {
     constexpr int kAStepBytes = Kernel::kStepK * sizeof(typename Kernel::A);
     constexpr int kBStepBytes = Kernel::kStepK * sizeof(typename Kernel::B);
     const int rank = blockIdx.x % Kernel::kCluster;
-    OperandLoader<typename Kernel::Rows, kAStepBytes, Kernel::kAIsKMajor, Kernel::kClusterColumns> a(p, tile, rank);
-    Kernel::with_segment(p, tile, [&]<class Segment>(Segment) {
-      const OperandLoader<Segment, kBStepBytes, Kernel::kBIsKMajor, Kernel::kClusterRows> b(p, tile, rank);
-      before_loads();
 #pragma unroll 1
-      for (u32 step = 0; step < tile.steps; ++step, ring.advance()) {
-        const int k = tile.first_k + step * Kernel::kStepK;
-        if constexpr (Kernel::kAHasTail) {
-          if (k >= p.tail_start) a.continue_in(Kernel::Rows::tail(p), p.tail_start);
+    for (int stretch = 0; stretch < Kernel::Stretches::kCount; ++stretch) {
+      const OperandLoader<typename Kernel::Rows, kAStepBytes, Kernel::kAIsKMajor, Kernel::kClusterColumns> a(
+          p, tile, stretch, rank);
+      Kernel::with_segment(p, tile, [&]<class Segment>(Segment) {
+        const OperandLoader<Segment, kBStepBytes, Kernel::kBIsKMajor, Kernel::kClusterRows> b(p, tile, stretch, rank);
+        const Steps steps = steps_in<Kernel>(p, tile, stretch, stretch + 1);
+        if (stretch == 0) before_loads();
+#pragma unroll 1
+        for (u32 step = 0; step < steps.count; ++step, ring.advance()) {
+          const int k = steps.first_k + step * Kernel::kStepK;
+          ring.await_empty();
+          barrier_expect(ring.full(ring.stage), a.kBytes + b.kBytes);
+          a.load(ring.a(), k, ring.full(ring.stage));
+          b.load(ring.b(), k, ring.full(ring.stage));
         }
-        ring.await_empty();
-        barrier_expect(ring.full(ring.stage), a.kBytes + b.kBytes);
-        a.load(ring.a(), k, ring.full(ring.stage));
-        b.load(ring.b(), k, ring.full(ring.stage));
-      }
-    });
+      });
+    }
   }
 };
 

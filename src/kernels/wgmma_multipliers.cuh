@@ -1,7 +1,8 @@
 // Multiplies stages by wgmma, with both operands in shared memory.
 //
 // A multiplier's `run` takes `steps` stages from the ring, at least one, releases each, and leaves their product in
-// `sums`. It tells `pacer` of each step, and calls `meanwhile` once, as soon as the tensor cores have all their work.
+// `sums`. It lets `subtotals` lead it through the scaled ones, tells `pacer` of each step, and calls `meanwhile` once,
+// as soon as the tensor cores have all their work.
 #ifndef EPIFUSE_WGMMA_MULTIPLIERS_CUH
 #define EPIFUSE_WGMMA_MULTIPLIERS_CUH
 
@@ -46,38 +47,54 @@ EPIFUSE_DEVICE u64 a_descriptor(const Ring<Kernel>& ring, Place<Kernel> place) {
 /// Sums in the tensor cores, and keeps one step in flight.
 template <class Kernel>
 struct WgmmaMultiplier {
-  template <class Pacer, class Meanwhile>
-  EPIFUSE_DEVICE static void run(Sums<Kernel>& sums, u32 steps, Ring<Kernel>& ring, Place<Kernel> place, Pacer& pacer,
-                                 Meanwhile meanwhile) {
+  template <class Subtotals, class Pacer, class Meanwhile>
+  EPIFUSE_DEVICE static void run(Sums<Kernel>& sums, u32 steps, Ring<Kernel>& ring, Place<Kernel> place,
+                                 const Subtotals& subtotals, Pacer& pacer, Meanwhile meanwhile) {
+    constexpr int kScaled = Kernel::Stretches::kScaledSubtotals;
     if constexpr (kNeedsDefinedSums) clear(sums);
     u32 previous = 0;
-    take_turn(place);
+    u32 done = 0;
+    const auto issue = [&](u32 count) {
 #pragma unroll 1
-    for (u32 step = 0; step < steps; ++step) {
-      const u64 a = a_descriptor(ring, place);
-      const u64 b = matrix_descriptor(ring.b());
-      ring.await_full();
-      wgmma_fence();
+      for (u32 step = 0; step < count; ++step) {
+        const u64 a = a_descriptor(ring, place);
+        const u64 b = matrix_descriptor(ring.b());
+        ring.await_full();
+        wgmma_fence();
 #pragma unroll
-      for (int quarter = 0; quarter < 4; ++quarter) {
+        for (int quarter = 0; quarter < 4; ++quarter) {
 #pragma unroll
-        for (int atom = 0; atom < Kernel::kAtoms; ++atom) {
-          multiply_quarter<Kernel>(sums[atom], a, b, atom, quarter, quarter > 0 || step > 0);
+          for (int atom = 0; atom < Kernel::kAtoms; ++atom) {
+            multiply_quarter<Kernel>(sums[atom], a, b, atom, quarter, kScaled > 0 || quarter > 0 || step > 0);
+          }
         }
+        wgmma_commit();
+        wgmma_wait<1>();
+        if (step > 0) ring.release(previous, place.lane);
+        pacer.after_step(done + step);
+        previous = ring.stage;
+        ring.advance();
       }
-      wgmma_commit();
-      wgmma_wait<1>();
-      if (step > 0) ring.release(previous, place.lane);
-      pacer.after_step(step);
-      previous = ring.stage;
-      ring.advance();
+    };
+    const auto drain = [&](bool holds_a_stage) {
+      wgmma_wait<0>();
+#pragma unroll
+      for (int atom = 0; atom < Kernel::kAtoms; ++atom) pin_registers(sums[atom]);
+      if (holds_a_stage) ring.release(previous, place.lane);
+    };
+
+    take_turn(place);
+    if constexpr (kScaled > 0) {
+      subtotals.template sum<kScaled>(sums, [&](int, int, u32 count) {
+        issue(count);
+        drain(true);
+        done += count;
+      });
     }
+    issue(steps - done);
     pass_turn(place);
     meanwhile();
-    wgmma_wait<0>();
-#pragma unroll
-    for (int atom = 0; atom < Kernel::kAtoms; ++atom) pin_registers(sums[atom]);
-    ring.release(previous, place.lane);
+    drain(kScaled == 0 || done < steps);
   }
 };
 
@@ -85,14 +102,30 @@ struct WgmmaMultiplier {
 /// other multiplies.
 template <class Kernel>
 struct PromotingMultiplier {
-  template <class Pacer, class Meanwhile>
-  EPIFUSE_DEVICE static void run(Sums<Kernel>& sums, u32 steps, Ring<Kernel>& ring, Place<Kernel> place, Pacer& pacer,
-                                 Meanwhile meanwhile) {
+  template <class Subtotals, class Pacer, class Meanwhile>
+  EPIFUSE_DEVICE static void run(Sums<Kernel>& sums, u32 steps, Ring<Kernel>& ring, Place<Kernel> place,
+                                 const Subtotals& subtotals, Pacer& pacer, Meanwhile meanwhile) {
+    constexpr int kScaled = Kernel::Stretches::kScaledSubtotals;
+    u32 done = 0;
+    if constexpr (kScaled > 0) {
+      subtotals.template sum<kScaled>(sums, [&](int, int, u32 count) {
+        add_steps(sums, done, done + count, ring, place, pacer);
+        done += count;
+      });
+    } else {
+      clear(sums);
+    }
+    add_steps(sums, done, steps, ring, place, pacer);
+    meanwhile();
+  }
+
+  template <class Pacer>
+  EPIFUSE_DEVICE static void add_steps(Sums<Kernel>& sums, u32 first, u32 end, Ring<Kernel>& ring, Place<Kernel> place,
+                                       Pacer& pacer) {
     constexpr int kCount = Kernel::kWgmmaColumns / 2;
     constexpr int kPieces = Kernel::kTileColumns / Kernel::kWgmmaColumns;
-    clear(sums);
 #pragma unroll 1
-    for (u32 step = 0; step < steps; ++step, ring.advance()) {
+    for (u32 step = first; step < end; ++step, ring.advance()) {
       const u64 a = a_descriptor(ring, place);
       ring.await_full();
 #pragma unroll
@@ -113,7 +146,6 @@ struct PromotingMultiplier {
       }
       pacer.after_step(step);
     }
-    meanwhile();
   }
 };
 

@@ -34,6 +34,13 @@ Integer integer_power(Integer base, Integer exponent) {
   return result;
 }
 
+Integer shifted(Operator op, Integer value, Integer count) {
+  if (count < 0) throw ArithmeticError("a shift's count cannot be negative");
+  if (op == Operator::ShiftRight) return value >> std::min<Integer>(count, 63);
+  for (; count > 0 && value != 0; --count) value = times(value, 2);
+  return value;
+}
+
 Integer to_integer(double whole) {
   if (!std::isfinite(whole)) throw ArithmeticError("infinity and NaN have no integer value");
   if (whole < -0x1p63 || whole >= 0x1p63) overflow();
@@ -72,7 +79,7 @@ Number on_floats(Operator op, double a, double b) {
     case Operator::Power:
       return checked(std::pow(a, b), a, b);
     default:
-      throw ArithmeticError("'&', '|', '^' and '~' need integers or bools");
+      throw ArithmeticError("'&', '|', '^', '~', '<<' and '>>' need integers or bools");
   }
 }
 
@@ -98,6 +105,9 @@ Number on_integers(Operator op, Integer a, Integer b) {
       return a | b;
     case Operator::Xor:
       return a ^ b;
+    case Operator::ShiftLeft:
+    case Operator::ShiftRight:
+      return shifted(op, a, b);
     default:
       if (op == Operator::Power && b >= 0) return integer_power(a, b);
       return on_floats(op, static_cast<double>(a), static_cast<double>(b));
@@ -123,6 +133,8 @@ Number binary(Operator op, const Number& a, const Number& b) {
       return std::is_gt(compare(a, b));
     case Operator::GreaterEqual:
       return std::is_gteq(compare(a, b));
+    case Operator::MatMul:
+      throw ArithmeticError("'@' multiplies tensors, not numbers");
     default:
       break;
   }

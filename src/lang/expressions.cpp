@@ -20,7 +20,7 @@ struct Infix {
 
 constexpr int kComparison = 1;
 // `**` binds tighter than a sign on its left, so `unary` reads it.
-constexpr int kPower = 7;
+constexpr int kPower = 8;
 constexpr auto kInfixes = std::to_array<Infix>({
     {"==", Operator::Equal, kComparison},
     {"!=", Operator::NotEqual, kComparison},
@@ -31,12 +31,15 @@ constexpr auto kInfixes = std::to_array<Infix>({
     {"|", Operator::Or, 2},
     {"^", Operator::Xor, 3},
     {"&", Operator::And, 4},
-    {"+", Operator::Add, 5},
-    {"-", Operator::Subtract, 5},
-    {"*", Operator::Multiply, 6},
-    {"/", Operator::Divide, 6},
-    {"//", Operator::FloorDivide, 6},
-    {"%", Operator::Remainder, 6},
+    {"<<", Operator::ShiftLeft, 5},
+    {">>", Operator::ShiftRight, 5},
+    {"+", Operator::Add, 6},
+    {"-", Operator::Subtract, 6},
+    {"*", Operator::Multiply, 7},
+    {"@", Operator::MatMul, 7},
+    {"/", Operator::Divide, 7},
+    {"//", Operator::FloorDivide, 7},
+    {"%", Operator::Remainder, 7},
     {"**", Operator::Power, kPower},
 });
 
@@ -62,10 +65,6 @@ constexpr auto kForeignSyntax = std::to_array<std::pair<std::string_view, std::s
     {"in", "Write (x == a) | (x == b)."},
     {"for", "Write each item out."},
     {"lambda", "Write the expression in place."},
-    {"@", "A program has one matrix product, which it receives as accum."},
-    {"@=", "A program has one matrix product, which it receives as accum."},
-    {"<<", "Multiply by a power of two."},
-    {">>", "Divide by a power of two with //."},
     {":=", "Assign on a line of its own."},
     {"{", "Use a tuple."},
 });

@@ -93,10 +93,12 @@ class Parser {
       }
       if (!tokens_.accept(",") && !tokens_.at(")")) tokens_.unexpected("',' or ')'");
     }
-    if (std::erase_if(all, [](const Parameter& parameter) { return parameter.name == "accum"; }) == 0) {
-      source_.fail(function_.location, "the function has no parameter named 'accum'",
-                   "Give that name to the parameter that receives A @ B.");
-    }
+    const auto accum = std::ranges::find(all, "accum", &Parameter::name);
+    if (accum == all.end()) return;
+    const Location where = accum->location;
+    all.erase(accum);
+    all.insert(all.begin(), {{.name = "a", .location = where}, {.name = "b", .location = where}});
+    function_.implicit_parameters = 2;
   }
 
   void parameter() {

@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -16,9 +17,9 @@ namespace epifuse {
 
 enum class Operator : std::uint8_t {
   // clang-format off
-  Add, Subtract, Multiply, Divide, FloorDivide, Remainder, Power, And, Or, Xor,
+  Add, Subtract, Multiply, Divide, FloorDivide, Remainder, Power, And, Or, Xor, ShiftLeft, ShiftRight,
   Equal, NotEqual, Less, LessEqual, Greater, GreaterEqual,
-  Plus, Minus, Invert,
+  Plus, Minus, Invert, MatMul,
   // clang-format on
 };
 
@@ -81,8 +82,10 @@ struct Parameter {
 struct Function {
   std::shared_ptr<const Source> source;
   std::string name;
-  /// Every parameter but `accum`, in order.
+  /// In order. `accum` is not among them: it is short for two leading parameters, a and b, and their product.
   std::vector<Parameter> parameters;
+  /// How many parameters `accum` has added, which the text cannot name: 2 or 0.
+  int implicit_parameters = 0;
   /// Of the function's name.
   Location location;
 
@@ -94,6 +97,10 @@ struct Function {
   std::vector<Statement> constants;
   /// The last statement, and no other, is a Return.
   std::vector<Statement> body;
+
+  [[nodiscard]] std::span<const Parameter> named_parameters() const {
+    return std::span(parameters).subspan(implicit_parameters);
+  }
 };
 
 }  // namespace epifuse

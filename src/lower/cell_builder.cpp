@@ -83,6 +83,10 @@ CellId CellBuilder::value_of(NodeId node, const Affine& index) {
         tasks_.push_back(begin(*missing));
         continue;
       }
+      if (tasks_.back().picked) {
+        follow_index(tasks_.back());
+        continue;
+      }
       built_[tasks_.back().element] = finish(tasks_.back());
       tasks_.pop_back();
       if (built_.size() > kMostCells) {
@@ -119,9 +123,9 @@ CellBuilder::Task CellBuilder::begin(const Element& element) {
     return task;
   }
   switch (node.kind) {
-    case NodeKind::Accum:
-      cell.kind = CellKind::Accum;
-      cell.index = tap_at(index);
+    case NodeKind::Block:
+      cell.kind = CellKind::Sum;
+      cell.index = tap_at(node, index);
       break;
     case NodeKind::Input: {
       const auto& tensor = std::get<Tensor>(facts_.problem.inputs[node.index]);
@@ -147,6 +151,10 @@ CellBuilder::Task CellBuilder::begin(const Element& element) {
       break;
     case NodeKind::Reduce:
       is_own ? begin_window(node, task) : begin_loop(node, task);
+      break;
+    case NodeKind::Gather:
+      task.picked = indexer_.around(index, node.shape, node.dims[0]);
+      task.operands = {{node.operands[1], task.picked->coordinate}};
       break;
     case NodeKind::Cat:
       begin_cat(node, task);
@@ -222,9 +230,42 @@ void CellBuilder::begin_loop(const Node& node, Task& task) {
   }
 }
 
-int CellBuilder::tap_at(const Affine& index) {
+/// Once a Gather's index has its cell, the element that it names is all that is left to build.
+void CellBuilder::follow_index(Task& task) {
+  const Node& node = node_at(task.element.first);
+  const std::int64_t size = node_at(node.operands[0]).shape[node.dims[0]];
+  const Affine coordinate = indexer_.checked(built_.at(task.operands[0]), node.start, size);
+  task.operands = {
+      {node.operands[0], std::exchange(task.picked, std::nullopt).value_or(AroundDim{}).with(coordinate, size)}};
+}
+
+Segment CellBuilder::finish_segment() {
+  const std::vector<Affine> unsorted = segment_.taps;
+  std::ranges::sort(segment_.taps);
+  for (Cell& cell : segment_.body.cells) {
+    if (cell.kind != CellKind::Sum) continue;
+    cell.index = static_cast<int>(std::ranges::find(segment_.taps, unsorted[cell.index]) - segment_.taps.begin());
+  }
+
+  const Product& product = facts_.problem.product;
+  for (const Subtotal& subtotal : product.subtotals) {
+    std::vector<TapScaling> scalings;
+    for (const Affine& tap : segment_.taps) {
+      const int block = product.block_at(tap.offset);
+      const auto& [is_kept, scale] = subtotal.scalings[block];
+      scalings.push_back({is_kept});
+      if (!scale) continue;
+      const Affine row = (*frames_)[frame_].row * node_at(*scale).shape.back();
+      scalings.back().scale = value_of(*scale, row + tap + -product.block_starts[block]);
+    }
+    segment_.scalings.push_back(std::move(scalings));
+  }
+  return std::move(segment_);
+}
+
+int CellBuilder::tap_at(const Node& block, const Affine& index) {
   const Frame& frame = (*frames_)[frame_];
-  const auto [row, column] = indexer_.divide(index, facts_.problem.product.n());
+  const auto [row, column] = indexer_.divide(index, block.shape.back());
   for (const Affine* part : {&row, &column}) {
     if (!part->terms.empty() && part->terms.back().variable >= std::ssize(frame.digits)) throw Inexpressible{};
   }
@@ -234,13 +275,14 @@ int CellBuilder::tap_at(const Affine& index) {
         "this cannot run as one GEMM pass: it combines different rows of the product, which are in different tiles",
         "return the values that it combines as separate outputs, and combine them afterwards");
   }
-  segment_.taps.push_back(column);
+  segment_.taps.push_back(column + facts_.problem.product.block_starts[block.index]);
   check_width();
   return static_cast<int>(segment_.taps.size()) - 1;
 }
 
 void CellBuilder::check_width() const {
   if (std::ssize(segment_.taps) * narrowest_tap(segment_) > kWidestTile) throw Inexpressible{};
+  if (segment_.taps.size() * facts_.problem.product.stretches.size() > kMostBSources) throw Inexpressible{};
 }
 
 CellId CellBuilder::finish(Task& task) {
@@ -248,7 +290,7 @@ CellId CellBuilder::finish(Task& task) {
   operands.reserve(task.operands.size());
   for (const Element& operand : task.operands) operands.push_back(built_.at(operand));
 
-  // Views and cats leave their recipes as they were.
+  // Views, cats and gathers leave their recipes as they were.
   CellId id = 0;
   if (task.recipe.kind == CellKind::Constant && !operands.empty()) {
     id = select_piece(task, operands);

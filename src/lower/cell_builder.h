@@ -39,6 +39,8 @@ class CellBuilder {
 
   /// A sweep uses only its body.
   Segment& segment() { return segment_; }
+  /// Puts the taps in order, adds their scalings, and gives the segment up. Throws Restart or Evict.
+  Segment finish_segment();
 
  private:
   using Element = std::pair<NodeId, Affine>;
@@ -50,6 +52,8 @@ class CellBuilder {
     Cell recipe;
     /// For a Cat: which piece ends where, counted from the element's coordinate.
     std::vector<Affine> piece_ends;
+    /// For a Gather whose index is being built: the element, around the dim that the index picks from.
+    std::optional<AroundDim> picked;
   };
 
   Task begin(const Element& element);
@@ -57,7 +61,8 @@ class CellBuilder {
   void begin_cat(const Node& node, Task& task);
   void begin_window(const Node& node, Task& task);
   void begin_loop(const Node& node, Task& task);
-  int tap_at(const Affine& index);
+  void follow_index(Task& task);
+  int tap_at(const Node& block, const Affine& index);
   CellId finish(Task& task);
   CellId select_piece(const Task& task, const std::vector<CellId>& pieces);
   CellId add(Cell cell);

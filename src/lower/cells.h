@@ -2,12 +2,13 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "ir/buffer.h"
 #include "ir/graph.h"
 #include "lower/affine.h"
-#include "lower/buffer.h"
 
 namespace epifuse {
 
@@ -15,6 +16,8 @@ namespace epifuse {
 constexpr int kWidestTile = 256;
 /// Each tap, and each window, takes a multiple of this many of a tile's columns.
 constexpr int kFragmentSide = 16;
+/// The most taps times stretches in one kernel. Each may cost a tensor map among its parameters.
+constexpr std::size_t kMostBSources = 128;
 /// Rows within a batch are counted in 32 bits.
 constexpr std::int64_t kMostTiledRows = (std::int64_t{1} << 31) - 1;
 
@@ -37,9 +40,10 @@ enum class CellKind : std::uint8_t {
   Quotient,   ///< `address` / `divisor`
   Remainder,  ///< `address` % `divisor`
   Clamp,      ///< `address`, moved into range
+  Index,      ///< the operand, which counts from the end if negative; outside `least` to `size` - 1 it stops the kernel
   // Values.
   Position,   ///< `address` as an int64
-  Accum,      ///< the product at tap `index`
+  Sum,        ///< the product at tap `index`
   Load,       ///< `buffer` at `address`, where it has type `stored`
   Constant,   ///< `value`
   Number,     ///< the graph's number `index`
@@ -74,6 +78,7 @@ struct Cell {
   Affine address;
   std::int64_t size = 0;
   std::int64_t divisor = 1;
+  std::int64_t least = 0;
 
   /// The user's name for the value, or empty.
   std::string name;
@@ -110,6 +115,12 @@ struct Partial {
   int share = 0;
 };
 
+/// A Scaling of one tap's sums.
+struct TapScaling {
+  bool is_kept = true;
+  std::optional<CellId> scale;
+};
+
 /// Columns of the product that have one epilogue. Its first cells are its digits.
 struct Segment {
   /// Rows come before columns, and outer digits before inner ones.
@@ -120,6 +131,10 @@ struct Segment {
   int window_digit = -1;
   Body body;
   std::vector<Partial> partials;
+  /// For each subtotal, and each tap.
+  std::vector<std::vector<TapScaling>> scalings;
+  /// For each stretch, and each tap: where its columns start in its block's B, if there is one.
+  std::vector<std::vector<std::optional<Affine>>> b_addresses;
 };
 
 /// Segments with the same rows: one GEMM kernel. Only a program that slices rows has more than one.
@@ -128,10 +143,9 @@ struct Gemm {
   /// Row digits from `first_tiled` on run down a tile, and those before it number the batches.
   int first_tiled = 0;
   int row_digits = 0;
-  /// Where a row starts in A, and a batch in B.
-  Affine a_address;
-  Affine b_address;
-  Affine a_tail_address;
+  /// For each stretch, where a row starts in its A.
+  std::vector<Affine> a_addresses;
+  bool has_b_for_each_batch = false;
 };
 
 /// Elements that are computed outside the tiles, one to a thread. Cell 0 is the element's number.
@@ -151,7 +165,7 @@ struct Cells {
   std::vector<std::vector<Sweep>> before;
   std::vector<Gemm> gemms;
   std::vector<std::vector<Sweep>> after;
-  /// By the index of their Workspace buffers.
+  /// By the index of their Workspace buffers. The Product's computed factors come first.
   std::vector<Temporary> temporaries;
 };
 

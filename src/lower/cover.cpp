@@ -25,11 +25,14 @@ std::vector<bool> reaches_expand(const Graph& graph) {
 
 class Placer {
  public:
-  Placer(const Graph& graph, Frames& frames) : graph_(graph), frames_(frames), feeds_back_(reaches_expand(graph)) {}
+  Placer(const Problem& problem, Frames& frames)
+      : graph_(problem.graph), product_(problem.product), frames_(frames), feeds_back_(reaches_expand(graph_)) {}
 
   std::vector<Placement> run(const std::set<NodeId>& evicted) && {
     for (NodeId id = 0; id < std::ssize(graph_.nodes); ++id) {
-      const Site site = evicted.contains(id) ? Site::Late : site_of(graph_.nodes[id]);
+      Site site = site_of(graph_.nodes[id]);
+      // Which thread holds a gathered element is known only at run time.
+      if (site == Site::Tile && (evicted.contains(id) || graph_.nodes[id].kind == NodeKind::Gather)) site = Site::Late;
       try {
         placements_.push_back(site == Site::Tile ? place(id) : Placement{site});
       } catch (const Inexpressible&) {
@@ -42,7 +45,7 @@ class Placer {
  private:
   [[nodiscard]] Site site_of(const Node& node) const {
     if (element_count(node.shape) == 0) return Site::Free;
-    Site site = node.kind == NodeKind::Accum ? Site::Tile : Site::Free;
+    Site site = node.kind == NodeKind::Block ? Site::Tile : Site::Free;
     for (const NodeId operand : node.operands) site = std::max(site, placements_[operand].site);
     return site;
   }
@@ -52,7 +55,7 @@ class Placer {
 
   Placement place(NodeId id) {
     const Node& node = graph_.nodes[id];
-    if (node.kind == NodeKind::Accum) return place_product(node);
+    if (node.kind == NodeKind::Block) return place_block(node);
     if (node.kind == NodeKind::Cat) return place_cat(id);
     const Placement& from = leading_operand(node);
     if (node.kind == NodeKind::Reduce) return place_reduction(id, patches_of(from));
@@ -75,11 +78,13 @@ class Placer {
     })];
   }
 
-  [[nodiscard]] Placement place_product(const Node& node) const {
+  [[nodiscard]] Placement place_block(const Node& node) const {
+    const std::int64_t start = product_.block_starts[node.index];
     Placement placement{Site::Tile};
     for (int frame = 0; frame < frames_.size(); ++frame) {
       for (const Affine& strip : frames_[frame].strips) {
-        placement.patches.push_back({frame, frames_[frame].row * node.shape.back() + strip});
+        if (product_.block_at(strip.offset) != node.index) continue;
+        placement.patches.push_back({frame, frames_[frame].row * node.shape.back() + strip + -start});
       }
     }
     return placement;
@@ -183,6 +188,7 @@ class Placer {
   }
 
   const Graph& graph_;
+  const Product& product_;
   Frames& frames_;
   std::vector<bool> feeds_back_;
   std::vector<Placement> placements_;
@@ -190,8 +196,8 @@ class Placer {
 
 }  // namespace
 
-std::vector<Placement> place_nodes(const Graph& graph, const std::set<NodeId>& evicted, Frames& frames) {
-  return Placer(graph, frames).run(evicted);
+std::vector<Placement> place_nodes(const Problem& problem, const std::set<NodeId>& evicted, Frames& frames) {
+  return Placer(problem, frames).run(evicted);
 }
 
 const std::vector<Patch>& patches_of(const Placement& placement) {

@@ -53,7 +53,7 @@ struct Evict : std::exception {
 };
 
 /// One for each node. `evicted` nodes are Late. Throws Restart or Evict.
-std::vector<Placement> place_nodes(const Graph& graph, const std::set<NodeId>& evicted, Frames& frames);
+std::vector<Placement> place_nodes(const Problem& problem, const std::set<NodeId>& evicted, Frames& frames);
 
 /// The patches of a Tile value. Throws Evict if it has none.
 const std::vector<Patch>& patches_of(const Placement& placement);

@@ -46,7 +46,7 @@ void refuse_wide_feedback(const Graph& graph, const std::vector<Placement>& plac
     const Node& node = graph.nodes[id];
     Ancestry& own = ancestry[id];
     if (placements[id].site == Site::Free) continue;
-    own.elementwise = node.kind == NodeKind::Accum;
+    own.elementwise = node.kind == NodeKind::Block;
     for (const NodeId operand : node.operands) {
       own.elementwise = own.elementwise || ancestry[operand].elementwise;
       own.reduced = std::max(own.reduced, ancestry[operand].reduced);

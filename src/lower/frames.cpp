@@ -44,18 +44,23 @@ bool Frame::has_rows_of(const Frame& other) const {
 }
 
 Frames::Frames(const Product& product) {
-  const Shape rows(product.a.shape.begin(), product.a.shape.end() - 1);
-  if (element_count(rows) * product.n() == 0) return;
+  const Shape& rows = product.rows;
+  if (element_count(rows) == 0) return;
 
-  // Dims that both operands walk evenly become one digit, so a 3-D A with a 2-D B is one tall GEMM.
+  // Dims that all operands walk evenly become one digit, so a 3-D A with a 2-D B is one tall GEMM.
+  std::vector<Shape> strides;
+  for (const Stretch& stretch : product.stretches) {
+    strides.push_back(stretch.a.strides);
+    for (const std::optional<Factor>& b : stretch.b) {
+      if (b) strides.emplace_back(b->strides)[rows.size() - 1] = 0;
+    }
+  }
   Frame frame;
-  const auto b_stride = [&](std::size_t dim) { return dim + 1 < rows.size() ? product.b.strides[dim] : 0; };
   std::size_t outer = 0;
   for (std::size_t dim = 0; dim < rows.size(); ++dim) {
     if (rows[dim] == 1) continue;
-    const bool joins = !frame.digits.empty() && product.a.strides[outer] == product.a.strides[dim] * rows[dim] &&
-                       b_stride(outer) == b_stride(dim) * rows[dim] &&
-                       frame.digits.back().size * rows[dim] <= kMostTiledRows;
+    const bool joins = !frame.digits.empty() && frame.digits.back().size * rows[dim] <= kMostTiledRows &&
+                       std::ranges::all_of(strides, [&](const Shape& s) { return s[outer] == s[dim] * rows[dim]; });
     if (!joins) frame.digits.push_back({Axis::Row, 1});
     frame.digits.back().size *= rows[dim];
     outer = dim;
@@ -63,9 +68,14 @@ Frames::Frames(const Product& product) {
   for (int digit = 0; digit < frame.row_digits(); ++digit) {
     frame.row = frame.row * frame.digits[digit].size + Affine::of(digit);
   }
-  frame.strips = {product.n() > 1 ? Affine::of(frame.row_digits()) : Affine{}};
-  if (product.n() > 1) frame.digits.push_back({Axis::Column, product.n()});
-  frames_ = {frame};
+  for (int block = 0; block < product.blocks(); ++block) {
+    const std::int64_t start = product.block_starts[block];
+    const std::int64_t width = product.block_starts[block + 1] - start;
+    if (width == 0) continue;
+    Frame& own = frames_.emplace_back(frame);
+    own.strips = {(width > 1 ? Affine::of(frame.row_digits()) : Affine{}) + start};
+    if (width > 1) own.digits.push_back({Axis::Column, width});
+  }
 }
 
 void Frames::spend_refinement() {
@@ -92,7 +102,7 @@ void Frames::split(int frame, int digit, std::int64_t inner) {
 
 void Frames::cut(int frame, int digit, std::int64_t at) {
   spend_refinement();
-  if (size() == kMostFrames) throw Inexpressible{};
+  if (size() >= kMostFrames) throw Inexpressible{};
   const Frame whole = frames_[frame];
   frames_[frame] = part_of(whole, digit, 0, at);
   frames_.insert(frames_.begin() + frame + 1, part_of(whole, digit, at, whole.digits[digit].size - at));

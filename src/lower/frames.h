@@ -31,7 +31,7 @@ struct Frame {
   [[nodiscard]] bool congruent(const Frame& other) const { return digits == other.digits && row == other.row; }
 };
 
-/// Together the frames hold each element of the product once.
+/// Together the frames hold each element of the product once. Each block starts as one, so no strip spans two.
 class Frames {
  public:
   explicit Frames(const Product& product);

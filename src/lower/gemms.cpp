@@ -10,8 +10,6 @@
 namespace epifuse {
 namespace {
 
-/// Each tap may cost a tensor map among the kernel's parameters.
-constexpr std::size_t kMostTapsInKernel = 64;
 /// No tile, and no pair of tiles that is worth having, is taller.
 constexpr std::int64_t kTallestTile = 256;
 
@@ -20,16 +18,51 @@ Affine row_address(const Product& product, const Frame& frame, const Shape& stri
   std::vector<Cell> digits;
   digits.reserve(frame.digits.size());
   for (const Digit& digit : frame.digits) digits.push_back({.kind = CellKind::Digit, .size = digit.size});
-  const Shape rows(product.a.shape.begin(), product.a.shape.end() - 1);
   // No digit spans dims that an operand walks unevenly, so this adds no cell.
-  return Indexer(nullptr, 0, &digits).restride(frame.row, rows, strides);
+  return Indexer(nullptr, 0, &digits).restride(frame.row, product.rows, strides);
 }
 
-/// Where a frame's row starts in A, and where its batch starts in B.
-std::pair<Affine, Affine> operand_addresses(const Product& product, const Frame& frame) {
-  Shape b_strides = product.b.strides;
-  b_strides[b_strides.size() - 2] = 0;
-  return {row_address(product, frame, product.a.strides), row_address(product, frame, b_strides)};
+Affine a_address(const Product& product, const Frame& frame, const Factor& a) {
+  return row_address(product, frame, a.strides) + a.offset;
+}
+
+/// Where a frame's batch starts in a B.
+Affine b_address(const Product& product, const Frame& frame, const Factor& b) {
+  Shape strides = b.strides;
+  strides[strides.size() - 2] = 0;
+  return row_address(product, frame, strides) + b.offset;
+}
+
+/// Whether any B changes with a digit.
+bool moves_b(const Product& product, const Frame& frame, int digit) {
+  for (const Stretch& stretch : product.stretches) {
+    for (const std::optional<Factor>& b : stretch.b) {
+      if (b && b_address(product, frame, *b).uses(digit)) return true;
+    }
+  }
+  return false;
+}
+
+void add_b_addresses(const Product& product, const Frame& frame, Segment& segment) {
+  for (const Stretch& stretch : product.stretches) {
+    std::vector<std::optional<Affine>>& addresses = segment.b_addresses.emplace_back();
+    for (const Affine& tap : segment.taps) {
+      const int block = product.block_at(tap.offset);
+      std::optional<Affine>& address = addresses.emplace_back();
+      if (const std::optional<Factor>& b = stretch.b[block]) {
+        address = b_address(product, frame, *b) + (tap + -product.block_starts[block]) * b->strides.back();
+      }
+    }
+  }
+}
+
+Gemm start_gemm(const Product& product, const Frame& frame, int first_tiled) {
+  Gemm gemm{{}, first_tiled, frame.row_digits()};
+  for (const Stretch& stretch : product.stretches) gemm.a_addresses.push_back(a_address(product, frame, stretch.a));
+  for (int digit = 0; digit < first_tiled; ++digit) {
+    gemm.has_b_for_each_batch = gemm.has_b_for_each_batch || moves_b(product, frame, digit);
+  }
+  return gemm;
 }
 
 bool interleave(const Affine& first, const Affine& second) {
@@ -48,15 +81,6 @@ bool are_related(const Segment& first, const Segment& second) {
   });
 }
 
-void sort_taps(Segment& segment) {
-  const std::vector<Affine> unsorted = segment.taps;
-  std::ranges::sort(segment.taps);
-  for (Cell& cell : segment.body.cells) {
-    if (cell.kind != CellKind::Accum) continue;
-    cell.index = static_cast<int>(std::ranges::find(segment.taps, unsorted[cell.index]) - segment.taps.begin());
-  }
-}
-
 /// A warp that reduces its rows must hold no two that go to different results.
 int first_digit_reduced_with_rows(const Segment& segment, int row_digits) {
   int first = 0;
@@ -71,13 +95,16 @@ int first_digit_reduced_with_rows(const Segment& segment, int row_digits) {
 }  // namespace
 
 int first_tileable_digit(const Product& product, const Frame& frame) {
-  const auto [a, b] = operand_addresses(product, frame);
   const int last = frame.row_digits() - 1;
   int first = last + 1;
   for (std::int64_t rows = 1; first > 0; --first) {
     // Once tiles come out even, batches cost nothing, and what is per batch is constant in a tile.
     if (rows % kTallestTile == 0) break;
-    if (b.uses(first - 1) || a.step_of(first - 1) != a.step_of(last) * rows) break;
+    const auto is_even = [&](const Stretch& stretch) {
+      const Affine a = a_address(product, frame, stretch.a);
+      return a.step_of(first - 1) == a.step_of(last) * rows;
+    };
+    if (moves_b(product, frame, first - 1) || !std::ranges::all_of(product.stretches, is_even)) break;
     rows *= frame.digits[first - 1].size;
     if (rows > kMostTiledRows) break;
   }
@@ -113,14 +140,13 @@ std::vector<Gemm> make_gemms(const Product& product, const Frames& frames, std::
   for (int frame = 0; frame < frames.size(); ++frame) {
     Segment& segment = segments[frame];
     if (segment.taps.empty()) continue;
-    sort_taps(segment);
+    add_b_addresses(product, frames[frame], segment);
     auto home = std::ranges::find_if(frame_and_taps, [&](const auto& gemm) {
-      return frames[gemm.first].has_rows_of(frames[frame]) && gemm.second + segment.taps.size() <= kMostTapsInKernel;
+      return frames[gemm.first].has_rows_of(frames[frame]) &&
+             (gemm.second + segment.taps.size()) * product.stretches.size() <= kMostBSources;
     });
     if (home == frame_and_taps.end()) {
-      const auto [a, b] = operand_addresses(product, frames[frame]);
-      gemms.push_back({{}, first_tiled[frame], frames[frame].row_digits(), a, b});
-      if (product.a_tail) gemms.back().a_tail_address = row_address(product, frames[frame], product.a_tail->strides);
+      gemms.push_back(start_gemm(product, frames[frame], first_tiled[frame]));
       home = frame_and_taps.insert(home, {frame, 0});
     }
     home->second += segment.taps.size();

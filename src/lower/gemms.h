@@ -7,7 +7,7 @@
 
 namespace epifuse {
 
-/// The first of a frame's row digits that can run down a tile: from there on they share B, and walk A evenly.
+/// The first of a frame's row digits that can run down a tile: from there on they share each B, and walk each A evenly.
 int first_tileable_digit(const Product& product, const Frame& frame);
 
 /// Merges frames whose segments would else multiply the same columns twice, or store between each other's elements.

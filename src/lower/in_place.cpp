@@ -11,7 +11,7 @@ bool serves_only_windows(const Segment& segment, CellId source) {
   std::vector<bool> depends(cells.size());
   depends[source] = true;
   for (CellId id = source + 1; id < std::ssize(cells); ++id) {
-    depends[id] = std::ranges::any_of(cells[id].operands, [&](CellId operand) { return depends[operand]; });
+    depends[id] = std::ranges::any_of(dependencies(cells[id]), [&](CellId operand) { return depends[operand]; });
   }
   const auto is_unharmed = [&](const auto& result) { return result.per_window || !depends[result.value]; };
   return std::ranges::all_of(segment.body.stores, is_unharmed) && std::ranges::all_of(segment.partials, is_unharmed);
@@ -34,9 +34,10 @@ bool reads_only_what_it_writes(const Body& body, const Segment* segment, Buffer 
 
 }  // namespace
 
-bool can_run_in_place(const Cells& cells, int input, int output) {
+bool can_run_in_place(const Product& product, const Cells& cells, int input, int output) {
   const Buffer read{Buffer::Kind::Input, input};
   const Buffer written{Buffer::Kind::Output, output};
+  if (product.multiplies(read)) return false;
   bool is_written = false;
   // Kernels are visited in the order in which they run.
   const auto is_safe = [&](const auto& parts, const auto& is_safe_part) {

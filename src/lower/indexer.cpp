@@ -78,4 +78,11 @@ Affine Indexer::clamp(const Affine& index, std::int64_t size) {
   return size == 1 ? Affine{} : derive(CellKind::Clamp, index, 1, size);
 }
 
+Affine Indexer::checked(CellId value, std::int64_t least, std::int64_t size) {
+  const auto [entry, is_new] =
+      derived_.try_emplace({CellKind::Index, Affine::of(value), least, size}, static_cast<CellId>(cells_->size()));
+  if (is_new) cells_->push_back({.kind = CellKind::Index, .operands = {value}, .size = size, .least = least});
+  return Affine::of(entry->second);
+}
+
 }  // namespace epifuse

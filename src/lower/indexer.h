@@ -43,6 +43,8 @@ class Indexer {
   Affine restride(const Affine& index, const Shape& shape, const Shape& strides);
   AroundDim around(const Affine& index, const Shape& shape, int dim);
   Affine clamp(const Affine& index, std::int64_t size);
+  /// The coordinate that a value names, as an Index cell has it.
+  Affine checked(CellId value, std::int64_t least, std::int64_t size);
 
  private:
   void try_split(const Affine& remainder, std::int64_t unit);

@@ -17,8 +17,9 @@ class Lowering {
  public:
   Lowering(const Problem& problem, const std::set<NodeId>& evicted, Frames& frames)
       : graph_(problem.graph),
+        product_(problem.product),
         frames_(frames),
-        facts_{problem, place_nodes(problem.graph, evicted, frames)},
+        facts_{problem, place_nodes(problem, evicted, frames)},
         levels_(graph_.nodes.size()) {
     for (int frame = 0; frame < frames.size(); ++frame) builders_.emplace_back(facts_, frames, frame);
   }
@@ -26,7 +27,12 @@ class Lowering {
   Cells run() && {
     refuse_wide_feedback(graph_, facts_.placements);
     const std::vector<bool> is_reread = find_reread();
+    for (const ComputedFactor& factor : product_.computed) add_temporary(factor.dtype, {factor.elements});
     for (NodeId id = 0; id < std::ssize(graph_.nodes); ++id) prepare(id, is_reread[id]);
+    for (int index = 0; index < std::ssize(product_.computed); ++index) {
+      const ComputedFactor& factor = product_.computed[index];
+      store(factor.node, {Buffer::Kind::Workspace, index}, factor.dtype, factor.strides);
+    }
     for (int index = 0; index < std::ssize(graph_.outputs); ++index) {
       const Tensor& tensor = facts_.problem.outputs[index];
       store(graph_.outputs[index].node, {Buffer::Kind::Output, index}, tensor.dtype, tensor.strides);
@@ -34,9 +40,9 @@ class Lowering {
 
     std::vector<Segment> segments;
     segments.reserve(builders_.size());
-    for (CellBuilder& builder : builders_) segments.push_back(std::move(builder.segment()));
+    for (CellBuilder& builder : builders_) segments.push_back(builder.finish_segment());
     merge_related(frames_, segments);
-    cells_.gemms = make_gemms(facts_.problem.product, frames_, std::move(segments));
+    cells_.gemms = make_gemms(product_, frames_, std::move(segments));
     std::erase_if(cells_.before, [](const auto& kernel) { return kernel.empty(); });
     std::erase_if(cells_.after, [](const auto& kernel) { return kernel.empty(); });
     return std::move(cells_);
@@ -49,9 +55,16 @@ class Lowering {
   /// by a sweep of its own.
   [[nodiscard]] std::vector<bool> find_reread() const {
     std::vector<bool> is_reread(graph_.nodes.size());
+    for (const Subtotal& subtotal : product_.subtotals) {
+      for (const Scaling& scaling : subtotal.scalings) {
+        if (scaling.scale) is_reread[*scaling.scale] = true;
+      }
+    }
     for (auto id = static_cast<NodeId>(graph_.nodes.size()); id-- > 0;) {
       const Node& node = graph_.nodes[id];
-      if (is_reread[id] || site(id) == Site::Tile || node.kind == NodeKind::Expand || node.kind == NodeKind::Reduce) {
+      const bool rereads =
+          node.kind == NodeKind::Expand || node.kind == NodeKind::Reduce || node.kind == NodeKind::Gather;
+      if (is_reread[id] || site(id) == Site::Tile || rereads) {
         for (const NodeId operand : node.operands) is_reread[operand] = true;
       }
     }
@@ -129,6 +142,7 @@ class Lowering {
   }
 
   const Graph& graph_;
+  const Product& product_;
   Frames& frames_;
   LoweringFacts facts_;
   /// The most sweeps that must run, one after another, before each node can be computed.
@@ -139,7 +153,7 @@ class Lowering {
 
 /// Returns whether that evicts anything new. The product cannot leave the tiles, so its users go in its stead.
 bool evict(const Graph& graph, NodeId culprit, std::set<NodeId>& evicted) {
-  if (graph.nodes[culprit].kind != NodeKind::Accum) return evicted.insert(culprit).second;
+  if (graph.nodes[culprit].kind != NodeKind::Block) return evicted.insert(culprit).second;
   const std::size_t before = evicted.size();
   for (NodeId id = culprit; id < std::ssize(graph.nodes); ++id) {
     if (std::ranges::count(graph.nodes[id].operands, culprit) > 0) evicted.insert(id);

@@ -12,14 +12,19 @@ Analysis analyse(const Problem& problem, const Cells& cells, const GpuFacts& gpu
   const Product& product = problem.product;
   Analysis analysis{&problem, &cells, gpu};
   analysis.sms = options.max_sms > 0 ? std::min(options.max_sms, gpu.sms) : gpu.sms;
-  analysis.main_loop = &choose_main_loop(product.a.dtype, gpu, options);
-  analysis.is_tf32 = product.a.dtype == DType::Float32 && options.tf32;
+  Options allowed = options;
+  allowed.fast_accum = options.fast_accum || product.fast_accum;
+  analysis.main_loop = &choose_main_loop(product.a_type(), gpu, allowed);
+  analysis.is_tf32 = product.a_type() == DType::Float32 && options.tf32;
   analysis.temporaries = cells.temporaries;
 
   const auto multiplied = [&](DType dtype) { return multiplied_type(*analysis.main_loop, dtype); };
   const bool has_tma = analysis.skeleton().has_tma;
-  analysis.step_k = analysis.main_loop->step_bytes / bytes_of(multiplied(product.a.dtype));
-  analysis.steps = ceil_div(multiplied_k(product), analysis.step_k);
+  analysis.step_k = analysis.main_loop->step_bytes / bytes_of(multiplied(product.a_type()));
+  for (const Stretch& stretch : product.stretches) {
+    analysis.steps += ceil_div(multiplied_k(stretch.k()), analysis.step_k);
+    analysis.stretch_ends.push_back(analysis.steps);
+  }
   for (const Gemm& lowered : cells.gemms) {
     GemmLayout& layout = analysis.gemms.emplace_back(GemmLayout{&lowered, row_layout(lowered)});
     for (const Segment& segment : lowered.segments) {
@@ -29,8 +34,8 @@ Analysis analyse(const Problem& problem, const Cells& cells, const GpuFacts& gpu
       for (const Digit& digit : segment.digits) cells *= static_cast<double>(digit.size);
       layout.epilogue_bytes += cells * layout.traffic.back().bytes;
     }
-    layout.a = plan_a(problem, lowered, layout.rows, multiplied(product.a.dtype), has_tma, analysis.temporaries);
-    layout.b = plan_b(problem, lowered, layout.columns, multiplied(product.b.dtype), analysis.temporaries);
+    layout.a = plan_a(problem, lowered, layout.rows, multiplied(product.a_type()), analysis.temporaries);
+    layout.b = plan_b(problem, lowered, layout.columns, multiplied(product.b_type()), analysis.temporaries);
   }
   return analysis;
 }

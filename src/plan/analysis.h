@@ -36,6 +36,8 @@ struct Analysis {
   /// The main loop takes `steps` steps of `step_k` elements of K.
   int step_k = 0;
   std::int64_t steps = 0;
+  /// One past each stretch's last step. A stretch starts a step of its own, and zeros fill its last.
+  std::vector<std::int64_t> stretch_ends;
   std::vector<GemmLayout> gemms;
   /// The Cells' own, and then the repacked operands.
   std::vector<Temporary> temporaries;

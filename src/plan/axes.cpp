@@ -26,12 +26,6 @@ std::size_t even_digits(const std::vector<Digit>& digits, const std::vector<int>
 
 const void* data_of(const Problem& problem, Buffer buffer) {
   switch (buffer.kind) {
-    case Buffer::Kind::A:
-      return problem.product.a.data;
-    case Buffer::Kind::ATail:
-      return problem.product.a_tail ? problem.product.a_tail->data : nullptr;
-    case Buffer::Kind::B:
-      return problem.product.b.data;
     case Buffer::Kind::Input:
       return std::get<Tensor>(problem.inputs[buffer.index]).data;
     case Buffer::Kind::Output:

@@ -40,6 +40,23 @@ bool fits(const Analysis& analysis, const TileShape& tile) {
   });
 }
 
+/// Several scaled subtotals are added up in a second set of sums. If those spill, ptxas serialises every wgmma.
+bool has_room_for_subtotals(const Analysis& analysis, const TileShape& tile) {
+  if (std::ranges::count_if(analysis.problem->product.subtotals, &Subtotal::is_scaled) < 2) return true;
+  const int sets = analysis.main_loop->has_fresh_sums ? 2 : 1;
+  return spare_registers(Config{tile}) >= sets * tile.atoms * tile.columns / 2;
+}
+
+std::vector<TileShape> offered_tiles(const Analysis& analysis) {
+  std::vector<TileShape> tiles;
+  for (const TileShape& tile : analysis.main_loop->tiles) {
+    if (fits(analysis, tile)) tiles.push_back(tile);
+  }
+  const auto is_cramped = [&](const TileShape& tile) { return !has_room_for_subtotals(analysis, tile); };
+  if (!std::ranges::all_of(tiles, is_cramped)) std::erase_if(tiles, is_cramped);
+  return tiles;
+}
+
 /// wgmma always takes 64 rows, but those past A's own may hold anything: a stage's B serves for them.
 int rows_to_load(const Analysis& analysis, const TileShape& tile) {
   std::int64_t rows = kFragmentSide;
@@ -136,8 +153,7 @@ int tap_width(const GemmLayout& layout, std::size_t segment, int tile_columns) {
 
 std::vector<Config> offered_configs(const Analysis& analysis) {
   std::vector<Config> configs;
-  for (const TileShape& shape : analysis.main_loop->tiles) {
-    if (!fits(analysis, shape)) continue;
+  for (const TileShape& shape : offered_tiles(analysis)) {
     const Config tile = with_stage_size(analysis, shape);
     const std::vector<int> stages = stage_counts(analysis, tile);
     for (Config config : with_clusters(analysis, tile)) {

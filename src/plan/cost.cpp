@@ -68,7 +68,11 @@ constexpr double kEarlyStart = 500;
 double real(std::int64_t value) { return static_cast<double>(value); }
 
 bool is_misaligned(const OperandPlan& operand) {
-  return operand.by_segment[0].sources[0].middle.stride * bytes_of(operand.dtype) % 32 != 0;
+  const auto size = [](const std::vector<BoxView>& sources) {
+    return sources[0].inner.count * sources[0].middle.count;
+  };
+  return std::ranges::max(operand.by_segment[0].by_stretch, {}, size)[0].middle.stride * bytes_of(operand.dtype) % 32 !=
+         0;
 }
 
 class Estimate {

@@ -6,11 +6,11 @@
 #include <array>
 
 #include "epifuse/error.h"
+#include "ir/types.h"
 
 namespace epifuse {
 namespace {
 
-bool is_fp8(DType dtype) { return dtype == DType::Float8E4M3 || dtype == DType::Float8E5M2; }
 bool suits_tensor_cores(DType dtype, const Options& options) { return dtype != DType::Float32 || options.tf32; }
 
 // clang-format off

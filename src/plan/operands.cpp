@@ -9,190 +9,197 @@
 namespace epifuse {
 namespace {
 
-/// What one segment needs of an operand: all of A's rows, or the columns of B's taps.
+/// Where A's rows, or a tap's columns, start in a factor. A block with no B in a stretch has no address: its sums are
+/// dropped, so one column of another block's B stands in.
+struct Origin {
+  const Factor* factor;
+  std::optional<Affine> address;
+};
+
+/// What one segment needs of an operand.
 struct Wanted {
   const Segment& segment;
   const AxisLayout& axis;
-  std::vector<Affine> addresses;
+  std::vector<std::vector<Origin>> by_stretch;
 };
 
-/// A tensor that holds an operand, or a stretch of its K.
-struct Stretch {
-  Buffer buffer;
-  DType dtype;
-  std::int64_t first_k;
-  std::int64_t k;
-  std::int64_t k_stride;
-};
-
-Stretch stretch_of(const Product& product, Buffer::Kind kind) {
-  if (kind == Buffer::Kind::B) return {{kind}, product.b.dtype, 0, product.k(), product.b.strides.rbegin()[1]};
-  const bool is_tail = kind == Buffer::Kind::ATail && product.a_tail;
-  const Tensor& a = is_tail ? *product.a_tail : product.a;
-  return {{kind}, a.dtype, is_tail ? product.a.shape.back() : 0, a.shape.back(), a.strides.back()};
-}
-
-/// Where some rows or columns start in a stretch.
-struct Source {
-  Stretch stretch;
-  Affine address;
-};
-
-bool are_numbered_alike(const BoxView& left, const BoxView& right) {
-  return left.middle.position == right.middle.position && left.middle.box_divisor == right.middle.box_divisor &&
-         left.outer == right.outer;
+std::int64_t repacked_pitch(std::int64_t k, DType dtype) {
+  // Long rows start on a cache line, which TMA reads faster.
+  const std::int64_t bytes = multiplied_k(k) * bytes_of(dtype);
+  return round_up(bytes, bytes > 512 ? 128 : kAlignment) / bytes_of(dtype);
 }
 
 class OperandPlanner {
  public:
-  OperandPlanner(const Problem& problem, DType dtype, std::vector<Temporary>& temporaries)
-      : problem_(problem), dtype_(dtype), temporaries_(temporaries) {}
+  OperandPlanner(const Problem& problem, bool is_b, DType dtype, std::vector<Temporary>& temporaries)
+      : problem_(problem), is_b_(is_b), dtype_(dtype), temporaries_(temporaries) {}
 
-  OperandPlan plan(const Stretch& whole, const std::vector<Wanted>& wanted) {
-    if (auto plan = in_place(whole, wanted, true)) return *plan;
-    if (auto plan = bytes_of(dtype_) == 2 ? in_place(whole, wanted, false) : std::nullopt) return *plan;
+  /// All of an operand's sources share a majorness. Unless all can be read in place, it is K-major.
+  OperandPlan plan(const std::vector<Wanted>& wanted) {
+    if (auto plan = all_in_place(wanted, true)) return *plan;
+    if (auto plan = bytes_of(dtype_) == 2 ? all_in_place(wanted, false) : std::nullopt) return *plan;
     OperandPlan plan{dtype_};
     for (const Wanted& one : wanted) {
-      plan.by_segment.emplace_back();
-      for (const Affine& address : one.addresses) repack(one.segment, one.axis, {{whole, address}}, plan);
+      OperandSources& own = plan.by_segment.emplace_back();
+      for (const std::vector<Origin>& origins : one.by_stretch) {
+        std::vector<BoxView>& sources = own.by_stretch.emplace_back();
+        for (const Origin& origin : origins) {
+          const std::optional<BoxView> view = in_place(one, origin, true, 1);
+          sources.push_back(view ? *view : repack(one, origin, plan.repacks));
+        }
+      }
     }
-    return plan;
-  }
-
-  OperandPlan plan_a_with_tail(const Gemm& lowered, const AxisLayout& rows, bool has_tma) {
-    const Segment& segment = lowered.segments[0];
-    const Source head{stretch_of(problem_.product, Buffer::Kind::A), lowered.a_address};
-    const Source tail{stretch_of(problem_.product, Buffer::Kind::ATail), lowered.a_tail_address};
-    std::optional<OperandPlan> first = in_place(head.stretch, {{segment, rows, {head.address}}}, true);
-    const std::optional<OperandPlan> second = in_place(tail.stretch, {{segment, rows, {tail.address}}}, true);
-    if (has_tma && first && second &&
-        are_numbered_alike(first->by_segment[0].sources[0], second->by_segment[0].sources[0])) {
-      first->tail = second->by_segment[0].sources[0];
-      return *first;
-    }
-    OperandPlan plan{.dtype = dtype_, .by_segment = {{}}};
-    repack(segment, rows, {head, tail}, plan);
     return plan;
   }
 
  private:
-  /// Whether the taps are the even and the odd columns of contiguous stretches of the operand.
-  static bool come_in_pairs(const Wanted& wanted) {
-    const std::vector<Affine>& taps = wanted.addresses;
-    for (std::size_t i = 0; i < taps.size(); i += 2) {
-      if (i + 1 == taps.size() || taps[i] + 1 != taps[i + 1]) return false;
-      if (coalesce(wanted.segment.digits, wanted.axis, taps[i]).stride != 2) return false;
-    }
-    return true;
+  [[nodiscard]] BoxDim k_dim(const Factor& factor) const {
+    const int back = is_b_ ? 2 : 1;
+    const std::int64_t k = factor.shape.end()[-back];
+    return {k > 1 ? factor.strides.end()[-back] : 0, k};
   }
 
-  [[nodiscard]] std::optional<OperandPlan> in_place(const Stretch& stretch, const std::vector<Wanted>& wanted,
-                                                    bool is_k_major) const {
-    if (stretch.dtype != dtype_ || stretch.k == 0) return std::nullopt;
-    const BoxDim k{stretch.k > 1 ? stretch.k_stride : 0, stretch.k};
+  /// Whether the taps are the even and the odd columns of contiguous parts of their factors. Sums are scaled tap by
+  /// tap, before pairs are parted, so a scaled product has none.
+  [[nodiscard]] bool come_in_pairs(const Wanted& wanted) const {
+    if (problem_.product.subtotals[0].is_scaled()) return false;
+    return std::ranges::all_of(wanted.by_stretch, [&](const std::vector<Origin>& taps) {
+      for (std::size_t i = 0; i < taps.size(); i += 2) {
+        const std::optional<Affine>& even = taps[i].address;
+        if (i + 1 == taps.size() || !even || taps[i].factor != taps[i + 1].factor) return false;
+        if (*even + 1 != taps[i + 1].address) return false;
+        if (coalesce(wanted.segment.digits, wanted.axis, *even).stride != 2) return false;
+      }
+      return true;
+    });
+  }
+
+  [[nodiscard]] std::optional<BoxView> in_place(const Wanted& wanted, const Origin& origin, bool is_k_major,
+                                                int lanes) const {
+    const Factor& factor = *origin.factor;
+    const BoxDim k = k_dim(factor);
+    if (factor.dtype != dtype_ || element_count(factor.shape) == 0) return std::nullopt;
+    const std::vector<Digit>& digits = wanted.segment.digits;
+    const BoxDim mn = origin.address ? with_lanes(coalesce(digits, wanted.axis, *origin.address), lanes) : BoxDim{};
+    if (mn.box_divisor % (is_k_major ? kFragmentSide : kMnMajorBoxSide) != 0) return std::nullopt;
+    const BoxView view = make_view(digits, factor.buffer, dtype_, origin.address.value_or(Affine{factor.offset}),
+                                   is_k_major ? k : mn, is_k_major ? mn : k);
+    return is_tma_addressable(problem_, view) ? std::optional(view) : std::nullopt;
+  }
+
+  [[nodiscard]] std::optional<OperandPlan> all_in_place(const std::vector<Wanted>& wanted, bool is_k_major) const {
     OperandPlan plan{dtype_, is_k_major};
     for (const Wanted& one : wanted) {
       OperandSources own{{}, !is_k_major && come_in_pairs(one)};
       const int lanes = own.is_paired ? 2 : 1;
-      for (std::size_t i = 0; i < one.addresses.size(); i += lanes) {
-        const BoxDim dim = with_lanes(coalesce(one.segment.digits, one.axis, one.addresses[i]), lanes);
-        own.sources.push_back(make_view(one.segment.digits, stretch.buffer, dtype_, one.addresses[i],
-                                        is_k_major ? k : dim, is_k_major ? dim : k));
-        if (dim.box_divisor % (is_k_major ? kFragmentSide : kMnMajorBoxSide) != 0) return std::nullopt;
-        if (!is_tma_addressable(problem_, own.sources.back())) return std::nullopt;
+      for (const std::vector<Origin>& origins : one.by_stretch) {
+        std::vector<BoxView>& sources = own.by_stretch.emplace_back();
+        for (std::size_t i = 0; i < origins.size(); i += lanes) {
+          const std::optional<BoxView> view = in_place(one, origins[i], is_k_major, lanes);
+          if (!view) return std::nullopt;
+          sources.push_back(*view);
+        }
       }
-      const bool is_b = stretch.buffer.kind == Buffer::Kind::B;
-      if (is_b && std::ssize(one.addresses) * tap_width_unit(one.segment, plan, own) > kWidestTile) return std::nullopt;
+      if (is_b_ && std::ssize(one.segment.taps) * tap_width_unit(one.segment, plan, own) > kWidestTile)
+        return std::nullopt;
       plan.by_segment.push_back(std::move(own));
     }
     return plan;
   }
 
-  /// Copies the sources side by side into one temporary, and adds that to the sources of the plan's last segment.
-  void repack(const Segment& segment, const AxisLayout& axis, const std::vector<Source>& sources, OperandPlan& plan) {
-    const std::vector<Digit>& digits = segment.digits;
+  /// Gives the copy, in a new temporary.
+  BoxView repack(const Wanted& wanted, const Origin& origin, std::vector<Repack>& repacks) {
+    const std::vector<Digit>& digits = wanted.segment.digits;
+    const Factor& factor = *origin.factor;
+    const Affine address = origin.address.value_or(Affine{factor.offset});
     // Batches that broadcast are not copied. Digits along the tile are, even if their stride is 0.
-    std::vector<int> along = sources[0].stretch.buffer.kind == Buffer::Kind::B ? axis.outer : std::vector<int>{};
-    along.insert(along.end(), axis.inner.begin(), axis.inner.end());
+    std::vector<int> along = is_b_ ? wanted.axis.outer : std::vector<int>{};
+    along.insert(along.end(), wanted.axis.inner.begin(), wanted.axis.inner.end());
     std::vector<int> order;
     for (int digit = 0; digit < std::ssize(digits); ++digit) {
-      const bool varies =
-          std::ranges::any_of(sources, [&](const Source& source) { return source.address.uses(digit); });
-      if (varies && std::ranges::find(along, digit) == along.end()) order.push_back(digit);
+      if (address.uses(digit) && std::ranges::find(along, digit) == along.end()) order.push_back(digit);
     }
-    order.insert(order.end(), along.begin(), along.end());
+    if (origin.address) order.insert(order.end(), along.begin(), along.end());
 
-    Shape sizes;
+    const BoxDim k = k_dim(factor);
+    Repack copy{.source = factor.buffer,
+                .source_type = factor.dtype,
+                .offset = address.offset,
+                .destination = {Buffer::Kind::Workspace, static_cast<int>(temporaries_.size())},
+                .k = element_count(factor.shape) > 0 ? k.count : 0,
+                .k_stride = k.stride,
+                .pitch = repacked_pitch(k.count, dtype_)};
     Affine row;
     for (const int digit : order) {
-      sizes.push_back(digits[digit].size);
+      copy.sizes.push_back(digits[digit].size);
+      copy.strides.push_back(address.step_of(digit));
       row = row * digits[digit].size + Affine::of(digit);
     }
-    const Buffer destination{Buffer::Kind::Workspace, static_cast<int>(temporaries_.size())};
-    const std::int64_t pitch = repacked_pitch(problem_.product, dtype_);
-    temporaries_.push_back({dtype_, element_count(sizes) * pitch});
-    plan.by_segment.back().sources.push_back(make_view(digits, destination, dtype_, row * pitch,
-                                                       {1, multiplied_k(problem_.product)},
-                                                       coalesce(digits, axis, row * pitch)));
-    for (const auto& [stretch, address] : sources) {
-      Repack copy{{stretch.buffer, address.offset * bytes_of(stretch.dtype)},
-                  destination,
-                  sizes,
-                  {},
-                  stretch.k_stride,
-                  stretch.first_k,
-                  stretch.k};
-      for (const int digit : order) copy.strides.push_back(address.step_of(digit));
-      plan.repacks.push_back(std::move(copy));
-    }
+    temporaries_.push_back({dtype_, element_count(copy.sizes) * copy.pitch});
+    repacks.push_back(copy);
+    return make_view(digits, copy.destination, dtype_, row * copy.pitch, {1, multiplied_k(k.count)},
+                     origin.address ? coalesce(digits, wanted.axis, row * copy.pitch) : BoxDim{});
   }
 
   const Problem& problem_;
+  bool is_b_;
   DType dtype_;
   std::vector<Temporary>& temporaries_;
 };
 
-}  // namespace
-
-std::int64_t multiplied_k(const Product& product) { return std::max<std::int64_t>(product.k(), 1); }
-
-std::int64_t repacked_pitch(const Product& product, DType dtype) {
-  // Long rows start on a cache line, which TMA reads faster.
-  const std::int64_t bytes = multiplied_k(product) * bytes_of(dtype);
-  return round_up(bytes, bytes > 512 ? 128 : kAlignment) / bytes_of(dtype);
+/// What the side of a box along M or N must divide, in every source; 0 if any side will do.
+std::int64_t common_box_divisor(const OperandPlan& operand, const OperandSources& own) {
+  std::int64_t divisor = 0;
+  for (const std::vector<BoxView>& sources : own.by_stretch) {
+    for (const BoxView& source : sources) divisor = std::gcd(divisor, operand.mn_dim(source).box_divisor);
+  }
+  return divisor;
 }
 
-OperandPlan plan_a(const Problem& problem, const Gemm& lowered, const AxisLayout& rows, DType dtype, bool has_tma,
+}  // namespace
+
+std::int64_t multiplied_k(std::int64_t k) { return std::max<std::int64_t>(k, 1); }
+
+OperandPlan plan_a(const Problem& problem, const Gemm& lowered, const AxisLayout& rows, DType dtype,
                    std::vector<Temporary>& temporaries) {
-  OperandPlanner planner(problem, dtype, temporaries);
-  if (problem.product.a_tail) return planner.plan_a_with_tail(lowered, rows, has_tma);
-  return planner.plan(stretch_of(problem.product, Buffer::Kind::A), {{lowered.segments[0], rows, {lowered.a_address}}});
+  Wanted wanted{lowered.segments[0], rows, {}};
+  for (std::size_t i = 0; i < lowered.a_addresses.size(); ++i) {
+    wanted.by_stretch.push_back({{&problem.product.stretches[i].a, lowered.a_addresses[i]}});
+  }
+  return OperandPlanner(problem, false, dtype, temporaries).plan({wanted});
 }
 
 OperandPlan plan_b(const Problem& problem, const Gemm& lowered, const std::vector<AxisLayout>& columns, DType dtype,
                    std::vector<Temporary>& temporaries) {
+  const Product& product = problem.product;
   std::vector<Wanted> wanted;
   for (std::size_t i = 0; i < columns.size(); ++i) {
-    wanted.push_back({lowered.segments[i], columns[i], {}});
-    for (const Affine& tap : lowered.segments[i].taps) {
-      wanted.back().addresses.push_back(lowered.b_address + tap * problem.product.b.strides.back());
+    const Segment& segment = lowered.segments[i];
+    wanted.push_back({segment, columns[i], {}});
+    for (std::size_t index = 0; index < product.stretches.size(); ++index) {
+      const Stretch& stretch = product.stretches[index];
+      std::vector<Origin>& origins = wanted.back().by_stretch.emplace_back();
+      for (std::size_t tap = 0; tap < segment.taps.size(); ++tap) {
+        const std::optional<Factor>& b = stretch.b[product.block_at(segment.taps[tap].offset)];
+        origins.push_back({b ? &*b : &stretch.any_b(), segment.b_addresses[index][tap]});
+      }
     }
   }
-  return OperandPlanner(problem, dtype, temporaries).plan(stretch_of(problem.product, Buffer::Kind::B), wanted);
+  return OperandPlanner(problem, true, dtype, temporaries).plan(wanted);
 }
 
 int tap_width_unit(const Segment& segment, const OperandPlan& b, const OperandSources& own) {
   // A lone source's last box may stick out past its columns.
-  const bool is_free = b.is_k_major || (own.sources.size() == 1 && b.mn_dim(own.sources[0]).box_divisor == 0);
+  const bool is_free = b.is_k_major || (own.in_a_stretch() == 1 && common_box_divisor(b, own) == 0);
   return std::lcm(narrowest_tap(segment), is_free ? 1 : kMnMajorBoxSide / (own.is_paired ? 2 : 1));
 }
 
 BoxCut cut_boxes(const OperandPlan& operand, const OperandSources& own, int width, bool by_tma, bool is_shared) {
   const int source_mn = own.is_paired ? 2 * width : width;
   std::int64_t size = operand.is_k_major ? source_mn : round_up(source_mn, kMnMajorBoxSide);
-  for (const BoxView& source : own.sources) size = std::gcd(size, operand.mn_dim(source).box_divisor);
+  size = std::gcd(size, common_box_divisor(operand, own));
   if (!operand.is_k_major && by_tma) size = kMnMajorBoxSide;
-  if (operand.is_k_major && is_shared && std::ssize(own.sources) * (source_mn / size) % 2 != 0) size /= 2;
+  if (operand.is_k_major && is_shared && own.in_a_stretch() * (source_mn / size) % 2 != 0) size /= 2;
   return {static_cast<int>(size), static_cast<int>(ceil_div(source_mn, size))};
 }
 

@@ -14,23 +14,27 @@ constexpr int kMnMajorBoxSide = 64;
 
 /// A copy of some of A's rows or B's columns into temporary `destination`, K-major and dense.
 struct Repack {
-  Address source;
+  Buffer source;
+  DType source_type = DType::Float16;
+  std::int64_t offset = 0;
   Buffer destination;
   /// The digits of a row's number in the copy, outermost first.
   Shape sizes;
   Shape strides;
-  std::int64_t k_stride = 0;
-  /// The stretch of K that the source holds.
-  std::int64_t first_k = 0;
   std::int64_t k = 0;
+  std::int64_t k_stride = 0;
+  /// The distance between the copy's rows.
+  std::int64_t pitch = 0;
 };
 
 /// Where one segment finds one operand.
 struct OperandSources {
-  /// One for A; for B one for each tap, or for each two if `is_paired`.
-  std::vector<BoxView> sources;
+  /// For each stretch: one for A; for B one for each tap, or for each two if `is_paired`.
+  std::vector<std::vector<BoxView>> by_stretch;
   /// Two taps are neighbouring columns, which are loaded together and parted in registers.
   bool is_paired = false;
+
+  [[nodiscard]] std::size_t in_a_stretch() const { return by_stretch[0].size(); }
 };
 
 struct OperandPlan {
@@ -40,20 +44,16 @@ struct OperandPlan {
   /// One for A; for B one for each segment.
   std::vector<OperandSources> by_segment;
   std::vector<Repack> repacks;
-  /// Where A goes on after its one source, if it is read in two parts. Rows are numbered alike in both.
-  std::optional<BoxView> tail;
 
   /// The dim of a source that follows M or N rather than K.
   [[nodiscard]] const BoxDim& mn_dim(const BoxView& source) const { return is_k_major ? source.middle : source.inner; }
 };
 
 /// K as the main loop sees it: an empty sum is repacked as one zero.
-std::int64_t multiplied_k(const Product& product);
-/// The distance between the rows of a repacked operand.
-std::int64_t repacked_pitch(const Product& product, DType dtype);
+std::int64_t multiplied_k(std::int64_t k);
 
-/// `dtype` is the type to multiply in. Repacks add to `temporaries`. Without TMA, an A in two parts is repacked as one.
-OperandPlan plan_a(const Problem& problem, const Gemm& lowered, const AxisLayout& rows, DType dtype, bool has_tma,
+/// `dtype` is the type to multiply in. Repacks add to `temporaries`.
+OperandPlan plan_a(const Problem& problem, const Gemm& lowered, const AxisLayout& rows, DType dtype,
                    std::vector<Temporary>& temporaries);
 OperandPlan plan_b(const Problem& problem, const Gemm& lowered, const std::vector<AxisLayout>& columns, DType dtype,
                    std::vector<Temporary>& temporaries);

@@ -55,7 +55,7 @@ void choose_order(const Analysis& analysis, const GemmLayout& layout, const Conf
   const std::int64_t a_rows = std::min(std::int64_t{config.cluster_rows} * config.rows(), layout.rows.inner_count);
   const std::int64_t b_columns = std::int64_t{config.cluster_columns} * config.columns;
   // With a B for each batch, no supertile has anything to gain from the next batch.
-  const std::int64_t batches = layout.lowered->b_address.terms.empty() ? 1 : layout.rows.outer_count;
+  const std::int64_t batches = layout.lowered->has_b_for_each_batch ? layout.rows.outer_count : 1;
   const Side a{rows / batches, static_cast<double>(a_rows * analysis.steps * analysis.step_bytes(layout.a))};
   const Side b{columns, static_cast<double>(b_columns * analysis.steps * analysis.step_bytes(layout.b))};
   const auto l2_bytes = static_cast<double>(analysis.gpu.l2_bytes);

@@ -25,7 +25,7 @@ std::vector<Variation> find_variation(const Segment& segment, const AxisLayout& 
   for (CellId id = 0; id < std::ssize(variation); ++id) {
     const Cell& cell = segment.body.cells[id];
     if (cell.kind == CellKind::Digit) variation[id].columns = segment.digits[id].axis == Axis::Column;
-    if (cell.kind == CellKind::Accum) variation[id] = kByCell;
+    if (cell.kind == CellKind::Sum) variation[id] = kByCell;
     for (const CellId source : dependencies(cell)) {
       variation[id] = {variation[id].rows || variation[source].rows,
                        variation[id].columns || variation[source].columns};

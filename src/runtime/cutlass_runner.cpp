@@ -31,8 +31,7 @@ SharedLibrary open_bytes(const std::string& bytes) {
 
 void* base_of(const Buffer& buffer, const Bindings& call) {
   if (buffer.kind == Buffer::Kind::Input) return std::get<Tensor>(call.inputs[buffer.index]).data;
-  if (buffer.kind == Buffer::Kind::Output) return call.outputs[buffer.index].data;
-  return buffer.kind == Buffer::Kind::A ? call.a : call.b;
+  return call.outputs[buffer.index].data;
 }
 
 /// CUTLASS pads the grid to whole supertiles and runs the padding too, so a supertile must divide it.

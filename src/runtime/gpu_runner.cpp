@@ -20,7 +20,7 @@ struct TuningTurn {
 }  // namespace
 
 GpuRunner::GpuRunner(const Compiler& compiler)
-    : gpu_(gpu_at(compiler.problem().product.a.device.index)),
+    : gpu_(gpu_at(compiler.problem().device.index)),
       compiler_(compiler),
       settled_label_(settled_label(compiler_, gpu_.facts)) {}
 

@@ -71,12 +71,6 @@ const LoadedKernel& loaded_kernel(const KernelLaunch& launch, const Gpu& gpu) {
 
 void* base_of(const Buffer& buffer, const Bindings& bindings) {
   switch (buffer.kind) {
-    case Buffer::Kind::A:
-      return bindings.a;
-    case Buffer::Kind::ATail:
-      return bindings.a_tail;
-    case Buffer::Kind::B:
-      return bindings.b;
     case Buffer::Kind::Input:
       return std::get<Tensor>(bindings.inputs[buffer.index]).data;
     case Buffer::Kind::Output:

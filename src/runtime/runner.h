@@ -10,13 +10,10 @@ namespace epifuse {
 
 /// What changes from call to call. Of the tensors only `data` is read.
 struct Bindings {
-  void* a = nullptr;
-  void* b = nullptr;
   std::span<const Input> inputs;
   std::span<const Tensor> outputs;
   std::span<const Number> numbers;
   void* workspace = nullptr;
-  void* a_tail = nullptr;
 };
 
 /// Runs the calls that have one Problem's layouts, from any number of threads at once.

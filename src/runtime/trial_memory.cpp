@@ -39,26 +39,22 @@ std::int64_t room_for(const std::vector<Tensor*>& tensors) {
   return bytes;
 }
 
-}  // namespace
-
-std::vector<Tensor*> TrialMemory::Operands::tensors() {
-  std::vector<Tensor*> all = {&a, &b};
-  if (a_tail) all.push_back(&*a_tail);
+std::vector<Tensor*> tensors_in(std::vector<Input>& inputs) {
+  std::vector<Tensor*> all;
   for (Input& input : inputs) {
     if (auto* tensor = std::get_if<Tensor>(&input)) all.push_back(tensor);
   }
   return all;
 }
 
+}  // namespace
+
 TrialMemory::TrialMemory(const Problem& problem, const Bindings& call, std::int64_t workspace_bytes, cu::Stream stream)
     : stream_(stream),
-      sets_{{problem.product.a, problem.product.b, {call.inputs.begin(), call.inputs.end()}, problem.product.a_tail}},
+      sets_{std::vector<Input>(call.inputs.begin(), call.inputs.end())},
       outputs_(problem.outputs),
       numbers_(call.numbers),
       workspace_(allocate(workspace_bytes)) {
-  sets_[0].a.data = call.a;
-  sets_[0].b.data = call.b;
-  if (std::optional<Tensor>& tail = sets_[0].a_tail) tail->data = call.a_tail;
   std::vector<Tensor*> outputs;
   outputs.reserve(outputs_.size());
   for (Tensor& output : outputs_) outputs.push_back(&output);
@@ -66,7 +62,7 @@ TrialMemory::TrialMemory(const Problem& problem, const Bindings& call, std::int6
 }
 
 void TrialMemory::add_cold_sets(std::int64_t l2_bytes, int most_sets) {
-  const std::vector<Tensor*> originals = sets_[0].tensors();
+  const std::vector<Tensor*> originals = tensors_in(sets_[0]);
   std::int64_t read = 1;
   for (const Tensor* tensor : originals) {
     read += std::min(extent_of(*tensor).bytes, element_count(tensor->shape) * bytes_of(tensor->dtype));
@@ -74,17 +70,13 @@ void TrialMemory::add_cold_sets(std::int64_t l2_bytes, int most_sets) {
   const std::int64_t affordable = 1 + static_cast<std::int64_t>(free_device_bytes()) / 2 / room_for(originals);
   const std::int64_t count = std::min({ceil_div(kColdFactor * l2_bytes, read), affordable, std::int64_t{most_sets}});
   while (set_count() < count) {
-    Operands copy = sets_[0];
-    move_to_scratch(copy.tensors(), true);
+    std::vector<Input> copy = sets_[0];
+    move_to_scratch(tensors_in(copy), true);
     sets_.push_back(std::move(copy));
   }
 }
 
-Bindings TrialMemory::bindings(int set) const {
-  const Operands& operands = sets_[set];
-  void* const a_tail = operands.a_tail ? operands.a_tail->data : nullptr;
-  return {operands.a.data, operands.b.data, operands.inputs, outputs_, numbers_, workspace_, a_tail};
-}
+Bindings TrialMemory::bindings(int set) const { return {sets_[set], outputs_, numbers_, workspace_}; }
 
 void TrialMemory::poison_outputs() const {
   for (const Tensor& output : outputs_) {

@@ -3,7 +3,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <optional>
 #include <vector>
 
 #include "ir/problem.h"
@@ -31,22 +30,13 @@ class TrialMemory {
   [[nodiscard]] Samples sample_outputs() const;
 
  private:
-  struct Operands {
-    Tensor a;
-    Tensor b;
-    std::vector<Input> inputs;
-    std::optional<Tensor> a_tail;
-
-    std::vector<Tensor*> tensors();
-  };
-
   std::byte* allocate(std::int64_t bytes);
   /// Gives each tensor memory of its own, in the same layout and alignment.
   void move_to_scratch(const std::vector<Tensor*>& tensors, bool copy);
 
   cu::Stream stream_;
   std::vector<Owned> allocations_;
-  std::vector<Operands> sets_;
+  std::vector<std::vector<Input>> sets_;
   std::vector<Tensor> outputs_;
   std::span<const Number> numbers_;
   void* workspace_;

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <bit>
 #include <map>
 #include <mutex>
@@ -35,8 +36,9 @@ char dim_kind(std::int64_t size, std::int64_t stride, int element_bytes) {
 }
 
 /// It says whether the start is aligned, and whether each dim is broadcast, contiguous, aligned or unaligned.
-std::string layout_kind(const Tensor& tensor) {
-  const bool aligned = reinterpret_cast<std::uintptr_t>(tensor.data) % kAlignment == 0;
+std::string layout_kind(const Tensor& tensor, std::int64_t offset = 0) {
+  const bool aligned =
+      (reinterpret_cast<std::uintptr_t>(tensor.data) + offset * bytes_of(tensor.dtype)) % kAlignment == 0;
   std::string kind = fmt::format("{}{} {} ", name_of(tensor.dtype), buckets_of(tensor.shape), aligned);
   for (std::size_t dim = 0; dim < tensor.shape.size(); ++dim) {
     kind += dim_kind(tensor.shape[dim], tensor.strides[dim], bytes_of(tensor.dtype));
@@ -44,11 +46,23 @@ std::string layout_kind(const Tensor& tensor) {
   return kind + ";";
 }
 
-std::string operands_kind(const Problem& problem) {
-  std::string kind = layout_kind(problem.product.a) + layout_kind(problem.product.b);
-  if (problem.product.a_tail) kind += "tail " + layout_kind(*problem.product.a_tail);
-  for (const Input& input : problem.inputs) {
-    const auto* tensor = std::get_if<Tensor>(&input);
+/// Leaves out the inputs that are only multiplied, so that `accum` and `a @ b` share their records.
+std::vector<int> inputs_beside_factors(const Problem& problem) {
+  std::vector<int> inputs;
+  for (int index = 0; index < std::ssize(problem.inputs); ++index) {
+    const auto reads = [&](const Node& node) { return node.kind == NodeKind::Input && node.index == index; };
+    if (!problem.product.multiplies({Buffer::Kind::Input, index}) || std::ranges::any_of(problem.graph.nodes, reads)) {
+      inputs.push_back(index);
+    }
+  }
+  return inputs;
+}
+
+std::string operands_kind(const Problem& problem, const std::vector<int>& inputs) {
+  std::string kind;
+  for (const Factor* factor : problem.product.factors()) kind += layout_kind(*factor, factor->offset);
+  for (const int index : inputs) {
+    const auto* tensor = std::get_if<Tensor>(&problem.inputs[index]);
     kind += tensor != nullptr ? layout_kind(*tensor) : "number;";
   }
   for (const Tensor& output : problem.outputs) kind += layout_kind(output);
@@ -56,13 +70,13 @@ std::string operands_kind(const Problem& problem) {
 }
 
 /// The graph stands for the program, so that a file tuned on the command line serves the same function in Python.
-std::string graph_kind(const Graph& graph) {
+std::string graph_kind(const Graph& graph, const std::vector<int>& inputs) {
   std::string kind;
   for (const Node& node : graph.nodes) {
     kind += fmt::format("{} {} {} {} {} {} {} {} ({}) ({});", static_cast<int>(node.kind), info(node.op).name,
                         static_cast<int>(node.reduction), name_of(node.dtype), name_of(node.target), node.step,
-                        node.kind == NodeKind::Input ? node.index : 0, buckets_of(node.shape),
-                        fmt::join(node.operands, " "), fmt::join(node.dims, " "));
+                        node.kind == NodeKind::Input ? std::ranges::find(inputs, node.index) - inputs.begin() : 0,
+                        buckets_of(node.shape), fmt::join(node.operands, " "), fmt::join(node.dims, " "));
   }
   for (const GraphOutput& output : graph.outputs) kind += fmt::format("{};", output.node);
   return kind;
@@ -73,7 +87,8 @@ CacheKey key_of(const Compiler& compiler, const GpuFacts& gpu) {
   const std::string setting = fmt::format("{} {} {} {} {} {} {}", options.fast_accum, options.tf32, options.max_sms,
                                           static_cast<int>(options.backend), gpu.name, gpu.capability, gpu.sms);
   const Problem& problem = compiler.problem();
-  return {"tuning", digest({kFormat, setting, graph_kind(problem.graph), operands_kind(problem)})};
+  const std::vector<int> inputs = inputs_beside_factors(problem);
+  return {"tuning", digest({kFormat, setting, graph_kind(problem.graph, inputs), operands_kind(problem, inputs)})};
 }
 
 }  // namespace

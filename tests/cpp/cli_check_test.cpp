@@ -26,11 +26,12 @@ Verdict judge(const std::string& ran, const std::string& meant, const std::strin
   const cpu::Array b = random_matrix(64, 128, 2);
   const auto problem_of = [&](const std::string& x, const std::string& result) {
     const std::string text = "def f(accum):\n  x = " + x + "\n  return " + result + "\n";
-    return make_problem(parse(text), {.out_dtype = DType::Float32}, {a, b});
+    const Function function = parse(text);
+    return make_problem(function, {.out_dtype = DType::Float32}, bind(function, {a, b}));
   };
   const Problem problem = problem_of("accum + " + error, ran);
   const cpu::Array got = cpu::allocate(problem.outputs[0].dtype, problem.outputs[0].shape);
-  cpu::interpret(problem.graph, problem.product, {}, evaluate(problem.graph.numbers, {}), std::vector<Tensor>{got});
+  cpu::interpret(problem.written, {}, evaluate(problem.graph.numbers, {}), std::vector<Tensor>{got});
   return check(got, expected_outputs(problem_of("accum", meant), {})[0]);
 }
 

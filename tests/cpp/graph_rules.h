@@ -61,9 +61,30 @@ inline bool shape_follows(const Node& node, const Node& operand) {
   return shape == node.shape;
 }
 
+inline bool product_is_sound(const Node& node, const std::vector<Node>& nodes) {
+  Shape a = nodes[node.operands.at(0)].shape;
+  Shape b = nodes[node.operands.at(1)].shape;
+  if (a.size() < 2 || a.size() != b.size() || a.back() != b.rbegin()[1]) return false;
+  a.back() = b.back();
+  b.rbegin()[1] = a.rbegin()[1];
+  return a == node.shape && b == node.shape;
+}
+
+inline bool gather_is_sound(const Node& node, const std::vector<Node>& nodes) {
+  const Node& from = nodes[node.operands.at(0)];
+  const Node& indices = nodes[node.operands.at(1)];
+  Shape shape = from.shape;
+  shape.at(node.dims.at(0)) = indices.shape.at(0);
+  return node.dtype == from.dtype && node.shape == shape && indices.dtype == DType::Int64 && indices.shape.size() == 1;
+}
+
 inline bool node_is_sound(const Node& node, const Graph& graph) {
   switch (node.kind) {
-    case NodeKind::Accum:
+    case NodeKind::MatMul:
+      return product_is_sound(node, graph.nodes);
+    case NodeKind::Gather:
+      return gather_is_sound(node, graph.nodes);
+    case NodeKind::Block:
     case NodeKind::Input:
       return node.operands.empty();
     case NodeKind::Constant:

@@ -42,7 +42,7 @@ TEST(Lower, UnusedInputsAreNeverLoaded) {
   for (const Cell& cell : segments_of(lowered)[0].body.cells) {
     if (cell.kind == CellKind::Load) loaded.push_back(cell.buffer.index);
   }
-  EXPECT_EQ(loaded, std::vector{1});
+  EXPECT_EQ(loaded, std::vector{3});
 }
 
 TEST(Lower, MainstreamFormsNeedNoTemporary) {

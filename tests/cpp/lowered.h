@@ -21,7 +21,8 @@ struct Lowered {
   Lowered(const std::string& body, const Tensor& a, const Tensor& b, const std::vector<Input>& inputs = {}) {
     std::string parameters = "accum";
     for (std::size_t i = 0; i < inputs.size(); ++i) parameters += ", x" + std::to_string(i);
-    problem = make_problem(parse("def f(" + parameters + "):\n  " + body + "\n"), {}, {a, b, inputs});
+    const Function function = parse("def f(" + parameters + "):\n  " + body + "\n");
+    problem = make_problem(function, {}, bind(function, {a, b, inputs}));
     cells = lower(problem);
   }
 

@@ -38,7 +38,7 @@ std::string outline(const std::string& text) {
 
 Number value_of(const std::string& expression) {
   return parse("TWO = 2\nfrom math import pi as PI\ndef f(accum, x=" + expression + "): return accum")
-      .parameters.at(0)
+      .parameters.back()
       .default_value.value();
 }
 
@@ -54,10 +54,10 @@ ProgramError refusal(const std::string& text) {
 TEST(Parser, AccumMayStandAnywhere) {
   const Function function = parse("def scale(x, accum, /, *, gain: float = 2.5,): return accum");
   EXPECT_EQ(function.name, "scale");
-  ASSERT_EQ(function.parameters.size(), 2U);
-  EXPECT_EQ(function.parameters[0].name, "x");
-  EXPECT_FALSE(function.parameters[0].default_value);
-  EXPECT_EQ(function.parameters[1].default_value, Number(2.5));
+  ASSERT_EQ(function.named_parameters().size(), 2U);
+  EXPECT_EQ(function.named_parameters()[0].name, "x");
+  EXPECT_FALSE(function.named_parameters()[0].default_value);
+  EXPECT_EQ(function.named_parameters()[1].default_value, Number(2.5));
 }
 
 TEST(Parser, LayoutDoesNotMatter) {
@@ -81,7 +81,7 @@ TEST(Parser, LayoutDoesNotMatter) {
 }
 
 TEST(Parser, NamesMayHaveAccents) {
-  EXPECT_EQ(parse("def f(accum, échelle, α): return α").parameters[0].name, "échelle");
+  EXPECT_EQ(parse("def f(accum, échelle, α): return α").parameters.back().name, "α");
 }
 
 TEST(Parser, NumbersHavePythonsValues) {
@@ -162,7 +162,6 @@ TEST(Parser, RefusalsGiveTheLineAndTheCause) {
       {"return accum if x else 0", 2, "where("},
       {"return x and y", 2, "(a) & (b)"},
       {"return 0 < x < 1", 2, "chained"},
-      {"return accum @ x", 2, "one matrix product"},
       {"accum[0] = 1", 2, "only a name"},
       {"accum.T += 1", 2, "only a name"},
       {"*a, *b = x", 2, "two targets"},
@@ -176,7 +175,6 @@ TEST(Parser, RefusalsGiveTheLineAndTheCause) {
     EXPECT_EQ(error.line(), line) << body;
   }
   EXPECT_THAT(refusal("").what(), HasSubstr("no function"));
-  EXPECT_THAT(refusal("def f(x): return x").what(), HasSubstr("'accum'"));
   EXPECT_THAT(refusal("def f(accum, x, x): return x").what(), HasSubstr("two parameters"));
   EXPECT_THAT(refusal("def f(accum, *x): return x").what(), HasSubstr("starred"));
 }

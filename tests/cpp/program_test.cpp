@@ -112,8 +112,8 @@ TEST_F(Calls, BadOptionsAreRefused) { EXPECT_THROW(returning("accum", "", {.max_
 
 TEST_F(Calls, AHostScalarBesideGpuOperandsIsANumber) {
   a.device = b.device = kGpu;
-  const Problem problem = make_problem(parse("def f(accum, s): return accum * s"), {}, {a, b, {memory.full({}, 2.5)}});
-  EXPECT_EQ(std::get<Number>(problem.inputs[0]), Number{2.5});
+  const Operands operands = bind(parse("def f(accum, s): return accum * s"), {a, b, {memory.full({}, 2.5)}});
+  EXPECT_EQ(std::get<Number>(operands.inputs[2]), Number{2.5});
 }
 
 TEST_F(Calls, OutKeepsItsTypeAndMustFit) {
@@ -158,6 +158,13 @@ TEST_F(Calls, AFactorIsNeverReplaced) {
   EXPECT_THAT(refusal(residual, {square, memory.full({2, 2}, 1), {square}, {square}}), HasSubstr("overlaps a "));
 }
 
+TEST_F(Calls, AProgramThatWritesItsProductsTakesOnlyInputs) {
+  const Program twice("def twice(x, w): return x @ w + (2 * x) @ w");
+  EXPECT_FALSE(twice.takes_accum());
+  EXPECT_THAT(values_of(twice.run({.inputs = {a, b}}, memory)[0]), Each(9));
+  EXPECT_THAT(refusal(twice, {a, b}), HasSubstr("takes no a and b"));
+}
+
 TEST_F(Calls, ThreadsShareAProgram) {
   const Program total = returning("accum.sum()");
   std::vector<std::jthread> threads(8);
@@ -173,7 +180,7 @@ TEST_F(Calls, ThreadsShareAProgram) {
 
 TEST(CallTable, DropsTheCallUnusedTheLongest) {
   const Function function = parse("def f(accum): return accum");
-  const auto with_rows = [](std::int64_t rows) { return Arguments{layout({rows, 8}), layout({8, 8})}; };
+  const auto with_rows = [](std::int64_t rows) { return Operands{{layout({rows, 8}), layout({8, 8})}}; };
   CallTable table(2);
   const auto insert = [&](std::int64_t rows) {
     return table.insert(with_rows(rows), std::make_shared<const PreparedCall>(function, Options{}, with_rows(rows)));

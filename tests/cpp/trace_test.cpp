@@ -14,6 +14,7 @@
 
 #include "epifuse/error.h"
 #include "graph_rules.h"
+#include "ir/join/join.h"
 #include "ir/tracer/functions.h"
 #include "ir/types.h"
 #include "lang/parser.h"
@@ -33,21 +34,27 @@ Tensor layout(DType dtype, const Shape& shape) { return {nullptr, dtype, shape, 
 Function function_of(const std::string& body) { return parse("def f(accum, x, bias, mask, alpha, n):\n " + body); }
 
 std::vector<Input> inputs(Int rows = 4, double alpha = 0.5) {
-  return {layout(DType::BFloat16, {rows, 8}), layout(DType::Float32, {8}), layout(DType::Bool, {rows, 8}),
-          Number(alpha), Number(Int{2})};
+  return {layout(DType::Float16, {rows, 16}),
+          layout(DType::Float16, {16, 8}),
+          layout(DType::BFloat16, {rows, 8}),
+          layout(DType::Float32, {8}),
+          layout(DType::Bool, {rows, 8}),
+          Number(alpha),
+          Number(Int{2})};
 }
 
 Graph graph_of(const std::string& body, Int rows = 4) {
-  const Product product = make_product(layout(DType::Float16, {rows, 16}), layout(DType::Float16, {16, 8}));
-  Graph graph = trace(function_of(body), product, inputs(rows), std::nullopt);
+  const Graph written = trace(function_of(body), inputs(rows), std::nullopt);
+  EXPECT_EQ(broken_rule(written), "") << body;
+  Graph graph = join_products(written, inputs(rows)).graph;
   EXPECT_EQ(broken_rule(graph), "") << body;
   return graph;
 }
 
 // A word for each node.
 std::string outline(const Graph& graph) {
-  constexpr std::array kKinds = {"accum",  "input",   "constant", "number",  "arange", "",   "cast",
-                                 "reduce", "reshape", "expand",   "permute", "slice",  "cat"};
+  constexpr std::array kKinds = {"accum",   "input",  "constant", "number", "arange", "",       "cast",  "reduce",
+                                 "reshape", "expand", "permute",  "slice",  "cat",    "matmul", "gather"};
   std::vector<std::string_view> words;
   words.reserve(graph.nodes.size());
   for (const Node& node : graph.nodes)
@@ -108,7 +115,7 @@ TEST(Trace, PinsTheArgumentsThatShapeTheGraph) {
   for (const char* expression :
        {"accum.view(-1, n * 2)", "accum[:, :n]", "accum.sum(n - 1)", "arange(n)", "accum * 2 ** n"}) {
     EXPECT_THAT(graph_of(fmt::format("return {} * alpha", expression)).numbers.pinned,
-                ElementsAre(std::pair(4, Number(Int{2}))))
+                ElementsAre(std::pair(6, Number(Int{2}))))
         << expression;
   }
   EXPECT_TRUE(graph_of("return accum * n + n // 2").numbers.pinned.empty());
@@ -224,8 +231,8 @@ TEST(Trace, MistakesInTheTextAreProgramErrors) {
       {"return where(accum, 1, 0)", "must be bool"},
       {"return accum & mask", "bools or integers"},
       {"return 1 - mask", "does not take bools"},
-      {"return accum[mask]", "cannot be indexed by a tensor"},
-      {"return accum[[0, 1]]", "cannot be indexed by a tensor or a list"},
+      {"return accum[mask]", "must be int64 or int32"},
+      {"return accum[[0, 1]]", "cannot be indexed by a list"},
       {"return accum[::-1]", "positive step"},
       {"return accum.to(torch.float64)", "float64"},
       {"return alpha", "must be a tensor"},

@@ -9,6 +9,7 @@
 
 #include "../cpp/graph_rules.h"
 #include "epifuse/error.h"
+#include "ir/join/join.h"
 #include "ir/trace.h"
 #include "ir/types.h"
 #include "lang/parser.h"
@@ -32,13 +33,15 @@ Input input_for(const Parameter& parameter, const Shape& shape) {
   return kinds.at(static_cast<unsigned char>(parameter.name.front()) % kinds.size());
 }
 
-void trace_at(const Function& function, const Product& product) {
-  std::vector<Input> inputs(function.parameters.size());
-  std::ranges::transform(function.parameters, inputs.begin(),
-                         [&](const Parameter& parameter) { return input_for(parameter, product.shape); });
+/// The first two parameters are `a` and `b`, whose product has `shape`.
+void trace_at(const Function& function, const Tensor& a, const Tensor& b, const Shape& shape) {
+  std::vector<Input> inputs = {a, b};
+  for (std::size_t index = 2; index < function.parameters.size(); ++index) {
+    inputs.push_back(input_for(function.parameters[index], shape));
+  }
   try {
-    const Graph graph = trace(function, product, inputs, std::nullopt);
-    if (!broken_rule(graph).empty()) std::abort();
+    const Graph graph = trace(function, inputs, std::nullopt);
+    if (!broken_rule(graph).empty() || !broken_rule(join_products(graph, inputs).graph).empty()) std::abort();
     evaluate(graph.numbers, inputs);
   } catch (const Error&) {
     return;
@@ -53,9 +56,9 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   try {
     const Function function = parse(std::string_view(reinterpret_cast<const char*>(data), size));
     check(function);
-    trace_at(function, make_product(layout(DType::Float16, {8, 16}), layout(DType::Float16, {16, 256})));
-    trace_at(function, make_product(layout(DType::Int8, {2, 0, 4}), layout(DType::Int8, {4, 6})));
-    trace_at(function, make_product(layout(DType::Float32, {4}), layout(DType::Float32, {4, 1})));
+    trace_at(function, layout(DType::Float16, {8, 16}), layout(DType::Float16, {16, 256}), {8, 256});
+    trace_at(function, layout(DType::Int8, {2, 0, 4}), layout(DType::Int8, {4, 6}), {2, 0, 6});
+    trace_at(function, layout(DType::Float32, {4}), layout(DType::Float32, {4, 1}), {1});
   } catch (const ProgramError& error) {
     if (error.line() < 1 || error.column() < 1) std::abort();
   }

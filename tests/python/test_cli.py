@@ -81,7 +81,7 @@ def test_run_gives_numpys_answer():
     assert "check passed" in said
 
 
-@pytest.mark.parametrize(("version", "dtype"), [((1, 0), ">f2"), ((2, 0), ">i8"), ((3, 0), "<f8"), ((1, 0), "u1")])
+@pytest.mark.parametrize(("version", "dtype"), [((1, 0), ">f2"), ((2, 0), ">i8"), ((3, 0), "<f4"), ((1, 0), "u1")])
 @pytest.mark.parametrize("order", "CF")
 def test_npy_of_every_version_and_order(version, dtype, order):
     values = np.arange(24).reshape(2, 3, 4).astype(dtype, order=order)

@@ -16,7 +16,7 @@ import torch
 import epifuse
 import run
 import twin
-from spec import Call, K, M, N, Program, bf16, boolean, e4m3, f16, f32, f64, gemm, i32, i64
+from spec import Call, K, M, N, Program, bf16, boolean, e4m3, f16, f32, gemm, i32, i64
 
 # Nearly all of the corners are beyond EVT.
 ACCEPTANCE = [case for (group, _), case in run.load(Path(run.__file__).parent).items() if group != "corners"]
@@ -66,7 +66,7 @@ CASES = {case.name: case for case in ACCEPTANCE if isinstance(case, Program)} | 
                 aux=f32(208, 336),
                 row=bf16(336),
                 col=f32(208, 1),
-                odd=f64(208, 336),
+                odd=i64(208, 336),
             ),
             [bf16, e4m3, boolean, f32, f32],
         ),

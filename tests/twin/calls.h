@@ -57,6 +57,7 @@ void sync_block();
 void sync_named(int barrier, int threads, bool wait);
 void sync_cluster();
 void wait_for_previous_kernel();
+void trap_if(bool condition);
 void set_registers(int count, bool grow);
 /// Lets other threads run.
 void yield();

@@ -51,6 +51,8 @@ inline constexpr twin::Element kElement = kSame<T, f16>    ? twin::Element::F16
                                           : kSame<T, i8>   ? twin::Element::I8
                                                            : twin::Element::Tf32;
 
+using twin::trap_if;
+
 // Shared memory
 
 using twin::shared_base;

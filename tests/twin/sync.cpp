@@ -123,6 +123,10 @@ void leave_barriers(Block& block) {
 
 void wait_for_previous_kernel() { self->follows_previous_kernel = true; }
 
+void trap_if(bool condition) {
+  if (condition) fail("the kernel trapped");
+}
+
 void set_registers(int count, bool grow) {
   if (count < 24 || count > 256 || count % 8 != 0) fail("setmaxnreg cannot set %d registers", count);
   Warp& warp = *self->warp;

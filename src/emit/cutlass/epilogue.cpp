@@ -22,6 +22,7 @@ constexpr std::string_view kNoFeedback =
     "tile";
 constexpr std::string_view kNoNeighbours =
     "slicing, joining or repeating the product, or combining two of its elements: a visitor sees one at a time";
+constexpr std::string_view kNoIndexing = "indexing by a tensor: a visitor reads each input through one set of strides";
 constexpr std::string_view kNoSplitAxis =
     "a view or reduction that splits or mixes the product's dims: a visitor has one stride each for M, N and the batch";
 
@@ -59,7 +60,7 @@ int misalignment_of(const Tensor& tensor, std::int64_t offset) {
 }
 
 /// `outer` is the tensor's dim that is not K, counted from the end.
-Access operand_access(const Tensor& tensor, Buffer::Kind kind, int outer, const std::string& field) {
+Access operand_access(const Factor& tensor, int outer, const std::string& field) {
   const Shape batch(tensor.shape.begin(), tensor.shape.end() - 2);
   const auto placed = restride(place_product({1, 1, element_count(batch)}), batch, tensor.strides);
   const std::optional<PerAxis> strides = placed ? placed->strides() : std::nullopt;
@@ -69,7 +70,7 @@ Access operand_access(const Tensor& tensor, Buffer::Kind kind, int outer, const 
   }
   const auto stride = [&](int back) { return tensor.shape.end()[-back] == 1 ? 0 : tensor.strides.end()[-back]; };
   const PerAxis all = {stride(outer), stride(3 - outer), (*strides)[kBatch]};
-  return {{kind}, tensor.dtype, 0, all, misalignment_of(tensor, 0), field};
+  return {tensor.buffer, tensor.dtype, tensor.offset, all, misalignment_of(tensor, tensor.offset), field};
 }
 
 class Flattener {
@@ -88,23 +89,33 @@ class Flattener {
  private:
   void describe_product() {
     const Product& product = problem_.product;
-    if (product.a_tail) throw OperandError(fmt::format("CUTLASS cannot multiply an a in two parts: {}", kUseOurs));
-    if (element_count(product.a.shape) == 0 || element_count(product.b.shape) == 0) {
-      throw OperandError(fmt::format("CUTLASS cannot multiply the empty operands {} and {}: {}",
-                                     describe(product.a.dtype, product.a.shape),
-                                     describe(product.b.dtype, product.b.shape), kUseOurs));
+    const Stretch& stretch = plain_stretch(product, "CUTLASS");
+    if (element_count(stretch.a.shape) == 0 || product.n() == 0) {
+      throw OperandError(
+          fmt::format("CUTLASS cannot multiply the empty operands of {}: {}", describe(product), kUseOurs));
     }
-    epilogue_.sizes = {product.m(), product.n(), element_count(product.shape) / (product.m() * product.n())};
+    epilogue_.sizes = {product.m(), product.n(), element_count(product.rows) / product.m()};
     epilogue_.k = product.k();
-    epilogue_.a = operand_access(product.a, Buffer::Kind::A, 2, "a");
-    epilogue_.b = operand_access(product.b, Buffer::Kind::B, 1, "b");
+    epilogue_.a = operand_access(stretch.a, 2, "a");
+    epilogue_.b = operand_access(stretch.any_b(), 1, "b");
+  }
+
+  /// Dims of size 1 aside, which a 1-D operand drops.
+  bool has_shape_of_product(const Node& node) const {
+    Shape product = problem_.product.rows;
+    product.push_back(problem_.product.n());
+    Shape shape = node.shape;
+    std::erase(product, 1);
+    std::erase(shape, 1);
+    return shape == product;
   }
 
   /// Where the product's elements have gone in a node, or nothing if it does not depend on them.
   std::optional<Placement> anchor_of(const Node& node) const {
-    if (node.kind == NodeKind::Accum) return place_product(epilogue_.sizes);
+    if (node.kind == NodeKind::Block) return place_product(epilogue_.sizes);
     const auto anchored = std::ranges::find_if(node.operands, [&](NodeId id) { return anchors_[id].has_value(); });
     if (anchored == node.operands.end()) return std::nullopt;
+    if (node.kind == NodeKind::Gather) refuse(node, kNoIndexing);
     const Placement& from = *anchors_[*anchored];
     const Node& operand = graph_.nodes[*anchored];
     if (node.kind == NodeKind::Reduce && is_reduced(from) && node.shape != operand.shape) refuse(node, kNoFeedback);
@@ -121,7 +132,7 @@ class Flattener {
     const GraphOutput& output = graph_.outputs[index];
     const Node& node = graph_.nodes[output.node];
     const Tensor& tensor = problem_.outputs[index];
-    if (!anchors_[output.node] && node.shape != problem_.product.shape) {
+    if (!anchors_[output.node] && !has_shape_of_product(node)) {
       refuse(node, "an output that neither depends on the product nor has its shape");
     }
     const Placement placement = anchors_[output.node].value_or(place_product(epilogue_.sizes));
@@ -145,7 +156,7 @@ class Flattener {
   NodeId make_value(const Node& node, const Placement& placement) {
     Node value = node;
     switch (node.kind) {
-      case NodeKind::Accum:
+      case NodeKind::Block:
       case NodeKind::Constant:
         break;
       case NodeKind::Input:
@@ -169,6 +180,9 @@ class Flattener {
         return look_through(node, placement);
       case NodeKind::Arange:
         refuse(node, "arange: no visitor gives an element's position", "pass the positions as an input");
+      case NodeKind::MatMul:
+      case NodeKind::Gather:
+        refuse(node, kNoIndexing);
       case NodeKind::Cat:
         refuse(node, "stack or cat: a visitor reads each input through one set of strides");
     }

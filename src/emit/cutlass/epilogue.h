@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "emit/cutlass/placement.h"
+#include "ir/buffer.h"
 #include "ir/problem.h"
-#include "lower/buffer.h"
 
 namespace epifuse::evt {
 

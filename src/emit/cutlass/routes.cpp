@@ -136,7 +136,7 @@ class Planner {
 
   [[nodiscard]] bool has_wide_values() const {
     return std::ranges::any_of(epilogue_.values,
-                               [](const Node& value) { return is_wide(value.dtype) && value.kind != NodeKind::Accum; });
+                               [](const Node& value) { return is_wide(value.dtype) && value.kind != NodeKind::Block; });
   }
 
   [[nodiscard]] int stage_bytes(DType dtype) const { return config_.subtile_m() * Config::kSubtileN * bytes_of(dtype); }

@@ -141,7 +141,7 @@ class Builder {
   }
 
   Visitor visitor_of(const Node& value) {
-    if (value.kind == NodeKind::Accum) return {"Accum", "fusion::Sm90AccFetch"};
+    if (value.kind == NodeKind::Block) return {"Accum", "fusion::Sm90AccFetch"};
     if (value.kind == NodeKind::Input) return load_visitor(epilogue_.accesses[value.index], routes_.paths[value.index]);
     if (value.kind == NodeKind::Constant) {
       return number_visitor("Constant", value.dtype, literal(value.value, value.dtype));

@@ -51,7 +51,9 @@ Value masked_fill(const Call& call) {
   }
   const Traced filler =
       value.scalar() != nullptr ? b.fill(*value.scalar(), x.dtype, {}) : b.convert(*value.tensor(), x.dtype);
-  return b.apply(Op::Where, {call.term(1), filler, x});
+  Traced result = b.apply(Op::Where, {call.term(1), filler, x});
+  result.eager = x.eager;
+  return result;
 }
 
 // As in PyTorch, from the nearer end, so that weights of 0 and 1 give the ends exactly.
@@ -157,6 +159,8 @@ constexpr auto kRows = std::to_array<FunctionRow>({
     {"bitwise_or", "input, other", primitive<Op::Or>},
     {"bitwise_xor", "input, other", primitive<Op::Xor>},
     {"bitwise_not", "input", primitive<Op::Not>},
+    {"bitwise_left_shift", "input, other", primitive<Op::ShiftLeft>},
+    {"bitwise_right_shift", "input, other", primitive<Op::ShiftRight>},
     {"logical_and", "input, other", logical<Op::And>},
     {"logical_or", "input, other", logical<Op::Or>},
     {"logical_xor", "input, other", logical<Op::Xor>},

@@ -33,6 +33,12 @@ DType promote(DType a, DType b) {
 
 std::string describe(const Shape& shape) { return fmt::format("[{}]", fmt::join(shape, ", ")); }
 
+bool has_too_many_elements(const Shape& shape) {
+  double elements = 1;
+  for (const std::int64_t size : shape) elements *= static_cast<double>(std::max<std::int64_t>(size, 1));
+  return elements > kMostElements;
+}
+
 void Builder::fail(std::string_view reason, std::string_view remedy) const {
   graph_.source->fail(location_, reason, remedy);
 }
@@ -41,11 +47,11 @@ void Builder::mismatch(std::string_view reason, const std::vector<Traced>& tenso
   std::vector<bool> involved(graph_.nodes.size());
   for (const Traced& tensor : tensors) involved[tensor.node] = true;
   for (std::size_t id = involved.size(); id-- > 0;) {
-    if (!involved[id]) continue;
+    if (!involved[id] || descriptions_.contains(static_cast<NodeId>(id))) continue;
     for (const NodeId operand : graph_.nodes[id].operands) involved[operand] = true;
   }
   std::vector<std::string_view> seen;
-  for (const auto& [id, description] : operands_) {
+  for (const auto& [id, description] : descriptions_) {
     if (involved[id]) seen.push_back(description);
   }
   throw OperandError(
@@ -67,17 +73,18 @@ void Builder::spend(std::size_t work) {
 
 void Builder::check(const Shape& shape) const {
   if (shape.size() > kMaxRank) fail(fmt::format("this has rank {}, above the limit of {}", shape.size(), kMaxRank));
-  double elements = 1;
-  for (const std::int64_t size : shape) elements *= static_cast<double>(std::max<std::int64_t>(size, 1));
-  if (elements > kMostElements) fail(fmt::format("the shape {} has too many elements", describe(shape)));
+  if (has_too_many_elements(shape)) fail(fmt::format("the shape {} has too many elements", describe(shape)));
 }
 
 Traced Builder::add(Node node) {
   check(node.shape);
   spend(kNodeWork);
   node.location = location_;
-  Traced result{static_cast<NodeId>(graph_.nodes.size()), node.dtype, node.shape, node.dtype};
+  Traced result{static_cast<NodeId>(graph_.nodes.size()), node.dtype, node.shape, node.dtype, node.dtype};
   result.memory = aliases_.fresh();
+  NodeId product = node.kind == NodeKind::MatMul ? result.node : -1;
+  for (const NodeId operand : node.operands) product = std::max(product, product_behind_[operand]);
+  product_behind_.push_back(product);
   graph_.nodes.push_back(std::move(node));
   return result;
 }
@@ -91,18 +98,25 @@ Traced Builder::add_view(const Traced& x, Node node) {
   return view;
 }
 
-Traced Builder::operand(Node node, DType stored) {
-  std::string description = fmt::format("{} is {}", node.name, epifuse::describe(stored, node.shape));
-  if (node.shape.size() > kMaxRank) {
+Traced Builder::input(int index, const std::string& name, const Tensor& tensor) {
+  const std::string description = fmt::format("{} is {}", name, epifuse::describe(tensor.dtype, tensor.shape));
+  if (tensor.shape.size() > kMaxRank) {
     throw OperandError(fmt::format("{}, whose rank is above the limit of {}", description, kMaxRank));
   }
-  const bool is_accum = node.kind == NodeKind::Accum;
-  node.dtype = compute_type(stored);
-  Traced result = add(std::move(node));
-  result.nominal = stored == DType::Float64 ? DType::Float32 : stored;
-  result.origin.kind = is_accum ? Origin::Kind::Elements : Origin::Kind::Side;
-  operands_.emplace_back(result.node, std::move(description));
+  if (tensor.dtype == DType::Float64) {
+    throw OperandError(fmt::format(
+        "{}, but programs compute in float32, which would lose its digits: cast it to float32 first", description));
+  }
+  Traced result =
+      add({.kind = NodeKind::Input, .dtype = compute_type(tensor.dtype), .shape = tensor.shape, .index = index});
+  result.nominal = result.eager = tensor.dtype;
+  introduce(result, name);
   return result;
+}
+
+void Builder::introduce(const Traced& x, const std::string& name) {
+  graph_.nodes[x.node].name = name;
+  descriptions_[x.node] = fmt::format("{} is {}", name, epifuse::describe(x.nominal, x.shape));
 }
 
 Traced Builder::arange(std::int64_t count) { return add({NodeKind::Arange, DType::Int64, {count}}); }
@@ -137,7 +151,7 @@ Traced Builder::cast(const Traced& x, DType target) {
   } else if (target != x.nominal) {
     result = copy(x);
   }
-  result.nominal = target;
+  result.nominal = result.eager = target;
   result.is_cast = true;
   return result;
 }
@@ -151,6 +165,7 @@ Traced Builder::reduce(Reduction reduction, const Traced& x, const std::vector<i
             .dims = dims};
   for (const int dim : dims) node.shape[dim] = 1;
   Traced result = dims.empty() ? Traced{x.node, x.dtype, x.shape, x.dtype} : add(std::move(node));
+  result.eager = x.eager;
   result.memory = aliases_.fresh();
   const bool of_elements = x.origin.kind == Origin::Kind::Elements;
   result.origin = {Origin::Kind::Reduced, of_elements ? element_count(x.shape) : x.origin.reduced_from};
@@ -161,9 +176,11 @@ Traced Builder::cat(const std::vector<Traced>& parts, int dim) {
   Node node{.kind = NodeKind::Cat, .shape = parts.front().shape, .dims = {dim}};
   node.shape[dim] = 0;
   DType nominal = parts.front().nominal;
+  DType eager = parts.front().eager;
   Origin origin;
   for (const Traced& part : parts) {
     nominal = promote(nominal, part.nominal);
+    eager = promote(eager, part.eager);
     origin = {std::max(origin.kind, part.origin.kind), std::max(origin.reduced_from, part.origin.reduced_from)};
     node.shape[dim] += part.shape[dim];
     check(node.shape);
@@ -172,10 +189,25 @@ Traced Builder::cat(const std::vector<Traced>& parts, int dim) {
   for (const Traced& part : parts) node.operands.push_back(read(convert(part, node.dtype)));
   Traced result = add(std::move(node));
   result.origin = origin;
+  result.eager = eager;
   // Integers that join a narrow floating type are not rounded to it.
   if (std::ranges::all_of(parts, [&](const Traced& part) { return part.dtype == result.dtype; }))
     result.nominal = nominal;
   result.is_cast = std::ranges::all_of(parts, &Traced::is_cast);
+  return result;
+}
+
+Traced Builder::gather(const Traced& x, int dim, const Traced& indices, bool wraps) {
+  Node node{.kind = NodeKind::Gather,
+            .dtype = x.dtype,
+            .shape = x.shape,
+            .operands = {read(x), read(indices)},
+            .dims = {dim},
+            .start = wraps ? -x.shape[dim] : 0};
+  node.shape[dim] = indices.shape[0];
+  Traced result = copy(x);
+  result.shape = node.shape;
+  result.node = add(std::move(node)).node;
   return result;
 }
 

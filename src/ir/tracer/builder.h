@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -20,6 +21,7 @@ namespace epifuse::tracer {
 DType promote(DType a, DType b);
 /// "[4, 8]".
 std::string describe(const Shape& shape);
+bool has_too_many_elements(const Shape& shape);
 
 class Builder {
  public:
@@ -37,8 +39,10 @@ class Builder {
   /// Accounts for work that a short text can multiply, such as the pieces of a split, before it is done.
   void spend(std::size_t work);
 
-  /// An Accum or Input node, for memory of type `stored`.
-  Traced operand(Node node, DType stored);
+  /// The parameter numbered `index`.
+  Traced input(int index, const std::string& name, const Tensor& tensor);
+  /// Lets errors describe `x` by this name, instead of the inputs behind it.
+  void introduce(const Traced& x, const std::string& name);
   Traced arange(std::int64_t count);
   Traced fill(const Scalar& value, DType dtype, const Shape& shape);
   /// A number becomes a tensor of no dims.
@@ -55,6 +59,10 @@ class Builder {
   Traced cast(const Traced& x, DType target);
   Traced reduce(Reduction reduction, const Traced& x, const std::vector<int>& dims);
   Traced cat(const std::vector<Traced>& parts, int dim);
+  /// `indices` is an int64 vector. If it `wraps`, a negative index counts from the end.
+  Traced gather(const Traced& x, int dim, const Traced& indices, bool wraps);
+  /// PyTorch's `a @ b`.
+  Traced matmul(const Traced& a, const Traced& b, bool fast_accum = false);
 
   // The callers of these have checked the arguments against the shape.
   Traced reshape(const Traced& x, const Shape& shape);
@@ -81,6 +89,8 @@ class Builder {
   Traced power(const Term& base, const Term& exponent);
   Traced pointwise(Op op, const std::vector<Term>& operands);
   [[nodiscard]] DType operand_type(Op op, const std::vector<Term>& operands) const;
+  void check_factors(const Traced& a, const Traced& b) const;
+  [[noreturn]] void refuse_product(const Traced& a, const Traced& b, std::string_view reason) const;
   [[nodiscard]] Shape broadcast(const std::vector<Traced>& tensors) const;
 
   Graph& graph_;
@@ -88,8 +98,11 @@ class Builder {
   Aliases aliases_;
   Location location_;
   std::size_t spent_ = 0;
-  /// Each Accum and Input node, with its description for errors.
-  std::vector<std::pair<NodeId, std::string>> operands_;
+  /// The nodes that errors describe.
+  std::map<NodeId, std::string> descriptions_;
+  /// For each node, a product that it depends on, or -1.
+  std::vector<NodeId> product_behind_;
+  std::size_t products_ = 0;
 };
 
 }  // namespace epifuse::tracer

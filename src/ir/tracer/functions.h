@@ -20,12 +20,14 @@ struct FunctionRow {
   Value (*run)(const Call& call);
 };
 
+std::span<const FunctionRow> product_functions();
 std::span<const FunctionRow> arithmetic_functions();
 std::span<const FunctionRow> activation_functions();
 std::span<const FunctionRow> tensor_functions();
 std::span<const FunctionRow> reduction_functions();
 std::span<const FunctionRow> view_functions();
 std::span<const FunctionRow> group_functions();
+std::span<const FunctionRow> index_functions();
 std::span<const FunctionRow> number_functions();
 
 /// The table in Markdown, for the manual.
@@ -53,6 +55,8 @@ Traced drop_dims(Builder& builder, const Traced& x, const std::vector<int>& dims
 /// One position along `dim`, which is dropped.
 Traced select(Builder& builder, const Traced& x, int dim, std::int64_t index);
 Tuple unbind_along(Builder& builder, const Traced& x, int dim);
+/// Whether `path` is F.ScalingType or one of its members.
+bool is_scaling_type(std::string_view path);
 /// `value[index]`.
 Value subscript(Builder& builder, const Value& value, const Value& index);
 

@@ -24,12 +24,14 @@ struct Family {
 };
 
 constexpr auto kFamilies = std::to_array<Family>({
+    {"Products", product_functions},
     {"Arithmetic and logic", arithmetic_functions},
     {"Activations", activation_functions},
     {"Casts, sizes and new tensors", tensor_functions},
     {"Reductions", reduction_functions},
     {"Views", view_functions},
     {"Column groups", group_functions},
+    {"Indexing", index_functions},
     {"Python numbers and tuples", number_functions},
 });
 
@@ -63,7 +65,8 @@ const Table& table() {
     for (const Family& family : kFamilies) {
       for (const FunctionRow& row : family.rows()) {
         for (const std::string_view name : names_of(row)) {
-          all.emplace(name, Callable{Signature(split_path(name).second, row.parameters), row.run});
+          all.emplace(name, Callable{Signature(split_path(name).second, row.parameters), row.run,
+                                     family.rows == product_functions});
         }
       }
     }
@@ -77,7 +80,8 @@ bool is_library(std::string_view path) { return std::ranges::count(kLibraries, p
 std::optional<Value> resolve(std::string path) {
   if (const std::optional<Number> number = find_constant(path)) return Scalar{*number};
   const bool is_module = is_library(path) || std::ranges::count(kOtherModules, path) > 0;
-  if (is_module || find_function(path) != nullptr || find_dtype(path)) return Symbol{std::move(path)};
+  if (is_module || find_function(path) != nullptr || find_dtype(path) || is_scaling_type(path))
+    return Symbol{std::move(path)};
   return std::nullopt;
 }
 
@@ -224,6 +228,11 @@ void refuse_unknown(const Source& source, const Expr& expr, std::vector<std::str
   source.fail(expr.location,
               in_quotes(expr.text) + (expr.kind == ExprKind::Name ? " is not defined" : " is not part of the language"),
               suggestion(expr.text, std::move(variables)));
+}
+
+void refuse_no_product(const Function& function) {
+  function.source->fail(function.location, "the function has no matrix product, and no parameter named 'accum'",
+                        "Write a product such as x @ w, or give that name to the parameter that receives A @ B.");
 }
 
 std::string function_table() {

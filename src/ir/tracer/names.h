@@ -16,6 +16,7 @@ namespace epifuse::tracer {
 struct Callable {
   Signature signature;
   Value (*run)(const Call& call);
+  bool is_product = false;
 };
 
 /// By a dotted name such as "relu", "torch.relu" or, for a method, "Tensor.relu"; null if there is none.
@@ -34,5 +35,6 @@ Value attribute(Builder& builder, const Value& value, std::string_view name);
 
 /// Fails for an unknown Name or Attribute, suggesting the nearest function or one of `variables`.
 [[noreturn]] void refuse_unknown(const Source& source, const Expr& expr, std::vector<std::string_view> variables = {});
+[[noreturn]] void refuse_no_product(const Function& function);
 
 }  // namespace epifuse::tracer

@@ -17,13 +17,19 @@ namespace {
 int category(DType dtype) { return is_floating(dtype) ? 2 : dtype == DType::Bool ? 0 : 1; }
 
 // PyTorch's `result_type`: a tensor of no dims, and after it a number, counts only if its category is higher.
-DType common_type(std::span<const Term> terms) {
+DType common_type(std::span<const Term> terms, DType Traced::* type = &Traced::dtype) {
   std::array<DType, 3> by_priority = {DType::Bool, DType::Bool, DType::Bool};
   for (const Term& term : terms) {
     DType& slot = by_priority.at(term.tensor() == nullptr ? 2 : term.tensor()->shape.empty() ? 1 : 0);
-    slot = promote(slot, term.dtype());
+    slot = promote(slot, term.tensor() != nullptr ? term.tensor()->*type : term.dtype());
   }
   return *std::ranges::max_element(by_priority, {}, category);
+}
+
+// The type that PyTorch gives a result that is computed here in `computed`.
+DType eager_type(DType computed, std::span<const Term> operands) {
+  const DType common = common_type(operands, &Traced::eager);
+  return is_floating(computed) && is_floating(common) ? common : computed;
 }
 
 // A reduction's result turns into elements again where it meets what it was reduced from, or an input just as large.
@@ -48,19 +54,21 @@ Origin origin_of(const std::vector<Traced>& tensors, const Shape& shape) {
 
 bool works_on_bools(Op op) {
   return op != Op::Sub && op != Op::Neg && op != Op::Abs && op != Op::FloorDivide && op != Op::TruncDivide &&
-         op != Op::Remainder && op != Op::Pow;
+         op != Op::Remainder && op != Op::Pow && op != Op::ShiftLeft && op != Op::ShiftRight;
 }
 
-// In the order of Operator. A `>` is a `<` with its operands swapped, and `+x` has no op.
-constexpr auto kOperatorOps = std::to_array<Op>({Op::Add, Op::Sub, Op::Mul, Op::Div, Op::FloorDivide, Op::Remainder,
-                                                 Op::Pow, Op::And, Op::Or, Op::Xor, Op::Equal, Op::NotEqual, Op::Less,
-                                                 Op::LessEqual, Op::Less, Op::LessEqual, Op::Add, Op::Neg, Op::Not});
+// In the order of Operator. A `>` is a `<` with its operands swapped, `+x` has no op, and `@` is not pointwise.
+constexpr auto kOperatorOps =
+    std::to_array<Op>({Op::Add,  Op::Sub,       Op::Mul,  Op::Div,       Op::FloorDivide, Op::Remainder, Op::Pow,
+                       Op::And,  Op::Or,        Op::Xor,  Op::ShiftLeft, Op::ShiftRight,  Op::Equal,     Op::NotEqual,
+                       Op::Less, Op::LessEqual, Op::Less, Op::LessEqual, Op::Add,         Op::Neg,       Op::Not});
 static_assert(kOperatorOps.size() == static_cast<std::size_t>(Operator::Invert) + 1);
 
 }  // namespace
 
 Term Builder::operate(Operator op, std::vector<Term> operands) {
   if (op == Operator::Plus) return operands[0];
+  if (op == Operator::MatMul) return matmul(tensor(operands[0]), tensor(operands[1]));
   if (op == Operator::Greater || op == Operator::GreaterEqual) std::swap(operands[0], operands[1]);
   const Op primitive = kOperatorOps.at(static_cast<std::size_t>(op));
   std::vector<Scalar> numbers;
@@ -76,7 +84,10 @@ Traced Builder::apply(Op op, const std::vector<Term>& operands) {
 }
 
 Term Builder::promoted(const Term& term, Op op, const std::vector<Term>& operands) {
-  return term.tensor() != nullptr ? Term(convert(*term.tensor(), operand_type(op, operands))) : term;
+  if (term.tensor() == nullptr) return term;
+  Traced result = convert(*term.tensor(), operand_type(op, operands));
+  result.eager = eager_type(result.dtype, operands);
+  return result;
 }
 
 Traced Builder::power(const Term& base, const Term& exponent) {
@@ -95,6 +106,7 @@ Traced Builder::power(const Term& base, const Term& exponent) {
   if (n == 0) {
     Traced ones = fill({true}, dtype, factor.shape);
     ones.origin = factor.origin;
+    ones.eager = factor.eager;
     return ones;
   }
   if (n == 1) return pointwise(Op::Mul, {factor, 1});
@@ -123,6 +135,7 @@ Traced Builder::pointwise(Op op, const std::vector<Term>& operands) {
   }
   Traced result = add(std::move(node));
   result.origin = origin_of(tensors, result.shape);
+  result.eager = eager_type(result.dtype, operands);
   return result;
 }
 

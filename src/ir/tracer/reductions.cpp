@@ -166,7 +166,9 @@ Traced normalize(const Call& call, const Traced& x, const std::vector<int>& dims
 Value rms_norm(const Call& call) {
   const Traced x = floating(call, call.tensor(0));
   const Scalar eps = call.has(3) ? call.scalar(3) : Scalar{double{std::numeric_limits<float>::epsilon()}};
-  return normalize(call, x, normalized_dims(call, x), eps);
+  Traced result = normalize(call, x, normalized_dims(call, x), eps);
+  result.eager = x.eager;
+  return result;
 }
 
 Value layer_norm(const Call& call) {
@@ -174,7 +176,9 @@ Value layer_norm(const Call& call) {
   const Traced x = floating(call, call.tensor(0));
   const std::vector<int> dims = normalized_dims(call, x);
   const Traced scaled = normalize(call, b.apply(Op::Sub, {x, mean_of(b, x, dims)}), dims, call.scalar(4));
-  return call.has(3) ? b.apply(Op::Add, {scaled, call.term(3)}) : scaled;
+  Traced result = call.has(3) ? b.apply(Op::Add, {scaled, call.term(3)}) : scaled;
+  result.eager = x.eager;
+  return result;
 }
 
 constexpr auto kRows = std::to_array<FunctionRow>({

@@ -8,7 +8,7 @@ namespace epifuse::tracer {
 
 Scalar Scalars::argument(int input, const Number& value) {
   unpinned_[input] = value;
-  return {value, add({.kind = NumberStep::Kind::Argument, .input = input}), 1U << input};
+  return {value, add({.kind = NumberStep::Kind::Argument, .input = input}), std::uint64_t{1} << input};
 }
 
 Scalar Scalars::size(const Traced& tensor, int dim) {

@@ -1,9 +1,11 @@
-// Indexing of tensors and tuples.
+// Indexing of tensors and tuples, and the functions that pick elements.
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 
 #include "ir/tracer/functions.h"
+#include "ir/types.h"
 
 namespace epifuse::tracer {
 namespace {
@@ -64,8 +66,26 @@ int spare_dims(Builder& b, const Traced& x, std::span<const Value> indices) {
   return x.rank() - static_cast<int>(used);
 }
 
+// The dims of `indices` take the place of `dim`.
+Traced pick(Builder& b, const Traced& x, int dim, const Traced& indices, bool wraps) {
+  if (indices.dtype != DType::Int64 && indices.dtype != DType::Int32) {
+    b.fail(fmt::format("indices must be int64 or int32, but these are {}", name_of(indices.eager)),
+           "Cast numbers with .long(); for a mask, write where(mask, x, 0).");
+  }
+  const std::int64_t count = element_count(indices.shape);
+  if (x.shape[dim] == 0 && count > 0) {
+    b.mismatch(fmt::format("no index fits dim {} of the shape {}", dim, describe(x.shape)), {x, indices});
+  }
+  Shape shape = x.shape;
+  shape.insert(shape.erase(shape.begin() + dim), indices.shape.begin(), indices.shape.end());
+  return b.reshape(b.gather(x, dim, b.reshape(b.convert(indices, DType::Int64), {count}), wraps), shape);
+}
+
 Traced index_tensor(Builder& b, Traced x, std::span<const Value> indices) {
   const int spare = spare_dims(b, x, indices);
+  if (std::ranges::count_if(indices, [](const Value& index) { return index.as<Traced>() != nullptr; }) > 1) {
+    b.fail("only one index may be a tensor", "Flatten the dims, and combine the indices: x.flatten()[i * n + j].");
+  }
   int dim = 0;
   for (const Value& index : indices) {
     if (index.as<Ellipsis>() != nullptr) {
@@ -76,9 +96,11 @@ Traced index_tensor(Builder& b, Traced x, std::span<const Value> indices) {
       const Range range = range_of(b, *slice, x.shape[dim]);
       if (range.step < 0) b.fail("as in PyTorch, a slice of a tensor needs a positive step");
       x = b.slice(x, dim++, range.start, range.step, range.count);
-    } else if (index.as<Traced>() != nullptr || index.as<Tuple>() != nullptr) {
-      b.fail("a tensor cannot be indexed by a tensor or a list",
-             "Look values up with a mask: where(arange(n) == labels[:, None], x, 0).sum(-1).");
+    } else if (const auto* positions = index.as<Traced>()) {
+      x = pick(b, x, dim, *positions, true);
+      dim += positions->rank();
+    } else if (index.as<Tuple>() != nullptr) {
+      b.fail("a tensor cannot be indexed by a list", "Pass the indices as a tensor, or stack the slices.");
     } else {
       x = select(b, x, dim, to_integer(b, index, "an index"));
     }
@@ -86,7 +108,40 @@ Traced index_tensor(Builder& b, Traced x, std::span<const Value> indices) {
   return x;
 }
 
+Value index_select(const Call& call) {
+  Builder& b = call.builder();
+  const Traced x = call.tensor(0);
+  const Traced indices = call.tensor(2);
+  if (x.shape.empty() || indices.rank() > 1) {
+    b.mismatch("index_select() needs a tensor with at least one dim, and a vector of indices", {x, indices});
+  }
+  return pick(b, x, call.dim(1, x.rank()), b.reshape(indices, {element_count(indices.shape)}), false);
+}
+
+Value repeat_interleave(const Call& call) {
+  Builder& b = call.builder();
+  Traced x = call.tensor(0);
+  const std::int64_t repeats = call.integer(1);
+  if (repeats < 0) call.refuse(1, "at least 0");
+  if (!call.has(2) || x.shape.empty()) x = b.reshape(x, {element_count(x.shape)});
+  const int dim = call.has(2) ? call.dim(2, x.rank()) : 0;
+  Shape repeated = x.shape;
+  repeated.insert(repeated.begin() + dim + 1, repeats);
+  const Traced copies = b.expand(unsqueeze(b, x, dim + 1), repeated);
+  Shape shape = x.shape;
+  shape[dim] *= repeats;
+  if (call.has(3) && call.integer(3) != shape[dim]) call.refuse(3, std::to_string(shape[dim]));
+  return b.copy(b.reshape(copies, shape));
+}
+
+constexpr auto kRows = std::to_array<FunctionRow>({
+    {"index_select", "input, dim, index", index_select},
+    {"repeat_interleave", "input, repeats, dim=None, *, output_size=None", repeat_interleave},
+});
+
 }  // namespace
+
+std::span<const FunctionRow> index_functions() { return kRows; }
 
 Value subscript(Builder& builder, const Value& value, const Value& index) {
   if (const auto* tuple = value.as<Tuple>()) return index_tuple(builder, *tuple, index);

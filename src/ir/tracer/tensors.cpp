@@ -77,6 +77,7 @@ Value filled_like(const Call& call, const Scalar& value, std::size_t dtype_slot)
   const Traced model = call.tensor(0);
   Value result = filled(call, model.shape, value, model.dtype, dtype_slot);
   std::get<Traced>(result).origin = model.origin;
+  if (!call.has(dtype_slot)) std::get<Traced>(result).eager = model.eager;
   return result;
 }
 

@@ -21,10 +21,10 @@ struct Scalar {
   /// The step of the graph's NumberProgram that computes it; nothing if it depends on the text alone.
   std::optional<int> step;
   /// A bit for each number argument that it depends on.
-  std::uint32_t arguments = 0;
+  std::uint64_t arguments = 0;
 };
 
-/// How a tensor relates to the product. This decides an output's type.
+/// How a tensor relates to the products. This decides an output's type.
 struct Origin {
   enum class Kind : std::uint8_t {
     Side,      ///< from inputs and constants alone
@@ -44,6 +44,8 @@ struct Traced {
   Shape shape;
   /// Its `.dtype`: that of the input or the cast that it is a view of, and otherwise `dtype`.
   DType nominal = DType::Float32;
+  /// The type that PyTorch gives it. An operand of a product is rounded to this.
+  DType eager = DType::Float32;
   bool is_cast = false;
   Origin origin;
   Memory memory;

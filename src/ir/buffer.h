@@ -7,9 +7,9 @@
 namespace epifuse {
 
 struct Buffer {
-  enum class Kind : std::uint8_t { A, ATail, B, Input, Output, Workspace };
+  enum class Kind : std::uint8_t { Input, Output, Workspace };
 
-  Kind kind = Kind::A;
+  Kind kind = Kind::Input;
   /// Which input or output. In Cells it also tells apart the temporaries that a Plan packs into the one workspace.
   int index = 0;
 

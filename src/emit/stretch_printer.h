@@ -1,0 +1,14 @@
+// The part of a GEMM kernel that kernels/stretches.cuh reads: where K's stretches lie, and how subtotals are scaled.
+#pragma once
+
+#include "emit/geometry_printer.h"
+
+namespace epifuse {
+
+/// Defines `Kernel::Stretches`.
+void print_stretches(Code& code, const Analysis& analysis, Parameters& parameters);
+
+/// Defines a segment's `scale`, if the product has a subtotal to scale.
+void print_scalings(Code& code, SegmentScope& scope);
+
+}  // namespace epifuse

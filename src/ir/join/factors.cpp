@@ -1,0 +1,130 @@
+#include "ir/join/factors.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "ir/problem.h"
+#include "ir/types.h"
+
+namespace epifuse {
+namespace {
+
+/// A sweep transposes this many times slower than a repack does.
+constexpr double kSweepSlowness = 4;
+
+/// Says whether strides can express the view.
+bool apply_view(const Node& view, Factor& factor) {
+  Shape strides = factor.strides;
+  if (view.kind == NodeKind::Reshape) {
+    const std::optional<Shape> reshaped = reshaped_strides(factor, view.shape);
+    if (!reshaped) return false;
+    strides = *reshaped;
+  }
+  for (std::size_t dim = 0; dim < strides.size(); ++dim) {
+    if (view.kind == NodeKind::Permute) strides[dim] = factor.strides[view.dims[dim]];
+    if (view.kind == NodeKind::Expand && factor.shape[dim] != view.shape[dim]) strides[dim] = 0;
+  }
+  if (view.kind == NodeKind::Slice && element_count(view.shape) > 0) {
+    const int dim = view.dims[0];
+    factor.offset += view.start * strides[dim];
+    if (view.shape[dim] > 1) strides[dim] *= view.step;
+  }
+  factor.shape = view.shape;
+  factor.strides = std::move(strides);
+  return true;
+}
+
+class FactorFinder {
+ public:
+  FactorFinder(const Graph& graph, std::span<const Input> inputs, DType dtype)
+      : graph_(graph), inputs_(inputs), dtype_(dtype) {}
+
+  /// A factor, and what must be computed for it.
+  struct Found {
+    Factor factor;
+    std::optional<ComputedFactor> computed;
+  };
+
+  [[nodiscard]] Found find(NodeId id) const {
+    std::vector<NodeId> views;
+    for (; is_view(graph_.nodes[id].kind) || only_rounds(graph_.nodes[id]); id = graph_.nodes[id].operands[0]) {
+      if (is_view(graph_.nodes[id].kind)) views.push_back(id);
+    }
+    const Node& base = graph_.nodes[id];
+    const auto* input = base.kind == NodeKind::Input ? &std::get<Tensor>(inputs_[base.index]) : nullptr;
+    Found found = input != nullptr && input->dtype == dtype_ ? Found{{*input, {Buffer::Kind::Input, base.index}}}
+                                                             : compute(id, 1);
+    for (auto view = views.rbegin(); view != views.rend(); ++view) {
+      if (!apply_view(graph_.nodes[*view], found.factor)) found = compute(*view, 1);
+    }
+    return found;
+  }
+
+  /// A copy in which the dim `from_end` is contiguous. Batches that broadcast are not copied.
+  [[nodiscard]] Found copy(NodeId id, int from_end) const {
+    const Node& node = graph_.nodes[id];
+    if (node.kind != NodeKind::Expand) return compute(id, from_end);
+    Found found = compute(node.operands[0], from_end);
+    apply_view(node, found.factor);
+    return found;
+  }
+
+ private:
+  /// Whether storing the operand does all that the node does. A cast to e5m2 also makes an input's infinities finite.
+  [[nodiscard]] bool only_rounds(const Node& node) const {
+    return node.kind == NodeKind::Cast && node.target == dtype_ && dtype_ != DType::Float8E5M2;
+  }
+
+  /// The dim `from_end` is contiguous, and padded so that TMA can step along the others.
+  [[nodiscard]] Found compute(NodeId id, int from_end) const {
+    const Shape& shape = graph_.nodes[id].shape;
+    Shape padded = shape;
+    if (from_end == 2) std::swap(padded.rbegin()[0], padded.rbegin()[1]);
+    if (!padded.empty()) padded.back() = round_up(padded.back(), kAlignment / bytes_of(dtype_));
+    Shape strides = contiguous_strides(padded);
+    if (from_end == 2) std::swap(strides.rbegin()[0], strides.rbegin()[1]);
+    return {{{nullptr, dtype_, shape, strides}, {Buffer::Kind::Workspace}},
+            ComputedFactor{id, dtype_, strides, element_count(padded)}};
+  }
+
+  const Graph& graph_;
+  std::span<const Input> inputs_;
+  DType dtype_;
+};
+
+/// Whether TMA can read it along its lines, which are A's rows or B's columns, rather than along K.
+bool is_line_major(const Factor& factor, int k_from_end) {
+  const std::int64_t k_stride = factor.shape.end()[-k_from_end] > 1 ? factor.strides.end()[-k_from_end] : 0;
+  return bytes_of(factor.dtype) == 2 && factor.strides.end()[k_from_end - 3] == 1 && k_stride * 2 % kAlignment == 0 &&
+         factor.address() % kAlignment == 0;
+}
+
+}  // namespace
+
+std::vector<Factor> find_factors(const Graph& graph, std::span<const Input> inputs, const std::vector<NodeId>& operands,
+                                 DType dtype, int k_from_end, std::vector<ComputedFactor>& computed) {
+  const FactorFinder finder(graph, inputs, dtype);
+  std::vector<FactorFinder::Found> all;
+  double line_major = 0;
+  double others = 0;
+  for (const NodeId operand : operands) {
+    const Factor& factor = all.emplace_back(finder.find(operand)).factor;
+    (is_line_major(factor, k_from_end) ? line_major : others) += static_cast<double>(element_count(factor.shape));
+  }
+
+  // One side's factors share a majorness, and the planner repacks only to K-major. So that it need not repack large
+  // factors for the sake of small ones, those are copied here.
+  const bool copies_others = line_major > kSweepSlowness * others;
+  std::vector<Factor> factors;
+  for (std::size_t i = 0; i < all.size(); ++i) {
+    if (copies_others && !is_line_major(all[i].factor, k_from_end)) all[i] = finder.copy(operands[i], 3 - k_from_end);
+    Factor& factor = factors.emplace_back(std::move(all[i].factor));
+    if (const std::optional<ComputedFactor>& value = all[i].computed) {
+      factor.buffer.index = static_cast<int>(std::ranges::find(computed, *value) - computed.begin());
+      if (factor.buffer.index == std::ssize(computed)) computed.push_back(*value);
+    }
+  }
+  return factors;
+}
+
+}  // namespace epifuse

@@ -1,0 +1,127 @@
+#include "ir/join/join.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "epifuse/error.h"
+#include "ir/join/align.h"
+#include "ir/join/factors.h"
+#include "ir/join/sums.h"
+#include "ir/passes.h"
+#include "lang/limits.h"
+
+namespace epifuse {
+namespace {
+
+bool is_product(const Node& node) { return node.kind == NodeKind::MatMul; }
+
+/// A Stretch whose factors are still nodes.
+struct StretchNodes {
+  NodeId a;
+  std::vector<std::optional<NodeId>> b;
+  std::vector<Scaling> scalings;
+};
+
+/// Products of different blocks share a stretch if they share their A.
+std::vector<StretchNodes> share_stretches(const std::vector<std::vector<ScaledProduct>>& blocks) {
+  std::vector<StretchNodes> stretches;
+  for (std::size_t block = 0; block < blocks.size(); ++block) {
+    for (const ScaledProduct& product : blocks[block]) {
+      auto stretch =
+          std::ranges::find_if(stretches, [&](const StretchNodes& s) { return s.a == product.a && !s.b[block]; });
+      if (stretch == stretches.end()) {
+        stretch = stretches.insert(stretch, {product.a, std::vector<std::optional<NodeId>>(blocks.size()),
+                                             std::vector<Scaling>(blocks.size(), {.is_kept = false})});
+      }
+      stretch->b[block] = product.b;
+      stretch->scalings[block] = {.scale = product.scale};
+    }
+  }
+  return stretches;
+}
+
+/// Brings together the stretches that are scaled alike. Unscaled ones go last, where they can add to what came before.
+std::vector<Subtotal> order_by_scalings(std::vector<StretchNodes>& stretches) {
+  std::ranges::stable_partition(stretches, [](const StretchNodes& s) { return Subtotal{0, s.scalings}.is_scaled(); });
+  std::vector<Subtotal> subtotals;
+  for (auto first = stretches.begin(); first != stretches.end();) {
+    const std::vector<Scaling> scalings = first->scalings;
+    first =
+        std::stable_partition(first, stretches.end(), [&](const StretchNodes& s) { return s.scalings == scalings; });
+    subtotals.push_back({static_cast<int>(first - stretches.begin()), scalings});
+  }
+  return subtotals;
+}
+
+void add_stretches(const Graph& graph, std::span<const Input> inputs, const std::vector<StretchNodes>& stretches,
+                   std::array<DType, 2> types, Product& product) {
+  std::vector<NodeId> a_nodes;
+  std::vector<NodeId> b_nodes;
+  for (const StretchNodes& stretch : stretches) {
+    a_nodes.push_back(stretch.a);
+    for (const std::optional<NodeId>& b : stretch.b) {
+      if (b) b_nodes.push_back(*b);
+    }
+  }
+  const std::vector<Factor> as = find_factors(graph, inputs, a_nodes, types[0], 1, product.computed);
+  const std::vector<Factor> bs = find_factors(graph, inputs, b_nodes, types[1], 2, product.computed);
+  auto next_b = bs.begin();
+  for (std::size_t i = 0; i < stretches.size(); ++i) {
+    Stretch& stretch = product.stretches.emplace_back(Stretch{as[i]});
+    for (const std::optional<NodeId>& b : stretches[i].b)
+      stretch.b.push_back(b ? std::optional(*next_b++) : std::nullopt);
+  }
+}
+
+/// Simplifying makes equal As, and equal scales, one node. A lone product has nothing to gain by it.
+BlockSums find_blocks(const Graph& written) {
+  Graph aligned = align_products(written);
+  if (std::ranges::count_if(aligned.nodes, is_product) == 1) return find_sums(aligned);
+  simplify(aligned);
+  auto first = static_cast<NodeId>(std::ranges::find_if(aligned.nodes, is_product) - aligned.nodes.begin());
+  remove_dead_nodes(aligned, {&first});
+
+  BlockSums sums = find_sums(aligned);
+  std::vector<NodeId*> roots;
+  for (std::vector<ScaledProduct>& block : sums.blocks) {
+    for (ScaledProduct& product : block) {
+      roots.insert(roots.end(), {&product.a, &product.b});
+      if (product.scale) roots.push_back(&*product.scale);
+    }
+  }
+  simplify(sums.graph, roots);
+  return sums;
+}
+
+}  // namespace
+
+Joined join_products(const Graph& written, std::span<const Input> inputs) {
+  auto [graph, blocks] = find_blocks(written);
+  Product product{.fast_accum = std::ranges::all_of(
+                      written.nodes, [](const Node& node) { return !is_product(node) || node.fast_accum; })};
+  product.rows = graph.nodes[blocks[0][0].a].shape;
+  product.rows.pop_back();
+  for (const std::vector<ScaledProduct>& block : blocks) {
+    product.block_starts.push_back(product.n() + graph.nodes[block[0].b].shape.back());
+  }
+  std::vector<StretchNodes> stretches = share_stretches(blocks);
+  product.subtotals = order_by_scalings(stretches);
+  add_stretches(graph, inputs, stretches, std::ranges::find_if(written.nodes, is_product)->factor_types, product);
+
+  if (product.k() >= kSizeLimit) {
+    throw OperandError(fmt::format("the products' inner sizes add up to {}, and must stay below 2^31", product.k()));
+  }
+
+  std::vector<NodeId*> roots;
+  for (ComputedFactor& computed : product.computed) roots.push_back(&computed.node);
+  for (Subtotal& subtotal : product.subtotals) {
+    for (Scaling& scaling : subtotal.scalings) {
+      if (scaling.scale) roots.push_back(&*scaling.scale);
+    }
+  }
+  remove_dead_nodes(graph, roots);
+  return {std::move(graph), std::move(product)};
+}
+
+}  // namespace epifuse

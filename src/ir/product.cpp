@@ -1,0 +1,67 @@
+#include "ir/product.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "epifuse/error.h"
+#include "ir/types.h"
+
+namespace epifuse {
+
+std::uintptr_t Factor::address() const { return reinterpret_cast<std::uintptr_t>(data) + offset * bytes_of(dtype); }
+
+const Factor& Stretch::any_b() const {
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): a stretch comes from some block's product
+  return **std::ranges::find_if(b, &std::optional<Factor>::has_value);
+}
+
+bool Subtotal::is_scaled() const { return std::ranges::count(scalings, Scaling{}) < std::ssize(scalings); }
+
+std::int64_t Product::k() const {
+  std::int64_t total = 0;
+  for (const Stretch& stretch : stretches) total += stretch.k();
+  return total;
+}
+
+int Product::block_at(std::int64_t column) const {
+  return static_cast<int>(std::ranges::upper_bound(block_starts, column) - block_starts.begin()) - 1;
+}
+
+std::vector<const Factor*> Product::factors() const {
+  std::vector<const Factor*> all;
+  for (const Stretch& stretch : stretches) {
+    all.push_back(&stretch.a);
+    for (const std::optional<Factor>& b : stretch.b) {
+      if (b) all.push_back(&*b);
+    }
+  }
+  return all;
+}
+
+bool Product::multiplies(Buffer buffer) const { return std::ranges::count(factors(), buffer, &Factor::buffer) > 0; }
+
+bool Product::is_plain() const { return stretches.size() == 1 && blocks() == 1 && computed.empty(); }
+
+const Stretch& plain_stretch(const Product& product, std::string_view user) {
+  if (product.is_plain()) return product.stretches[0];
+  throw OperandError(
+      fmt::format("{} takes a single product of two inputs, or of views of them, but this program {}: {}", user,
+                  product.factors().size() > 2 ? "has several" : "computes an operand", describe(product)));
+}
+
+std::string describe(const Product& product) {
+  std::vector<std::string> stretches;
+  for (const Stretch& stretch : product.stretches) {
+    std::vector<std::string> blocks;
+    blocks.reserve(stretch.b.size());
+    for (const std::optional<Factor>& b : stretch.b) blocks.push_back(b ? describe(b->dtype, b->shape) : "none");
+    const std::string joined = fmt::format("{}", fmt::join(blocks, " | "));
+    stretches.push_back(fmt::format("{} @ {}", describe(stretch.a.dtype, stretch.a.shape),
+                                    blocks.size() > 1 ? fmt::format("({})", joined) : joined));
+  }
+  return fmt::format("{}", fmt::join(stretches, " + "));
+}
+
+}  // namespace epifuse

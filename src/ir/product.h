@@ -1,0 +1,104 @@
+// All of a program's products as one block matrix, which one GEMM kernel multiplies.
+//
+//   [ A0 A1 ] @ [ B00 B01 ]     Each row of B is a stretch of K, and each column a block.
+//               [ B10 B11 ]
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "epifuse/tensor.h"
+#include "ir/buffer.h"
+#include "ir/graph.h"
+
+namespace epifuse {
+
+/// An A, [batch..., M, K], or a B, [batch..., K, N], with stride 0 where a batch broadcasts. `data` is its buffer's.
+struct Factor : Tensor {
+  /// An input, or the Workspace buffer that is numbered as in `Product::computed`.
+  Buffer buffer;
+  /// In elements.
+  std::int64_t offset = 0;
+
+  /// The address of the first element, as far as alignment goes.
+  [[nodiscard]] std::uintptr_t address() const;
+};
+
+/// A value that a sweep writes to the workspace before the GEMM.
+struct ComputedFactor {
+  NodeId node = 0;
+  DType dtype = DType::Float32;
+  Shape strides;
+  std::int64_t elements = 0;
+
+  bool operator==(const ComputedFactor&) const = default;
+};
+
+/// A stretch of K: one A, and what each block multiplies it by, if anything.
+struct Stretch {
+  Factor a;
+  std::vector<std::optional<Factor>> b;
+
+  [[nodiscard]] std::int64_t k() const { return a.shape.back(); }
+  /// The first B that there is.
+  [[nodiscard]] const Factor& any_b() const;
+};
+
+/// What becomes of one block's sums over some stretches.
+struct Scaling {
+  /// If the block has no B in them, its sums are dropped.
+  bool is_kept = true;
+  /// Has the block's shape and type, and does not depend on a product.
+  std::optional<NodeId> scale;
+
+  bool operator==(const Scaling&) const = default;
+};
+
+/// Neighbouring stretches whose sums are scaled together. The product is the sum of its subtotals.
+struct Subtotal {
+  /// One past its last stretch.
+  int end = 0;
+  /// For each block.
+  std::vector<Scaling> scalings;
+
+  [[nodiscard]] bool is_scaled() const;
+};
+
+struct Product {
+  /// [batch..., M].
+  Shape rows;
+  /// Block i has the columns from `block_starts[i]` up to `block_starts[i + 1]`.
+  Shape block_starts = {0};
+  std::vector<Stretch> stretches;
+  /// Only the last can be unscaled.
+  std::vector<Subtotal> subtotals;
+  std::vector<ComputedFactor> computed;
+  /// Every product allows what `Options::fast_accum` does.
+  bool fast_accum = false;
+
+  [[nodiscard]] std::int64_t m() const { return rows.back(); }
+  [[nodiscard]] std::int64_t n() const { return block_starts.back(); }
+  [[nodiscard]] std::int64_t k() const;
+  [[nodiscard]] DType a_type() const { return stretches[0].a.dtype; }
+  [[nodiscard]] DType b_type() const { return stretches[0].any_b().dtype; }
+
+  [[nodiscard]] int blocks() const { return static_cast<int>(block_starts.size()) - 1; }
+  [[nodiscard]] int block_at(std::int64_t column) const;
+  /// Each stretch's A, and then its Bs.
+  [[nodiscard]] std::vector<const Factor*> factors() const;
+  [[nodiscard]] bool multiplies(Buffer buffer) const;
+
+  /// Whether it is a single `a @ b` of inputs or views of them.
+  [[nodiscard]] bool is_plain() const;
+};
+
+/// The one stretch of a plain product. For any other, throws an OperandError which says that `user` cannot take it.
+const Stretch& plain_stretch(const Product& product, std::string_view user);
+
+/// "bfloat16[64, 32] @ bfloat16[32, 128]", with " | " between blocks and " + " between stretches.
+std::string describe(const Product& product);
+
+}  // namespace epifuse

@@ -1,0 +1,232 @@
+// Matrix products, in each of PyTorch's spellings.
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+
+#include "ir/tracer/functions.h"
+#include "ir/types.h"
+#include "lang/limits.h"
+
+namespace epifuse::tracer {
+namespace {
+
+constexpr std::string_view kScalingType = "ScalingType";
+constexpr auto kScalings = std::to_array<std::string_view>(
+    {"TensorWise", "RowWise", "BlockWise1x16", "BlockWise1x32", "BlockWise1x128", "BlockWise128x128"});
+
+bool can_multiply(DType a, DType b) {
+  if (is_fp8(a)) return is_fp8(b);
+  return a == b && (a == DType::Float16 || a == DType::BFloat16 || a == DType::Float32 || a == DType::Int8);
+}
+
+// The product of the arguments `slot` and `slot + 1`, which have `rank` dims and do not broadcast.
+Traced strict_product(const Call& call, std::size_t slot, int rank, bool fast_accum = false) {
+  const Traced a = call.tensor(slot);
+  const Traced b = call.tensor(slot + 1);
+  if (a.rank() != rank || b.rank() != rank || (rank == 3 && a.shape[0] != b.shape[0])) {
+    call.builder().mismatch(
+        fmt::format("{}() multiplies two {}, but the shapes are {} and {}; '@' broadcasts", call.name(),
+                    rank == 2 ? "matrices" : "batches of as many matrices", describe(a.shape), describe(b.shape)),
+        {a, b});
+  }
+  return call.builder().matmul(a, b, fast_accum);
+}
+
+// Naming the result's type is casting it.
+Traced typed(const Call& call, const Traced& x, std::size_t slot) {
+  return call.has(slot) ? call.builder().cast(x, call.dtype(slot)) : x;
+}
+
+// `x + other`, where `other` must not make it larger.
+Traced plus(const Call& call, const Traced& x, const Term& other) {
+  Traced result = call.builder().apply(Op::Add, {x, other});
+  if (result.shape != x.shape) {
+    const Traced given = call.builder().tensor(other);
+    call.builder().mismatch(fmt::format("{}() cannot expand the shape {} to its product's, {}", call.name(),
+                                        describe(given.shape), describe(x.shape)),
+                            {x, given});
+  }
+  return result;
+}
+
+Traced with_bias(const Call& call, const Traced& x, std::size_t slot) {
+  return call.has(slot) ? plus(call, x, call.term(slot)) : x;
+}
+
+Value matmul(const Call& call) { return call.builder().matmul(call.tensor(0), call.tensor(1)); }
+
+template <int rank>
+Value mm(const Call& call) {
+  return typed(call, strict_product(call, 0, rank), 2);
+}
+
+template <int rank>
+Value addmm(const Call& call) {
+  Builder& b = call.builder();
+  const Term beta = call.scalar(4);
+  Term addend = b.apply(Op::Mul, {call.term(0), beta});
+  // With a beta of 0 PyTorch does not read the input, so its NaNs do not count.
+  addend = b.apply(Op::Where, {b.operate(Operator::Equal, {beta, 0}), 0, addend});
+  return typed(call, plus(call, b.apply(Op::Mul, {strict_product(call, 1, rank), call.scalar(5)}), addend), 3);
+}
+
+Value linear(const Call& call) {
+  Builder& b = call.builder();
+  const Traced weight = call.tensor(1);
+  if (weight.rank() > 2) {
+    b.mismatch(fmt::format("linear() needs a matrix for its weight, but the shape is {}", describe(weight.shape)),
+               {weight});
+  }
+  return with_bias(call, b.matmul(call.tensor(0), weight.rank() == 2 ? b.permute(weight, {1, 0}) : weight), 2);
+}
+
+Value int_mm(const Call& call) {
+  if (call.tensor(0).dtype != DType::Int8) call.builder().mismatch("_int_mm() needs int8", {call.tensor(0)});
+  return strict_product(call, 0, 2);
+}
+
+// `product` times the scale of its operand `side`, which has one element, or one for each of that operand's lines.
+Traced scaled(const Call& call, const Traced& product, const Traced& scale, int side) {
+  Builder& b = call.builder();
+  if (element_count(scale.shape) == 1) return b.apply(Op::Mul, {product, b.reshape(scale, {})});
+  Shape lines = {1, 1};
+  lines[side] = product.shape[side];
+  if (scale.shape != lines && scale.shape != Shape{lines[side]}) {
+    b.mismatch(fmt::format("{}() needs a scale_{} of one element or of the shape {}, but it is {}", call.name(),
+                           "ab"[side], describe(lines), describe(scale.shape)),
+               {scale});
+  }
+  return b.apply(Op::Mul, {product, b.reshape(scale, lines)});
+}
+
+Value private_scaled_mm(const Call& call) {
+  const Traced product = strict_product(call, 0, 2, call.flag(7));
+  if (call.has(5)) call.builder().fail("scale_result is not supported", "Scale the result, and then cast it.");
+  return typed(call, with_bias(call, scaled(call, scaled(call, product, call.tensor(2), 0), call.tensor(3), 1), 4), 6);
+}
+
+// `scaled_mm` also takes its scales and recipes in lists, here of one.
+const Value& only_item(const Call& call, std::size_t slot) {
+  const std::span<const Value> items = call.items(slot);
+  if (items.size() != 1) call.refuse(slot, "one value");
+  return items[0];
+}
+
+Value scaled_mm(const Call& call) {
+  Builder& b = call.builder();
+  Traced product = strict_product(call, 0, 2, call.flag(11));
+  for (const std::size_t slot : {6, 7, 10}) {
+    if (call.has(slot) && !call.items(slot).empty()) call.refuse(slot, "left out");
+  }
+  for (const int side : {0, 1}) {
+    const auto* scale = only_item(call, 2 + 2 * side).as<Traced>();
+    const auto* recipe = only_item(call, 3 + 2 * side).as<Symbol>();
+    if (scale == nullptr) call.refuse(2 + 2 * side, "a tensor");
+    const bool by_tensor = recipe != nullptr && recipe->path.ends_with(".TensorWise");
+    if (!by_tensor && (recipe == nullptr || !recipe->path.ends_with(".RowWise"))) {
+      call.refuse(3 + 2 * side, "ScalingType.TensorWise or ScalingType.RowWise");
+    }
+    if (const std::int64_t count = by_tensor ? 1 : product.shape[side]; element_count(scale->shape) != count) {
+      b.mismatch(fmt::format("{} needs a scale_{} of {} element(s), but its shape is {}", describe(Value(*recipe)),
+                             "ab"[side], count, describe(scale->shape)),
+                 {*scale});
+    }
+    product = scaled(call, product, *scale, side);
+  }
+  return typed(call, with_bias(call, product, 8), 9);
+}
+
+constexpr auto kRows = std::to_array<FunctionRow>({
+    {"matmul", "input, other", matmul},
+    {"mm", "input, mat2, out_dtype=None", mm<2>},
+    {"bmm", "input, mat2, out_dtype=None", mm<3>},
+    {"addmm", "input, mat1, mat2, out_dtype=None, *, beta=1, alpha=1", addmm<2>},
+    {"baddbmm", "input, batch1, batch2, out_dtype=None, *, beta=1, alpha=1", addmm<3>},
+    {"linear", "input, weight, bias=None", linear},
+    {"_int_mm", "input, mat2", int_mm},
+    {"scaled_mm",
+     "mat_a, mat_b, scale_a, scale_recipe_a, scale_b, scale_recipe_b, swizzle_a=None, swizzle_b=None, bias=None, "
+     "output_dtype=None, contraction_dim=None, use_fast_accum=False",
+     scaled_mm},
+    {"_scaled_mm", "input, mat2, scale_a, scale_b, bias=None, scale_result=None, out_dtype=None, use_fast_accum=False",
+     private_scaled_mm},
+});
+
+}  // namespace
+
+void Builder::refuse_product(const Traced& a, const Traced& b, std::string_view reason) const {
+  mismatch(fmt::format("cannot multiply {} by {}: {}", epifuse::describe(a.eager, a.shape),
+                       epifuse::describe(b.eager, b.shape), reason),
+           {a, b});
+}
+
+void Builder::check_factors(const Traced& a, const Traced& b) const {
+  for (const Traced* factor : {&a, &b}) {
+    const NodeId earlier = product_behind_[factor->node];
+    if (earlier < 0) continue;
+    fail(fmt::format("a product of a product cannot be one kernel: the {} operand, of the shape {}, depends on the "
+                     "product on line {}",
+                     factor == &a ? "left" : "right", describe(factor->shape), graph_.nodes[earlier].location.line),
+         fmt::format("Make two calls: end the first before line {}'s product, and pass its result to the second.",
+                     location_.line));
+  }
+  if (!can_multiply(a.eager, b.eager)) {
+    refuse_product(a, b,
+                   "both must be float16, bfloat16, float32 or int8, or each one of float8_e4m3fn and float8_e5m2");
+  }
+  if (a.shape.empty() || b.shape.empty()) refuse_product(a, b, "each needs at least one dim");
+}
+
+Traced Builder::matmul(const Traced& a, const Traced& b, bool fast_accum) {
+  check_factors(a, b);
+  if (++products_ > kMaxProducts) fail(fmt::format("the program has more products than the limit of {}", kMaxProducts));
+  const Traced left = a.rank() == 1 ? unsqueeze(*this, a, 0) : a;
+  const Traced right = b.rank() == 1 ? unsqueeze(*this, b, 1) : b;
+  const std::int64_t m = left.shape.rbegin()[1];
+  const std::int64_t k = left.shape.back();
+  const std::int64_t n = right.shape.back();
+  if (k != right.shape.rbegin()[1]) {
+    refuse_product(a, b, fmt::format("the inner sizes, {} and {}, differ", k, right.shape.rbegin()[1]));
+  }
+  if (std::max({m, n, k}) >= kSizeLimit) {
+    refuse_product(a, b, fmt::format("M, N and K must each be below 2^31 ({})", kSizeLimit));
+  }
+  Shape batch;
+  for (int from_end = std::max(left.rank(), right.rank()); from_end > 2; --from_end) {
+    const auto size = [&](const Traced& x) { return from_end > x.rank() ? 1 : x.shape[x.rank() - from_end]; };
+    if (size(left) != size(right) && size(left) != 1 && size(right) != 1) {
+      refuse_product(a, b, fmt::format("the batch sizes {} and {} do not broadcast", size(left), size(right)));
+    }
+    batch.push_back(size(left) == 1 ? size(right) : size(left));
+  }
+  const auto batch_of = [&](std::int64_t rows, std::int64_t columns) {
+    Shape shape = batch;
+    shape.insert(shape.end(), {rows, columns});
+    return shape;
+  };
+  if (has_too_many_elements(batch_of(m, n))) refuse_product(a, b, "the product must have at most 2^59 elements");
+
+  Traced product = add({.kind = NodeKind::MatMul,
+                        .dtype = is_floating(a.eager) ? DType::Float32 : DType::Int32,
+                        .shape = batch_of(m, n),
+                        .operands = {read(expand(left, batch_of(m, k))), read(expand(right, batch_of(k, n)))},
+                        .factor_types = {a.eager, b.eager},
+                        .fast_accum = fast_accum});
+  product.origin.kind = Origin::Kind::Elements;
+  if (a.rank() > 1) batch.push_back(m);
+  if (b.rank() > 1) batch.push_back(n);
+  return reshape(product, batch);
+}
+
+bool is_scaling_type(std::string_view path) {
+  const auto names = [&](std::string_view member) {
+    return path.ends_with(fmt::format("{}.{}", kScalingType, member));
+  };
+  return path == kScalingType || path.ends_with(fmt::format(".{}", kScalingType)) ||
+         std::ranges::any_of(kScalings, names);
+}
+
+std::span<const FunctionRow> product_functions() { return kRows; }
+
+}  // namespace epifuse::tracer
