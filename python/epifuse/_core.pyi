@@ -25,6 +25,23 @@ class Tensor:
     owner: object
     def __init__(self, address: int, dtype: int, shape: Sequence[int], strides: Sequence[int], device: int) -> None: ...
 
+class Estimate:
+    """What a call is predicted to cost. Times are an H100's, in a stream of calls whose operands are not in L2."""
+
+    microseconds: float
+    """All kernels, launches included."""
+    product_microseconds: float
+    """The same products with a bare store, and with aligned operands that are read in place."""
+    repack_microseconds: float
+    sweep_microseconds: float
+    kernels: int
+    temporary_bytes: int
+    """What the tiles store to the workspace because they cannot express what follows. Partial sums do not count."""
+    scattered_bytes: int
+    """Full-size outputs that are stored by plain, uncoalesced writes."""
+    tiles: int
+    sms: int
+
 class Program:
     def __init__(
         self,
@@ -53,6 +70,7 @@ class Program:
         """The same from the text alone, whether or not one kernel can run it."""
 
     def explain(self, args: tuple[Any, ...], kwargs: dict[str, Any], arch: str, /) -> str: ...
+    def estimate(self, args: tuple[Any, ...], kwargs: dict[str, Any], arch: str, /) -> Estimate: ...
     def emit(self, args: tuple[Any, ...], kwargs: dict[str, Any], target: Target, arch: str, /) -> bytes: ...
     def compiler_logs(self, args: tuple[Any, ...], kwargs: dict[str, Any], arch: str, /) -> list[str]:
         """What NVRTC and ptxas say of each kernel of this call."""

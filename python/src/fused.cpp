@@ -251,13 +251,17 @@ std::string Fused::emit(const nb::tuple& args, const nb::dict& kwargs, Target ta
 }
 
 template <class Question>
-std::vector<std::string> Fused::ask_back_end(Question question, const nb::tuple& args, const nb::dict& kwargs,
-                                             std::string_view arch) const {
+auto Fused::ask_back_end(Question question, const nb::tuple& args, const nb::dict& kwargs,
+                         std::string_view arch) const {
   const Call call(*this, args, kwargs, Access::Layout);
   return released(origin_, [&] {
     const Function function = parse(text_);
     return question(Compiler(make_problem(function, options_, bind(function, call.arguments())), options_), arch);
   });
+}
+
+Estimate Fused::estimate(const nb::tuple& args, const nb::dict& kwargs, std::string_view arch) const {
+  return ask_back_end(epifuse::estimate, args, kwargs, arch);
 }
 
 std::vector<std::string> Fused::configurations(const nb::tuple& args, const nb::dict& kwargs,

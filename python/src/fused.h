@@ -7,6 +7,7 @@
 
 #include "adapter.h"
 #include "epifuse/program.h"
+#include "plan/estimate.h"
 
 namespace epifuse::python {
 
@@ -28,6 +29,7 @@ class Fused {
   [[nodiscard]] std::string explain(const nb::tuple& args, const nb::dict& kwargs, std::string_view arch) const;
   [[nodiscard]] std::string emit(const nb::tuple& args, const nb::dict& kwargs, Target target,
                                  std::string_view arch) const;
+  [[nodiscard]] Estimate estimate(const nb::tuple& args, const nb::dict& kwargs, std::string_view arch) const;
   /// For tests and profiling: what `EPIFUSE_CONFIG` may name for this call.
   [[nodiscard]] std::vector<std::string> configurations(const nb::tuple& args, const nb::dict& kwargs,
                                                         std::string_view arch) const;
@@ -39,8 +41,7 @@ class Fused {
   class Call;
 
   template <class Question>
-  std::vector<std::string> ask_back_end(Question question, const nb::tuple& args, const nb::dict& kwargs,
-                                        std::string_view arch) const;
+  auto ask_back_end(Question question, const nb::tuple& args, const nb::dict& kwargs, std::string_view arch) const;
 
   std::string text_;
   Options options_;

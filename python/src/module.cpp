@@ -103,6 +103,16 @@ void define_program(nb::module_& module) {
       .value("ptx", Target::Ptx)
       .value("cubin", Target::Cubin)
       .value("cutlass", Target::Cutlass);
+  nb::class_<Estimate>(module, "Estimate")
+      .def_ro("microseconds", &Estimate::microseconds)
+      .def_ro("product_microseconds", &Estimate::product_microseconds)
+      .def_ro("repack_microseconds", &Estimate::repack_microseconds)
+      .def_ro("sweep_microseconds", &Estimate::sweep_microseconds)
+      .def_ro("kernels", &Estimate::kernels)
+      .def_ro("temporary_bytes", &Estimate::temporary_bytes)
+      .def_ro("scattered_bytes", &Estimate::scattered_bytes)
+      .def_ro("tiles", &Estimate::tiles)
+      .def_ro("sms", &Estimate::sms);
   nb::class_<Fused>(module, "Program")
       .def("__init__", init_program, "text"_a, "origin"_a, "out_dtype"_a.none(), "fast_accum"_a, "tf32"_a, "tune"_a,
            "max_sms"_a, "backend"_a)
@@ -113,6 +123,7 @@ void define_program(nb::module_& module) {
       .def("outputs", outputs<&Fused::outputs>)
       .def("traced_outputs", outputs<&Fused::traced_outputs>)
       .def("explain", &Fused::explain)
+      .def("estimate", &Fused::estimate)
       .def("compiler_logs", &Fused::compiler_logs)
       .def("configurations", &Fused::configurations)
       .def("emit", emit);

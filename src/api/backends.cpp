@@ -96,6 +96,11 @@ std::vector<std::string> compiler_logs(const Compiler& compiler, std::string_vie
   return logs;
 }
 
+Estimate estimate(const Compiler& compiler, std::string_view arch) {
+  const GpuFacts gpu = target_gpu(compiler, arch);
+  return compiler.estimate(gpu, untimed_label(compiler, gpu));
+}
+
 std::string explain(const Compiler& compiler, std::string_view arch) {
   if (compiler.options().backend == Backend::Cutlass) return cutlass_kernel(compiler, arch).explain();
   const GpuFacts gpu = target_gpu(compiler, arch);

@@ -21,6 +21,8 @@ std::unique_ptr<Runner> make_runner(const Compiler& compiler);
 std::vector<std::string> configurations(const Compiler& compiler, std::string_view arch);
 /// What NVRTC and ptxas say of each of the kernels: registers, spills and serialised wgmma.
 std::vector<std::string> compiler_logs(const Compiler& compiler, std::string_view arch);
+/// Of the hopper or portable kernels, whatever the back end.
+Estimate estimate(const Compiler& compiler, std::string_view arch);
 std::string explain(const Compiler& compiler, std::string_view arch);
 /// `inputs` are the call's own, whose numbers may differ from those that the Compiler was made for.
 std::string emit(const Compiler& compiler, std::span<const Input> inputs, Target target, std::string_view arch);

@@ -70,4 +70,9 @@ std::string Compiler::explain(const GpuFacts& gpu, const std::string& label) con
   return explain_plan(make_plan(analysis, find_config(analysis, label)));
 }
 
+Estimate Compiler::estimate(const GpuFacts& gpu, const std::string& label) const {
+  const Analysis analysis = analyse(*problem_, *cells_, gpu, options_);
+  return estimate_plan(make_plan(analysis, find_config(analysis, label)));
+}
+
 }  // namespace epifuse

@@ -8,6 +8,7 @@
 #include "emit/executable.h"
 #include "epifuse/options.h"
 #include "ir/problem.h"
+#include "plan/estimate.h"
 #include "plan/gpu.h"
 
 namespace epifuse {
@@ -32,6 +33,7 @@ class Compiler {
   /// `label` is one of `configurations`, or empty for the first.
   [[nodiscard]] Executable build(const GpuFacts& gpu, const std::string& label = {}) const;
   [[nodiscard]] std::string explain(const GpuFacts& gpu, const std::string& label = {}) const;
+  [[nodiscard]] Estimate estimate(const GpuFacts& gpu, const std::string& label = {}) const;
 
  private:
   std::shared_ptr<const Problem> problem_;

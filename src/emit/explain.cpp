@@ -7,6 +7,7 @@
 #include <set>
 
 #include "ir/types.h"
+#include "plan/estimate.h"
 
 namespace epifuse {
 namespace {
@@ -72,19 +73,15 @@ Movement unfused_movement(const Problem& problem) {
   return total;
 }
 
-Movement fused_movement(const Plan& plan) {
+std::int64_t fused_bytes(const Plan& plan) {
   const Problem& problem = *plan.analysis->problem;
-  Movement total{2 * plan.workspace_bytes,
-                 static_cast<int>(plan.analysis->cells->before.size() + plan.analysis->cells->after.size())};
-  if (!plan.gemms.empty()) total.bytes += operand_bytes(problem.product);
+  std::int64_t bytes = 2 * plan.workspace_bytes;
+  if (!plan.gemms.empty()) bytes += operand_bytes(problem.product);
   for (const Node& node : problem.graph.nodes) {
-    if (node.kind == NodeKind::Input) total.bytes += distinct_bytes(std::get<Tensor>(problem.inputs[node.index]));
+    if (node.kind == NodeKind::Input) bytes += distinct_bytes(std::get<Tensor>(problem.inputs[node.index]));
   }
-  for (const Tensor& output : problem.outputs) total.bytes += distinct_bytes(output);
-  for (const GemmLayout& layout : plan.analysis->gemms) {
-    total.kernels += 1 + (layout.a.repacks.empty() ? 0 : 1) + (layout.b.repacks.empty() ? 0 : 1);
-  }
-  return total;
+  for (const Tensor& output : problem.outputs) bytes += distinct_bytes(output);
+  return bytes;
 }
 
 std::string describe_operand(const OperandPlan& operand, char other_dim) {
@@ -175,13 +172,15 @@ std::string explain_plan(const Plan& plan) {
     text += fmt::format("  output         {}: {}\n", analysis.problem->graph.outputs[i].name,
                         describe(output.dtype, output.shape));
   }
-  const Movement fused = fused_movement(plan);
+  const Estimate estimate = estimate_plan(plan);
   const Movement unfused = unfused_movement(*analysis.problem);
   const auto outputs = static_cast<int>(analysis.problem->outputs.size());
   text += fmt::format("  workspace      {}\n", in_units(plan.workspace_bytes));
-  text += fmt::format("  bytes moved    {} in {} kernel(s); unfused, {} in {}\n", in_units(fused.bytes), fused.kernels,
-                      in_units(unfused.bytes), unfused.kernels);
+  text += fmt::format("  bytes moved    {} in {} kernel(s); unfused, {} in {}\n", in_units(fused_bytes(plan)),
+                      estimate.kernels, in_units(unfused.bytes), unfused.kernels);
   text += fmt::format("  buffers saved  {}\n", std::max(0, unfused.kernels - outputs));
+  text += fmt::format("  predicted      {:.1f} us at an H100's rates; the bare product, {:.1f} us\n",
+                      estimate.microseconds, estimate.product_microseconds);
   return text;
 }
 

@@ -75,9 +75,9 @@ bool is_misaligned(const OperandPlan& operand) {
          0;
 }
 
-class Estimate {
+class GemmCost {
  public:
-  Estimate(const Analysis& analysis, const GemmLayout& layout, const Config& config)
+  GemmCost(const Analysis& analysis, const GemmLayout& layout, const Config& config)
       : analysis_(analysis),
         layout_(layout),
         config_(config),
@@ -209,6 +209,12 @@ class Estimate {
 
 }  // namespace
 
+double gemm_nanoseconds(const Analysis& analysis, const Config& config) {
+  double total = 0;
+  for (const GemmLayout& layout : analysis.gemms) total += GemmCost(analysis, layout, config).nanoseconds();
+  return total;
+}
+
 std::vector<Config> ranked_configs(const Analysis& analysis) {
   struct Ranked {
     Config config;
@@ -216,11 +222,8 @@ std::vector<Config> ranked_configs(const Analysis& analysis) {
     bool is_surplus = false;
   };
   std::vector<Ranked> ranking;
-  for (const Config& config : offered_configs(analysis)) {
-    ranking.push_back({config});
-    for (const GemmLayout& layout : analysis.gemms)
-      ranking.back().nanoseconds += Estimate(analysis, layout, config).nanoseconds();
-  }
+  for (const Config& config : offered_configs(analysis))
+    ranking.push_back({config, gemm_nanoseconds(analysis, config)});
   std::ranges::stable_sort(ranking, {}, &Ranked::nanoseconds);
 
   constexpr int kVariantsOfATile = 3;
