@@ -61,10 +61,15 @@ struct Cublas {
 #undef EPIFUSE_DECLARE
 };
 
-/// NVRTC's folder comes first: it belongs to a toolkit or to NVIDIA's wheels, and suits the driver.
+/// NVRTC's folders come first: they belong to a toolkit or to NVIDIA's wheels, and the first suit the driver.
 SharedLibrary open_library() {
-  const std::filesystem::path beside = nvrtc::library_path().parent_path();
-  for (const std::filesystem::path& folder : {beside, beside / "../../cublas/lib", std::filesystem::path()}) {
+  std::vector<std::filesystem::path> folders;
+  for (const nvrtc::Library& library : nvrtc::find_libraries()) {
+    const std::filesystem::path beside = library.path.parent_path();
+    folders.insert(folders.end(), {beside, beside / "../../cublas/lib"});
+  }
+  folders.emplace_back();
+  for (const std::filesystem::path& folder : folders) {
     for (const char* name : {"libcublasLt.so.13", "libcublasLt.so.12"}) {
       if (SharedLibrary library(folder / name); library.is_open()) return library;
     }

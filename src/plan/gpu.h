@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -20,7 +21,13 @@ struct GpuFacts {
   [[nodiscard]] std::string arch() const;
 };
 
-/// The best-known card of an architecture such as "sm_90a". Throws an Error for one that is unknown or before sm_80.
+/// 90 for "sm_90", "sm_90a" or "compute_90". Throws an Error for any other form, and for one before sm_80.
+int capability_of(std::string_view arch);
+
+/// The best-known card of an architecture, if epifuse lists one.
+std::optional<GpuFacts> listed_gpu(std::string_view arch);
+
+/// The listed card, or else one like the nearest before it, with the shared memory that every GPU since sm_80 has.
 GpuFacts typical_gpu(std::string_view arch);
 
 }  // namespace epifuse

@@ -7,6 +7,7 @@
 #include "epifuse/error.h"
 #include "runtime/device.h"
 #include "runtime/environment.h"
+#include "runtime/nvrtc.h"
 #include "runtime/tuning_record.h"
 
 namespace epifuse {
@@ -26,7 +27,10 @@ std::string forced_label(const std::vector<std::string>& offered, const std::str
 }  // namespace
 
 GpuFacts facts_for(std::string_view arch, int index) {
-  if (!arch.empty()) return typical_gpu(arch);
+  if (!arch.empty()) {
+    if (!listed_gpu(arch)) nvrtc::library_path(arch);  // which throws if NVRTC does not know it either
+    return typical_gpu(arch);
+  }
   const std::optional<GpuFacts> present = gpu_if_present(index);
   return present ? *present : typical_gpu("sm_90a");
 }

@@ -40,9 +40,9 @@ const CompiledCode& compile_kernel(const KernelLaunch& kernel, std::string_view 
       const std::size_t end_of_log = entry->find('\0');
       return CompiledCode{.code = entry->substr(end_of_log + 1), .log = entry->substr(0, end_of_log)};
     }
-    CompiledCode compiled = nvrtc::compile(kernel.source, options, format);
+    CompiledCode compiled = nvrtc::compile(kernel.source, arch, format);
     ++compiles;
-    disk.write(key, fmt::format("{}, {} {}, NVRTC {}", kernel.name, arch, name_of(format), nvrtc::version()),
+    disk.write(key, fmt::format("{}, {} {}, NVRTC {}", kernel.name, arch, name_of(format), nvrtc::version(arch)),
                compiled.log + '\0' + compiled.code);
     return compiled;
   });

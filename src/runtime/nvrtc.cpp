@@ -1,103 +1,49 @@
 #include "runtime/nvrtc.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
-#include <array>
 #include <fstream>
 #include <memory>
 #include <mutex>
-#include <optional>
-#include <sstream>
 
 #include "epifuse/error.h"
+#include "plan/gpu.h"
 #include "runtime/digest.h"
 #include "runtime/driver.h"
 #include "runtime/environment.h"
 #include "runtime/once.h"
 #include "runtime/shared_library.h"
 
-namespace epifuse {
+namespace epifuse::nvrtc {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::array kMajorVersions = {13, 12};
-constexpr std::string_view kHowToInstall =
-    "Install it with `pip install nvidia-cuda-nvrtc` (nvidia-cuda-nvrtc-cu12 for a CUDA 12 driver), set CUDA_HOME to a "
-    "CUDA toolkit, or set EPIFUSE_NVRTC to the library's path.";
-
-struct AddedFolders {
-  std::mutex mutex;
-  std::vector<fs::path> paths;
-};
-
-std::vector<fs::path> search_folders() {
-  auto& added = process_wide<AddedFolders>();
-  const std::lock_guard lock(added.mutex);
-  std::vector<fs::path> folders = added.paths;
-  for (const fs::path toolkit : {environment("CUDA_HOME"), environment("CUDA_PATH"), std::string("/usr/local/cuda")}) {
-    if (!toolkit.empty()) folders.insert(folders.end(), {toolkit / "lib64", toolkit / "lib"});
-  }
-  std::istringstream loader_path(environment("LD_LIBRARY_PATH"));
-  for (std::string folder; std::getline(loader_path, folder, ':');) {
-    if (!folder.empty()) folders.emplace_back(folder);
-  }
-  return folders;
-}
-
-bool is_file(const fs::path& path) {
-  std::error_code ignored;
-  return fs::is_regular_file(path, ignored);
-}
-
-/// The first NVRTC whose major version is at most `newest`. Only the last resort, the loader, opens a library.
-std::optional<fs::path> search(int newest) {
-  std::vector<std::string> names;
-  for (const int major : kMajorVersions) {
-    if (major <= newest) names.push_back(fmt::format("libnvrtc.so.{}", major));
-  }
-  for (const fs::path& folder : search_folders()) {
-    for (const std::string& name : names) {
-      if (is_file(folder / name)) return folder / name;
-    }
-  }
-  for (const std::string& name : names) {
-    if (const SharedLibrary library(name); library.is_open()) return library.path();
-  }
-  return std::nullopt;
-}
-
-fs::path locate() {
-  if (std::string named = environment("EPIFUSE_NVRTC"); !named.empty()) {
-    if (is_file(named)) return named;
-    const SharedLibrary library(named);
-    if (library.is_open()) return library.path();
-    throw DeviceError(fmt::format("NVRTC was not found at EPIFUSE_NVRTC ({}). {}", library.error(), kHowToInstall));
-  }
-  // A driver cannot load the cubins of a later major version, but such an NVRTC still serves to emit code.
-  for (const int newest : {cu::installed_version() / 1000, kMajorVersions.front()}) {
-    if (const std::optional<fs::path> path = search(newest)) return *path;
-  }
-  throw DeviceError(fmt::format("NVRTC, which compiles the kernels, was not found. {}", kHowToInstall));
-}
-
+/// An opened library.
 struct Api {
-#define EPIFUSE_DECLARE(member, symbol, parameters) \
-  nvrtc::Result(*member) parameters = nullptr;  // NOLINT(*-parentheses)
-  using Program = nvrtc::Program;
+#define EPIFUSE_DECLARE(member, symbol, parameters) Result(*member) parameters = nullptr;  // NOLINT(*-parentheses)
   EPIFUSE_NVRTC_FUNCTIONS(EPIFUSE_DECLARE)
 #undef EPIFUSE_DECLARE
 
-  int major = 0;
-  int minor = 0;
+  fs::path path;
+  /// 12080 for 12.8.
+  int release = 0;
+  /// The compute capabilities that it compiles for.
+  std::vector<int> capabilities;
 };
 
-/// A path that has served. Until one has, every call searches again, so that an installation can be mended.
-struct Chosen {
-  std::mutex mutex;
-  std::optional<fs::path> path;
+struct Search {
+  std::vector<Library> libraries;
+  /// Of the first.
   std::string identity;
+};
+
+/// A search is kept until it fails a caller, so that an installation can be mended while the process lives.
+struct LastSearch {
+  std::mutex mutex;
+  Search search;
 };
 
 /// Linkers put the build id near the start, so this is the same for every copy of one build.
@@ -108,43 +54,52 @@ std::string identity_of(const fs::path& path) {
   return digest({head, std::to_string(fs::file_size(path, ignored))});
 }
 
-std::pair<fs::path, std::string> chosen_library() {
-  auto& chosen = process_wide<Chosen>();
-  const std::lock_guard lock(chosen.mutex);
-  if (!chosen.path) {
-    chosen.path = fs::absolute(locate());
-    chosen.identity = identity_of(*chosen.path);
+Search search() {
+  auto& last = process_wide<LastSearch>();
+  const std::lock_guard lock(last.mutex);
+  if (last.search.libraries.empty()) {
+    last.search.libraries = find_libraries();
+    last.search.identity = identity_of(last.search.libraries.front().path);
   }
-  return {*chosen.path, chosen.identity};
+  return last.search;
 }
 
-[[noreturn]] void reject_library(std::string_view reason) {
-  auto& chosen = process_wide<Chosen>();
-  const std::lock_guard lock(chosen.mutex);
-  chosen.path.reset();
-  throw DeviceError(fmt::format("NVRTC cannot be used: {}. {}", reason, kHowToInstall));
+/// `reasons` has a line for each library.
+[[noreturn]] void reject_all(const std::vector<std::string>& reasons) {
+  auto& last = process_wide<LastSearch>();
+  const std::lock_guard lock(last.mutex);
+  last.search = {};
+  throw DeviceError(fmt::format("NVRTC cannot be used: {}. {}", fmt::join(reasons, "; "), how_to_install()));
 }
 
-Api open_api() {
-  const fs::path path = nvrtc::library_path();
+/// Throws a DeviceError that says only why the library cannot serve.
+Api open_api(const fs::path& path) {
   const SharedLibrary library(path);
-  if (!library.is_open()) reject_library(library.error());
+  if (!library.is_open()) throw DeviceError(library.error());
 
-  Api api;
+  Api api{.path = path};
   const auto require = [&](const char* symbol, auto& function) {
-    if (!library.find(symbol, function)) reject_library(fmt::format("{} lacks {}", path.string(), symbol));
+    if (!library.find(symbol, function)) throw DeviceError(fmt::format("{} lacks {}", path.string(), symbol));
   };
+  require("nvrtcVersion", api.version);
+  int major = 0;
+  int minor = 0;
+  api.version(&major, &minor);
+  api.release = major * 1000 + minor * 10;
+  if (api.release < kOldestVersion) {
+    throw DeviceError(fmt::format("{} is version {}, and epifuse needs {} or later", path.string(),
+                                  cu::version_name(api.release), cu::version_name(kOldestVersion)));
+  }
 #define EPIFUSE_FIND(member, symbol, parameters) require(#symbol, api.member);
   EPIFUSE_NVRTC_FUNCTIONS(EPIFUSE_FIND)
 #undef EPIFUSE_FIND
+  int count = 0;
+  api.arch_count(&count);
+  api.capabilities.resize(count);
+  api.archs(api.capabilities.data());
 
-  api.version(&api.major, &api.minor);
-  if (api.major * 1000 + api.minor * 10 < cu::kOldestVersion) {
-    reject_library(fmt::format("{} is version {}.{}, and epifuse needs {}", path.string(), api.major, api.minor,
-                               cu::version_name(cu::kOldestVersion)));
-  }
   // NVRTC opens its builtins by name alone, which finds a library that is already open.
-  const std::string builtins = fmt::format("libnvrtc-builtins.so.{}.{}", api.major, api.minor);
+  const std::string builtins = "libnvrtc-builtins.so." + cu::version_name(api.release);
   std::error_code ignored;
   for (const fs::path& beside : {path, fs::canonical(path, ignored)}) {
     if (SharedLibrary(beside.parent_path() / builtins).is_open()) break;
@@ -152,9 +107,32 @@ Api open_api() {
   return api;
 }
 
-const Api& api() { return process_wide<Once<Api>>().get(open_api); }
+/// The best library that opens and knows `arch`, unless that is empty. The driver must be able to load its code, unless
+/// `driver_version` is 0.
+const Api& api_for(std::string_view arch, int driver_version = 0) {
+  std::vector<std::string> reasons;
+  for (const Library& library : search().libraries) {
+    try {
+      const Api& api =
+          process_wide<OncePerKey<fs::path, Api>>().get(library.path, [&] { return open_api(library.path); });
+      const std::string which = fmt::format("{} is version {}", api.path.string(), cu::version_name(api.release));
+      if (library.is_too_new_for(driver_version)) {
+        reasons.push_back(
+            fmt::format("{}, whose code a driver for CUDA {} cannot load", which, cu::version_name(driver_version)));
+      } else if (!arch.empty() && std::ranges::count(api.capabilities, capability_of(arch)) == 0) {
+        reasons.push_back(fmt::format("{}, which does not know {} (it knows sm_{})", which, arch,
+                                      fmt::join(api.capabilities, ", sm_")));
+      } else {
+        return api;
+      }
+    } catch (const DeviceError& error) {
+      reasons.emplace_back(error.what());
+    }
+  }
+  reject_all(reasons);
+}
 
-std::string fetch(nvrtc::Program program, decltype(Api::log_size) get_size, decltype(Api::log) get) {
+std::string fetch(Program program, decltype(Api::log_size) get_size, decltype(Api::log) get) {
   std::size_t size = 0;
   if (get_size(program, &size) != 0) return {};
   std::string bytes(size, '\0');
@@ -168,19 +146,15 @@ std::string without_terminator(std::string text) {
 
 }  // namespace
 
-void add_nvrtc_folder(const fs::path& folder) {
-  auto& added = process_wide<AddedFolders>();
-  const std::lock_guard lock(added.mutex);
-  added.paths.push_back(folder);
+std::string identity() { return search().identity; }
+
+fs::path library_path(std::string_view arch) { return api_for(arch).path; }
+
+std::string version(std::string_view arch) { return cu::version_name(api_for(arch).release); }
+
+void check_loadable(int driver_version) {
+  if (search().libraries.front().is_too_new_for(driver_version)) api_for({}, driver_version);
 }
-
-namespace nvrtc {
-
-fs::path library_path() { return chosen_library().first; }
-
-std::string identity() { return chosen_library().second; }
-
-std::string version() { return fmt::format("{}.{}", api().major, api().minor); }
 
 std::vector<std::string> options_for(std::string_view arch) {
   std::vector<std::string> options = {fmt::format("-arch={}", arch), "-std=c++20", "--ptxas-options=-v"};
@@ -190,12 +164,13 @@ std::vector<std::string> options_for(std::string_view arch) {
   return options;
 }
 
-CompiledCode compile(const std::string& source, const std::vector<std::string>& options, CodeFormat format) {
-  const Api& nvrtc = api();
+CompiledCode compile(const std::string& source, std::string_view arch, CodeFormat format) {
+  const Api& nvrtc = api_for(arch);
+  const std::vector<std::string> options = options_for(arch);
   std::vector<const char*> flags;
   flags.reserve(options.size() + 1);
   for (const std::string& option : options) flags.push_back(option.c_str());
-  if (std::pair(nvrtc.major, nvrtc.minor) >= std::pair(12, 9)) flags.push_back("--no-cache");
+  if (nvrtc.release >= 12090) flags.push_back("--no-cache");
 
   Program program = nullptr;
   if (const Result result = nvrtc.create(&program, source.c_str(), "epifuse.cu", 0, nullptr, nullptr); result != 0) {
@@ -211,12 +186,11 @@ CompiledCode compile(const std::string& source, const std::vector<std::string>& 
   }
   if (compiled.code.empty()) {
     throw DeviceError(fmt::format(
-        "NVRTC {} ({}) could not compile a kernel (its error {}). If the log does not point to an incomplete NVRTC, or "
-        "to one that is older than the GPU, this is a bug in epifuse.\n{}",
-        version(), library_path().string(), result, compiled.log));
+        "NVRTC {} ({}) could not compile a kernel (its error {}). If the log does not point to an incomplete NVRTC, "
+        "this is a bug in epifuse.\n{}",
+        version(arch), nvrtc.path.string(), result, compiled.log));
   }
   return compiled;
 }
 
-}  // namespace nvrtc
-}  // namespace epifuse
+}  // namespace epifuse::nvrtc

@@ -8,10 +8,9 @@
 #include <string_view>
 #include <vector>
 
-namespace epifuse {
+#include "runtime/nvrtc_search.h"
 
-/// Looks in `folder` before the toolkits. `EPIFUSE_NVRTC`, which names a library, still comes first.
-void add_nvrtc_folder(const std::filesystem::path& folder);
+namespace epifuse {
 
 enum class CodeFormat : std::uint8_t { Cubin, Ptx };
 
@@ -30,6 +29,8 @@ using Program = void*;
 /// X(member, symbol, parameters). Each returns a Result, which is 0 for success. Sizes of text count its final NUL.
 #define EPIFUSE_NVRTC_FUNCTIONS(X)                                                                             \
   X(version, nvrtcVersion, (int* major, int* minor))                                                           \
+  X(arch_count, nvrtcGetNumSupportedArchs, (int* count))                                                       \
+  X(archs, nvrtcGetSupportedArchs, (int* capabilities))                                                        \
   X(create, nvrtcCreateProgram, (Program* program, const char* source, const char* name, int header_count,     \
                                  const char* const* headers, const char* const* header_names))                 \
   X(destroy, nvrtcDestroyProgram, (Program* program))                                                          \
@@ -42,22 +43,26 @@ using Program = void*;
   X(ptx, nvrtcGetPTX, (Program program, char* ptx))
 // clang-format on
 
-/// The library that compiles. These all throw a DeviceError if there is none, and a later call looks again.
-std::filesystem::path library_path();
+// These all throw a DeviceError, with a reason for each library found, if none can serve. A later call looks again.
 
-/// Differs between any two builds of NVRTC. It does not open the library, which is 100 MB.
+/// Differs between any two builds of the best library. It does not open that.
 std::string identity();
 
-/// "13.0".
-std::string version();
+/// The library that compiles for `arch`: the best that opens and knows it. An empty `arch` asks for none.
+std::filesystem::path library_path(std::string_view arch = {});
+/// Its version: "13.0".
+std::string version(std::string_view arch = {});
 
-/// What `compile` needs for `arch`: "-arch=sm_90a", "-std=c++20", "--ptxas-options=-v", "-default-device", and
+/// Throws if every library is of a later major version than the driver. It opens none otherwise.
+void check_loadable(int driver_version);
+
+/// What `compile` passes for `arch`: "-arch=sm_90a", "-std=c++20", "--ptxas-options=-v", "-default-device", and
 /// "-DEPIFUSE_WATCHDOG=1" when the environment has `EPIFUSE_WATCHDOG=1`.
 std::vector<std::string> options_for(std::string_view arch);
 
 /// Throws a DeviceError that holds the log if `source` does not compile. From 12.9 on it adds "--no-cache", since
 /// NVRTC's own cache would drop the log and start the driver.
-CompiledCode compile(const std::string& source, const std::vector<std::string>& options, CodeFormat format);
+CompiledCode compile(const std::string& source, std::string_view arch, CodeFormat format);
 
 }  // namespace nvrtc
 }  // namespace epifuse

@@ -11,7 +11,8 @@ NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 def environment(variables=None):
     """This process's and `variables`. Its import path holds in any working folder."""
-    return os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))} | (variables or {})
+    path = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    return os.environ | path | {name: str(value) for name, value in (variables or {}).items()}
 
 
 def run(*words, status=0, env=None, **how):

@@ -1,11 +1,16 @@
 """What the real NVRTC makes of the generated kernels. None of this needs a GPU."""
 
+import multiprocessing
+import os
 import re
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
 from workloads import WORKLOADS
 
+import commands
 import epifuse
 from configurations import find_workload, program
 from epifuse import _core
@@ -73,3 +78,22 @@ def test_code_grows_linearly_with_a_chain_of_reductions():
         return len(emitted(f"def f(accum):\n    y = accum.view(1024, 32, 32)\n{chain}    return y", _core.Target.cuda))
 
     assert size(90) - size(50) < 1.1 * (size(50) - size(10))
+
+
+# One for each main loop, and an epilogue that reduces.
+SAMPLES = [
+    *[(name, "hopper", "sm_90a") for name in ("plain_4k", "vit_mlp_backward", "decode_down", "fp8_flux_up_exact")],
+    ("llama_swiglu", "portable", "sm_80"),
+]
+
+
+@pytest.mark.parametrize("release", ["12.4", "12.8", "newest"])
+def test_other_nvrtcs_make_fast_kernels_too(release, monkeypatch):
+    if not os.environ.get("TEST_NVRTCS"):
+        pytest.skip("`make test` installs these, and names their folder in TEST_NVRTCS")
+    (library,) = Path(os.environ["TEST_NVRTCS"], release).glob("nvidia/*/lib/libnvrtc.so.*")
+    monkeypatch.setenv("EPIFUSE_NVRTC", str(library))
+    assert re.search(rf"NVRTC +{release.replace('newest', '13')}", commands.epifuse("info"))
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        for sample in SAMPLES:
+            assert_clean(pool.submit(logs_of, *sample).result(timeout=300))

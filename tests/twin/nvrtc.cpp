@@ -1,5 +1,6 @@
 // The fake NVRTC: the functions that runtime/nvrtc.h names.
 #include <algorithm>
+#include <array>
 
 #include "fault.h"
 #include "module.h"
@@ -11,6 +12,7 @@ struct Program {
   twin::Compiled compiled;
 };
 
+constexpr std::array kCapabilities = {80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121};
 constexpr int kInvalidProgram = 4;
 constexpr int kCompilationError = 6;
 
@@ -21,6 +23,16 @@ extern "C" {
 int nvrtcVersion(int* major, int* minor) {
   *major = 13;
   *minor = 0;
+  return 0;
+}
+
+int nvrtcGetNumSupportedArchs(int* count) {
+  *count = kCapabilities.size();
+  return 0;
+}
+
+int nvrtcGetSupportedArchs(int* capabilities) {
+  std::ranges::copy(kCapabilities, capabilities);
   return 0;
 }
 
