@@ -110,6 +110,19 @@ bool is_capturing(cu::Stream stream) {
   return status != cu::kNotCapturing;
 }
 
+std::optional<int> green_context_sms(cu::Stream stream) {
+  const cu::Driver& driver = cu::driver();
+  cu::GreenContext context = nullptr;
+  // A stream that cannot be asked is left for the launch to report.
+  if (driver.stream_green_context == nullptr || driver.stream_green_context(stream, &context) != cu::kSuccess ||
+      context == nullptr) {
+    return std::nullopt;
+  }
+  cu::DeviceResource resource;
+  cu::check(driver.green_context_resource(context, &resource, cu::kResourceSms), "query the green context");
+  return static_cast<int>(resource.sm_count);
+}
+
 void copy_to_device(void* to, const void* from, std::size_t bytes, cu::Stream stream) {
   if (bytes > 0) cu::check(cu::driver().copy_to_device(to, from, bytes, stream), "copy to the GPU");
   synchronize(stream);

@@ -61,6 +61,8 @@ std::size_t free_device_bytes();
 Owned create_stream();
 void synchronize(cu::Stream stream);
 bool is_capturing(cu::Stream stream);
+/// The SMs of the green context that the stream belongs to, if it belongs to one.
+std::optional<int> green_context_sms(cu::Stream stream);
 
 // These return once the copy, and all that came before it on `stream`, is done.
 void copy_to_device(void* to, const void* from, std::size_t bytes, cu::Stream stream = nullptr);

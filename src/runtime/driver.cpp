@@ -89,6 +89,9 @@ Driver start() {
 #define EPIFUSE_FIND(member, symbol, parameters) require(#symbol, api.member);
   EPIFUSE_DRIVER_FUNCTIONS(EPIFUSE_FIND)
 #undef EPIFUSE_FIND
+#define EPIFUSE_FIND(member, symbol, parameters) library.find(#symbol, api.member);
+  EPIFUSE_GREEN_CONTEXT_FUNCTIONS(EPIFUSE_FIND)
+#undef EPIFUSE_FIND
 
   if (const Result result = api.init(0); result != kSuccess) fail_with(api, result, "start CUDA");
   pthread_atfork(nullptr, nullptr, [] { forked_after_start = true; });

@@ -21,6 +21,7 @@ using Library = void*;
 using Kernel = void*;
 /// Launches take a Kernel here too, and then run it in the stream's context.
 using Function = void*;
+using GreenContext = void*;
 using Stream = void*;
 using Event = void*;
 using Graph = void*;
@@ -28,6 +29,8 @@ using GraphExec = void*;
 
 /// CUDA 12.0 brought tensor maps and libraries, and 12.1 parameters of more than 4 KiB.
 constexpr int kOldestVersion = 12010;
+/// CUDA 12.3 gave graphs the edges that a captured dependent launch needs.
+constexpr int kFirstToCaptureDependentLaunch = 12030;
 constexpr int kMostParameterBytes = 32764;
 
 // clang-format off
@@ -55,6 +58,7 @@ constexpr int kMostParameterBytes = 32764;
   X(kMaxDynamicSharedBytes, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, 8)            \
   X(kClusterDimension, CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, 4)                           \
   X(kDependentLaunch, CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 6)            \
+  X(kResourceSms, CU_DEV_RESOURCE_TYPE_SM, 1)                                              \
   X(kStreamNonBlocking, CU_STREAM_NON_BLOCKING, 1)                                         \
   X(kNotCapturing, CU_STREAM_CAPTURE_STATUS_NONE, 0)                                       \
   X(kCaptureRelaxed, CU_STREAM_CAPTURE_MODE_RELAXED, 2)                                    \
@@ -94,6 +98,12 @@ struct LaunchConfig {
   Stream stream = nullptr;
   LaunchAttribute* attributes = nullptr;
   unsigned attribute_count = 0;
+};
+
+struct alignas(8) DeviceResource {
+  std::array<std::byte, 96> before{};
+  unsigned sm_count = 0;
+  std::array<std::byte, 44> after{};
 };
 
 // clang-format off
@@ -145,11 +155,17 @@ struct LaunchConfig {
   X(event_record, cuEventRecord, (Event event, Stream stream))                                                        \
   X(event_synchronize, cuEventSynchronize, (Event event))                                                             \
   X(event_elapsed, cuEventElapsedTime, (float* milliseconds, Event start, Event end))
+
+/// Those that are null before CUDA 12.4.
+#define EPIFUSE_GREEN_CONTEXT_FUNCTIONS(X)                                                                            \
+  X(stream_green_context, cuStreamGetGreenCtx, (Stream stream, GreenContext* context))                                \
+  X(green_context_resource, cuGreenCtxGetDevResource, (GreenContext context, DeviceResource* resource, int type))
 // clang-format on
 
 struct Driver {
 #define EPIFUSE_DECLARE(member, symbol, parameters) Result(*member) parameters = nullptr;  // NOLINT(*-parentheses)
   EPIFUSE_DRIVER_FUNCTIONS(EPIFUSE_DECLARE)
+  EPIFUSE_GREEN_CONTEXT_FUNCTIONS(EPIFUSE_DECLARE)
 #undef EPIFUSE_DECLARE
 
   /// 13000 for CUDA 13.0.

@@ -158,6 +158,7 @@ class Launcher::Step {
     parameters_.bind(bindings, block.data());
     cu::LaunchConfig config = config_;
     config.stream = stream;
+    if (cu::driver().version < cu::kFirstToCaptureDependentLaunch && is_capturing(stream)) config.attribute_count = 0;
     std::array<void*, 1> parameters{block.data()};
     cu::check(cu::driver().launch(&config, loaded_.kernel, parameters.data(), nullptr), action_);
   }
@@ -172,6 +173,7 @@ class Launcher::Step {
 
 Launcher::Launcher(const Executable& executable, const Gpu& gpu)
     : label_(executable.label), workspace_bytes_(executable.workspace_bytes) {
+  if (!executable.launches.empty()) nvrtc::check_loadable(cu::driver().version);
   if (executable.launches.size() > 1) precompile({&executable, 1}, gpu.facts.arch());
   for (const KernelLaunch& launch : executable.launches) {
     if (launch.blocks > 0) steps_.push_back(std::make_unique<Step>(launch, gpu));

@@ -46,6 +46,7 @@ TEST(CudaAbi, DriverFunctions) {
   using namespace cu;  // NOLINT(google-build-using-namespace)
   using cu::Device;
   EPIFUSE_DRIVER_FUNCTIONS(EXPECT_SAME_FUNCTION)
+  EPIFUSE_GREEN_CONTEXT_FUNCTIONS(EXPECT_SAME_FUNCTION)
 }
 
 TEST(CudaAbi, NvrtcFunctions) {
@@ -61,6 +62,7 @@ TEST(CudaAbi, Constants) {
 
 TEST(CudaAbi, Structs) {
   EXPECT_GE(alignof(cu::TensorMap), alignof(CUtensorMap));
+  EXPECT_EQ(offsetof(cu::DeviceResource, sm_count), offsetof(CUdevResource, sm.smCount));
   EXPECT_EQ(sizeof(cu::LaunchAttribute), sizeof(CUlaunchAttribute));
   EXPECT_EQ(offsetof(cu::LaunchAttribute, value), offsetof(CUlaunchAttribute, value));
   EXPECT_EQ(offsetof(cu::LaunchConfig, block), offsetof(CUlaunchConfig, blockDimX));

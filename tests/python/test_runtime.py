@@ -6,13 +6,13 @@ import multiprocessing
 import os
 import random
 import re
-import subprocess
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import pytest
 import torch
 
+import commands
 import epifuse
 import twin
 from epifuse import _adapters, _core
@@ -76,7 +76,7 @@ def broken_installations(old_driver):
 def test_a_broken_installation_says_what_to_do_and_the_next_call_works(in_new_process, tmp_path):
     source = "int cuDriverGetVersion(int* version) { *version = 11080; return 0; }"
     old_driver = tmp_path / "libold.so"
-    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", old_driver], input=source, text=True, check=True)
+    commands.run("cc", "-shared", "-fPIC", "-xc", "-", "-o", old_driver, input=source)
     in_new_process(broken_installations, old_driver)
 
 
@@ -163,6 +163,34 @@ def cold_capture():
 
 def test_a_cold_capture_is_not_tuned_and_outlives_its_program(in_new_process):
     in_new_process(cold_capture)
+
+
+def capture_on_driver_535():
+    os.environ["EPIFUSE_TWIN_DRIVER_VERSION"] = "12020"
+    cold_capture()
+
+
+def test_a_capture_works_on_a_driver_whose_graphs_lack_dependent_launch(in_new_process):
+    in_new_process(capture_on_driver_535)
+
+
+def streams_of_green_contexts():
+    os.environ["EPIFUSE_TWIN_SMS"] = "16"
+    driver, fused = twin.library(), epifuse.fuse(ADD)
+    a, b, x = operands(m=1024, n=256, k=16)
+    driver.twin_make_green(ctypes.c_void_p(64), 2)
+    blocks = []
+    for stream in (64, 0, 64):
+        use_stream(stream)
+        assert torch.equal(fused(a, b, x), a @ b + x)
+        blocks.append(driver.twin_last_blocks())
+    return blocks
+
+
+def test_a_green_context_is_planned_as_its_own_sms(in_new_process):
+    green, whole, green_again = in_new_process(streams_of_green_contexts)
+    assert green == green_again == 2
+    assert whole >= 8
 
 
 def many_row_counts():

@@ -27,8 +27,11 @@ struct State {
   Result last_result = kSuccess;
   std::deque<twin::Module> modules;
   std::map<Stream, Work> captures;
+  /// The streams of green contexts, with their SMs.
+  std::map<Stream, unsigned> green_streams;
   std::uint64_t time = 0;
   int launches = 0;
+  int last_blocks = 0;
   Device last_device = -1;
 };
 
@@ -81,6 +84,7 @@ int setting(const char* name, int otherwise) {
 }
 
 int sms() { return setting("EPIFUSE_TWIN_SMS", 4); }
+int driver_version() { return setting("EPIFUSE_TWIN_DRIVER_VERSION", 13000); }
 int capability() { return setting("EPIFUSE_TWIN_CAPABILITY", 90); }
 int shared_bytes() { return setting("EPIFUSE_TWIN_SHARED_BYTES", 227 << 10); }
 
@@ -120,6 +124,10 @@ twin::Launch describe_launch(const LaunchConfig& config, Function function) {
   }
   if (config.grid[1] * config.grid[2] * config.block[1] * config.block[2] != 1) fail("the twin's launches are 1-D");
   if (capability() < 90 && (launch.dependent || launch.cluster > 1)) fail("clusters and dependent launches need sm_90");
+  if (launch.dependent && driver_version() < kFirstToCaptureDependentLaunch &&
+      state().captures.contains(config.stream)) {
+    fail("this driver's graphs have no edges for a dependent launch");
+  }
   if (launch.cluster < 1 || launch.cluster > 8 || launch.blocks < 1 || launch.blocks % launch.cluster != 0) {
     fail("a grid of %d blocks in clusters of %d", launch.blocks, launch.cluster);
   }
@@ -161,6 +169,7 @@ extern "C" {
 // The compiler holds each definition against the product's declaration.
 #define TWIN_DECLARE(member, symbol, parameters) Result symbol parameters;
 EPIFUSE_DRIVER_FUNCTIONS(TWIN_DECLARE)
+EPIFUSE_GREEN_CONTEXT_FUNCTIONS(TWIN_DECLARE)
 
 // For tests
 
@@ -174,12 +183,16 @@ void twin_remove_memory(const void* start) {
   call([&] { twin::remove_device_memory(start); });
 }
 int twin_launches() { return state().launches; }
+int twin_last_blocks() { return state().last_blocks; }
+void twin_make_green(Stream stream, unsigned sm_count) {
+  call([&] { state().green_streams[stream] = sm_count; });
+}
 int twin_last_device() { return state().last_device; }
 
 // Devices and contexts
 
 Result cuInit(unsigned) { return kSuccess; }
-Result cuDriverGetVersion(int* version) { return give(version, 13000); }
+Result cuDriverGetVersion(int* version) { return give(version, driver_version()); }
 
 Result cuGetErrorString(Result result, const char** text) {
   return give(text, result == state().last_result ? state().last_fault.c_str() : "refused by the twin");
@@ -218,6 +231,15 @@ Result cuCtxPopCurrent_v2(Context* context) {
   if (context != nullptr) *context = context_stack().back();
   context_stack().pop_back();
   return kSuccess;
+}
+
+/// A green context's handle points to its count of SMs.
+Result cuStreamGetGreenCtx(Stream stream, GreenContext* context) {
+  return call([&] { *context = state().green_streams.contains(stream) ? &state().green_streams[stream] : nullptr; });
+}
+
+Result cuGreenCtxGetDevResource(GreenContext context, DeviceResource* resource, int type) {
+  return type == kResourceSms ? give(&resource->sm_count, *static_cast<unsigned*>(context)) : kInvalidValue;
 }
 
 // Kernels
@@ -274,6 +296,7 @@ Result cuLaunchKernelEx(const LaunchConfig* config, Function function, void** pa
   launch.parameters.assign(bytes, bytes + launch.kernel->info->parameter_bytes);
   return enqueue(config->stream, [launch, device = current_device()] {
     ++state().launches;
+    state().last_blocks = launch.blocks;
     state().last_device = device;
     state().time += twin::run(launch);
   });
