@@ -7,7 +7,7 @@
 #include "cli/commands.h"
 #include "cli/input_error.h"
 #include "cli/output_file.h"
-#include "export/c_interface.h"
+#include "export/c_symbol.h"
 
 namespace epifuse::cli {
 namespace {
@@ -25,7 +25,7 @@ evt::Kernel cutlass_kernel(const Call& call, const Problem& problem, const std::
 
 std::string cutlass_source(const Call& call, const EmitSettings& settings, const std::string& arch) {
   const std::string symbol = settings.symbol.empty() ? std::string(evt::kDefaultSymbol) : settings.symbol;
-  aot::check_symbol(symbol);
+  aot::check_symbol(symbol, aot::SourceKind::Cutlass);
   const Problem problem = call.problem(call.layouts());
   const evt::Kernel kernel = cutlass_kernel(call, problem, arch, settings.choices);
   return (settings.visitors_only ? kernel.visitors(symbol) : kernel.source(symbol)) +
@@ -48,14 +48,14 @@ void emit_command(const Call& call, const EmitSettings& settings, const std::str
   if (to_standard_output && settings.target == Target::Cubin && isatty(STDOUT_FILENO) != 0) {
     refuse("a cubin is not text: name a file with -o, or redirect the output");
   }
-  const std::string code = code_of(call, settings, arch);
   if (to_standard_output) {
+    const std::string code = code_of(call, settings, arch);
     std::fwrite(code.data(), 1, code.size(), stdout);
     return;
   }
-  OutputFile file(output);
-  file.write(code);
-  file.commit();
+  const OutputFiles files({output}, call.input_paths());
+  const std::string code = code_of(call, settings, arch);
+  files.write([&](std::size_t, OutputFile& file) { file.write(code); });
 }
 
 }  // namespace epifuse::cli

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "export/c_symbol.h"
 #include "export/launch_sketch.h"
 #include "export/number_sketch.h"
 #include "ir/types.h"
@@ -40,7 +41,8 @@ enum {{
   {NAME}_ERROR_ALIGNMENT = -3, /* a pointer is not a multiple of 16 */
   {NAME}_ERROR_OVERLAP = -4,   /* an output or the workspace shares memory with another operand */
   {NAME}_ERROR_WORKSPACE = -5, /* the workspace is too small */
-  {NAME}_ERROR_GPU = -6        /* the current context's GPU cannot run code for {arch} */
+  {NAME}_ERROR_GPU = -6,       /* the context's GPU cannot run code for {arch}, or has too little shared memory */
+  {NAME}_ERROR_NUMBER = -7     /* arithmetic on the number arguments fails, as it would in Python: 1 / 0, log(-1) */
 }};
 
 /* The scratch memory that a call needs, which may be 0 bytes. It needs no initial contents. */
@@ -59,25 +61,6 @@ int {name}_workspace_bytes(int64_t m, size_t* bytes);
 
 #endif
 )c";
-
-/// C's and C++'s keywords that look like names, and the names that the source itself needs.
-constexpr std::string_view kTakenNames =
-    " alignas alignof and asm auto bitand bitor bool break case catch char class compl concept const consteval "
-    "constexpr"
-    " constinit continue decltype default delete do double else enum explicit export extern false float for friend goto"
-    " if inline int long mutable namespace new noexcept not nullptr operator or private protected public register"
-    " requires restrict return short signed sizeof static struct switch template this throw true try typedef typeid"
-    " typename typeof union unsigned using virtual void volatile while xor main memcpy memset index linux unix NULL ";
-
-bool is_plain_name(std::string_view name) {
-  constexpr std::string_view kAllowed = "0123456789_abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ";
-  return !name.empty() && name.find_first_not_of(kAllowed) == std::string_view::npos && name[0] > '9';
-}
-
-std::string in_capitals(std::string text) {
-  for (char& letter : text) letter = letter >= 'a' && letter <= 'z' ? static_cast<char>(letter - 'a' + 'A') : letter;
-  return text;
-}
 
 /// No plain name begins with a digit, so positions cannot collide with them.
 std::string parameter_name(std::string_view prefix, std::string_view name, int position) {
@@ -131,17 +114,6 @@ CParameter number_parameter(const Number& example, std::string name, int slot) {
 }
 
 }  // namespace
-
-void check_symbol(std::string_view name) {
-  const bool is_drivers = name.size() > 2 && name.starts_with("cu") && name[2] >= 'A' && name[2] <= 'Z';
-  if (!is_plain_name(name) || name[0] == '_') {
-    throw OperandError("the name must be a C identifier: an ASCII letter, and then letters, digits and underscores");
-  }
-  if (kTakenNames.find(fmt::format(" {} ", name)) != std::string_view::npos || name.ends_with("_t") || is_drivers ||
-      (in_capitals(std::string(name)) + "_").starts_with("EFX_")) {
-    throw OperandError(fmt::format("the name '{}' is taken by C, by CUDA or by the export: choose another", name));
-  }
-}
 
 CInterface::CInterface(const Function& function, const ExportRequest& request, const Survey& survey)
     : survey_(survey), name_(request.name), arch_(request.gpu.arch()) {

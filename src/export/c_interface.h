@@ -2,15 +2,11 @@
 #pragma once
 
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "export/survey.h"
 
 namespace epifuse::aot {
-
-/// Throws an OperandError unless `name` can be a C function's.
-void check_symbol(std::string_view name);
 
 struct CParameter {
   std::string type;

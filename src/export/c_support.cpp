@@ -13,12 +13,14 @@ typedef struct {
   unsigned attribute_count;
 } efx_config;
 enum {
-  EFX_CAPABILITY_MAJOR = 75, EFX_CAPABILITY_MINOR = 76, EFX_SHARED_BYTES = 8,
+  EFX_CAPABILITY_MAJOR = 75, EFX_CAPABILITY_MINOR = 76, EFX_SHARED_BYTES_OPT_IN = 97, EFX_SHARED_BYTES = 8,
   EFX_CLUSTER_DIMENSION = 4, EFX_DEPENDENT_LAUNCH = 6, EFX_CAPTURE_RELAXED = 2
 };
 #ifdef __cplusplus
 extern "C" {
 #endif
+int cuDriverGetVersion(int*);
+int cuStreamIsCapturing(void*, int*);
 int cuCtxGetDevice(int*);
 int cuDeviceGetAttribute(int*, int, int);
 int cuThreadExchangeStreamCaptureMode(int*);
@@ -114,9 +116,11 @@ EFX_HELPER efx_config efx_configure(const efx_kernel* kernel, int blocks, efx_at
 }
 
 EFX_HELPER int efx_check_device(int device) {
-  int major = 0, minor = 0;
+  int major = 0, minor = 0, shared_bytes = 0;
   EFX_TRY(cuDeviceGetAttribute(&major, EFX_CAPABILITY_MAJOR, device));
   EFX_TRY(cuDeviceGetAttribute(&minor, EFX_CAPABILITY_MINOR, device));
+  EFX_TRY(cuDeviceGetAttribute(&shared_bytes, EFX_SHARED_BYTES_OPT_IN, device));
+  if (shared_bytes < EFX_MOST_SHARED_BYTES) return EFX_ERROR_GPU;
   return major == EFX_CAPABILITY / 10 && minor >= EFX_CAPABILITY % 10 ? 0 : EFX_ERROR_GPU;
 }
 
@@ -164,11 +168,19 @@ EFX_HELPER int efx_map(void* to, void* base, int64_t size_x, int64_t size_y, int
   return cuTensorMapEncodeTiled(to, type, 3, base, sizes, strides, box, every_element, 0, swizzle, l2_promotion, 0);
 }
 
+/* Graphs have edges for dependent launches only from CUDA 12.3 on. */
+EFX_HELPER int efx_may_depend(void* stream) {
+  int version = 0, capturing = 1;
+  if (EFX_CAPABILITY < 90) return 0;
+  if (cuDriverGetVersion(&version) == 0 && version >= 12030) return 1;
+  return cuStreamIsCapturing(stream, &capturing) == 0 && !capturing;
+}
+
 EFX_HELPER int efx_launch(efx_kernel* kernel, const efx_call* call, int64_t blocks, void* parameters) {
   efx_attribute dependent = {EFX_DEPENDENT_LAUNCH, {1}};
   const int most = __atomic_load_n(&kernel->most_blocks[call->device], __ATOMIC_ACQUIRE);
   const int grid = blocks < most ? (int)blocks : most;
-  efx_config config = efx_configure(kernel, grid, EFX_CAPABILITY >= 90 ? &dependent : NULL);
+  efx_config config = efx_configure(kernel, grid, efx_may_depend(call->stream) ? &dependent : NULL);
   config.stream = call->stream;
   return cuLaunchKernelEx(&config, __atomic_load_n(&kernel->handle, __ATOMIC_ACQUIRE), &parameters, NULL);
 }

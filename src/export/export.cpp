@@ -5,8 +5,10 @@
 #include <algorithm>
 #include <iterator>
 
+#include "emit/host_numbers.h"
 #include "export/c_interface.h"
 #include "export/c_support.h"
+#include "export/c_symbol.h"
 #include "export/launch_sketch.h"
 #include "export/survey.h"
 #include "runtime/kernel_cache.h"
@@ -21,10 +23,12 @@ constexpr std::string_view kPreamble = R"c(/* Written by epifuse. {name}.h says 
 
 #define EFX_SLOTS {slots}
 #define EFX_CAPABILITY {capability}
+#define EFX_MOST_SHARED_BYTES {shared_bytes}
 #define EFX_ERROR_NULL {NAME}_ERROR_NULL
 #define EFX_ERROR_ALIGNMENT {NAME}_ERROR_ALIGNMENT
 #define EFX_ERROR_OVERLAP {NAME}_ERROR_OVERLAP
 #define EFX_ERROR_GPU {NAME}_ERROR_GPU
+#define EFX_ERROR_NUMBER {NAME}_ERROR_NUMBER
 )c";
 
 constexpr std::string_view kEntries = R"c(
@@ -135,7 +139,7 @@ std::string print_entries(const Survey& survey, const CInterface& interface, Run
 }  // namespace
 
 ExportedFiles export_program(const Function& function, const ExportRequest& request) {
-  check_symbol(request.name);
+  check_symbol(request.name, SourceKind::Export);
   if (request.options.backend == Backend::Cpu || request.options.backend == Backend::Cutlass) {
     throw OperandError("an export holds epifuse's own GPU kernels: choose the back end auto, hopper or portable");
   }
@@ -145,12 +149,15 @@ ExportedFiles export_program(const Function& function, const ExportRequest& requ
   RunTables tables;
   const std::string variants = print_variants(plans, tables);
   const std::string entries = print_entries(plans, interface, tables);
+  int shared_bytes = 0;
+  for (const auto& [symbol, kernel] : plans.kernels) shared_bytes = std::max(shared_bytes, kernel.shared_bytes);
   std::string source =
       fmt::format(kPreamble, fmt::arg("name", request.name), fmt::arg("NAME", interface.prefix()),
-                  fmt::arg("slots", plans.rows[0].bytes.size()), fmt::arg("capability", request.gpu.capability));
+                  fmt::arg("slots", plans.rows[0].bytes.size()), fmt::arg("capability", request.gpu.capability),
+                  fmt::arg("shared_bytes", shared_bytes));
   source += fmt::format("{}{}\n{}{}{}", c_support(), print_kernels(plans, request.gpu.arch()), tables.definitions(),
                         variants, entries);
-  return {.header = interface.header(variants.find("__builtin_") != std::string::npos),
+  return {.header = interface.header(HostNumberPrinter::needs_libm(variants)),
           .source = std::move(source),
           .row_counts = std::ssize(plans.rows),
           .refused_row_counts = plans.range.count() - std::ssize(plans.rows),

@@ -17,6 +17,12 @@ class LaunchPrinter {
  public:
   LaunchPrinter(const Problem& problem, Sketch& sketch) : problem_(problem), numbers_(problem), sketch_(sketch) {}
 
+  void compute_numbers(const KernelLaunch& launch) {
+    for (const KernelParameter& parameter : launch.parameters) {
+      if (const auto* spec = std::get_if<NumberSpec>(&parameter.value)) numbers_.compute(*spec, sketch_);
+    }
+  }
+
   void print(const KernelLaunch& launch, const std::string& symbol) {
     sketch_.add("\n  memset(p, 0, sizeof p);\n");
     for (const KernelParameter& parameter : launch.parameters) {
@@ -85,9 +91,10 @@ Sketch sketch_launches(const Problem& problem, const Executable& executable) {
   if (launches.empty()) return {"  (void)call;\n  return 0;\n"};
 
   sketch.add(fmt::format("  unsigned char p[{}] EFX_ALIGNED;\n", parameter_bytes));
-  // All load before any runs, so that a failure to load writes nothing.
-  for (const auto& [launch, symbol] : launches) sketch.add(fmt::format("  EFX_TRY(efx_load(&{}, call));\n", symbol));
   LaunchPrinter printer(problem, sketch);
+  // All that can fail comes before any kernel runs, so that a failure writes nothing.
+  for (const auto& [launch, symbol] : launches) printer.compute_numbers(*launch);
+  for (const auto& [launch, symbol] : launches) sketch.add(fmt::format("  EFX_TRY(efx_load(&{}, call));\n", symbol));
   for (const auto& [launch, symbol] : launches) printer.print(*launch, symbol);
   sketch.add("  return 0;\n");
   return sketch;

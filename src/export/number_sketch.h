@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "emit/executable.h"
+#include "emit/host_numbers.h"
 #include "export/sketch.h"
 #include "ir/problem.h"
 
@@ -17,20 +18,18 @@ class NumberPrinter {
  public:
   explicit NumberPrinter(const Problem& problem);
 
-  /// Adds the statements that store the number at `offset` of the parameters. Throws an Error if C cannot compute it.
-  void put(int offset, const NumberSpec& spec, Sketch& sketch);
+  /// Adds the statements that compute the number, and that return an error where Python would raise one.
+  void compute(const NumberSpec& spec, Sketch& sketch);
+  /// Adds the statement that stores a computed number at `offset` of the parameters.
+  void put(int offset, const NumberSpec& spec, Sketch& sketch) const;
 
  private:
-  void declare(int step, Sketch& sketch);
-  [[nodiscard]] std::string expression(int step) const;
-
   const Problem& problem_;
-  const std::vector<NumberStep>& steps_;
   /// At the example's arguments, which show each step's type.
   std::vector<Number> values_;
+  /// Whether each step depends on a run-time argument.
   std::vector<bool> varies_;
-  std::vector<bool> is_double_;
-  std::vector<bool> declared_;
+  HostNumberPrinter printer_;
 };
 
 }  // namespace epifuse::aot

@@ -1,11 +1,10 @@
 """`epifuse export`: its files are compiled as plain C, and run on the host twin and on a GPU."""
 
 import ctypes
+import math
 import os
 import re
-import shlex
-import subprocess
-import sys
+import unittest.mock
 from pathlib import Path
 
 import pytest
@@ -13,6 +12,7 @@ import torch
 
 import manual
 import twin
+from commands import epifuse, run
 
 PROGRAM = """
 def layer(accum, bias, x, scale):
@@ -24,31 +24,18 @@ STRICT = ["-Wall", "-Wextra", "-Wpedantic", "-Wshadow", "-Werror"]
 
 @pytest.fixture(autouse=True)
 def _folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(os.path.abspath(entry) for entry in sys.path))
     monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture
 def _on_twin(monkeypatch, tmp_path):
-    twin.library()
-    for name, value in {
-        "DRIVER": twin.PATH,
-        "NVRTC": twin.PATH,
-        "CACHE_DIR": tmp_path / "cache",
-        "TWIN_SMS": 4,
-    }.items():
-        monkeypatch.setenv(f"EPIFUSE_{name}", str(value))
-
-
-def run(*command, status=0):
-    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
-    assert done.returncode == status, done.stdout + done.stderr
-    return done.stderr if status else done.stdout
+    for name, value in twin.variables(cache=tmp_path / "cache").items():
+        monkeypatch.setenv(name, value)
 
 
 def export(text, words, status=0):
     Path("program.py").write_text(text)
-    return run(sys.executable, "-m", "epifuse", "export", "program.py", *shlex.split(words), "-o", "out", status=status)
+    return epifuse(f"export program.py {words} -o out", status, env={})
 
 
 def run_plain_c(n, k, m_range, row_counts, libraries):
@@ -58,7 +45,7 @@ def run_plain_c(n, k, m_range, row_counts, libraries):
     run(
         "cc", "-std=c99", "-O1", *STRICT, f"-DN={n}", f"-DK={k}", "-Iout", user, "out/layer.c", *libraries, "-o", "user"
     )
-    assert run("./user", *map(str, row_counts)).split() == ["ok"] * len(row_counts)
+    assert run("./user", *map(str, row_counts)).stdout.split() == ["ok"] * len(row_counts)
 
 
 @pytest.mark.usefixtures("_on_twin")
@@ -100,7 +87,7 @@ def test_users_names_never_become_code():
     [
         ("--name 'x;y'", "C identifier"),
         ("--name ../up", "C identifier"),
-        ("--name int", "taken"),
+        *[(f"--name {name}", "taken") for name in "int tanh read isnan offsetof string cudaMalloc SIZE_MAX".split()],
         ("--name f --m-range 9:3", "LOW <= HIGH"),
         ("--name f --m-range 1-9", "LOW:HIGH"),
         ("--name f --m-range 1:1000000", "limit"),
@@ -112,6 +99,71 @@ def test_users_names_never_become_code():
 def test_bad_requests_write_nothing(words, message):
     assert message in export("def f(accum, x): return accum + x", f"bf16:8x64 bf16:64x32 x=bf16:8x32 {words}", status=2)
     assert not Path("out").exists()
+
+
+def load_export(text, words):
+    """The library of an export named f, for the twin."""
+    export(text, f"{words} --name f")
+    libm = ["-lm"] if "-lm" in Path("out/f.h").read_text() else []
+    run("cc", "-std=c99", *STRICT, "-shared", "-fPIC", "-Wl,-z,defs", "out/f.c", twin.PATH, *libm, "-o", "f.so")
+    return Path("f.so").resolve()
+
+
+@pytest.fixture(scope="module")
+def twin_call():
+    with twin.process() as call:
+        yield call
+
+
+def call_export(library, calls, gpu=None, capture=False):
+    """For each tuple of numbers, the status and the first element that f gives for zeros, or -7 if it wrote none."""
+    driver, memory, stream = twin.library(), twin.Memory(), ctypes.c_void_p(64)
+    tensors = [memory.add(torch.zeros(rows, 8), writable=True) for rows in (8, 8, 8, 1 << 15)]
+    out, room = tensors[2], ctypes.c_size_t(tensors[3].nbytes)
+    a, b, y, workspace = (ctypes.c_void_p(tensor.data_ptr()) for tensor in tensors)
+    driver.cuCtxPushCurrent_v2(ctypes.c_void_p(1))
+    if capture:
+        driver.cuStreamBeginCapture_v2(stream, 0)
+    results = []
+    with unittest.mock.patch.dict(os.environ, {f"EPIFUSE_TWIN_{name}": str(x) for name, x in (gpu or {}).items()}):
+        for numbers in calls:
+            out.fill_(-7)
+            typed = [ctypes.c_double(x) if isinstance(x, float) else ctypes.c_int64(x) for x in numbers]
+            status = ctypes.CDLL(library).f(ctypes.c_int64(8), a, b, *typed, y, workspace, room, stream)
+            results.append((status, out[0, 0].item()))
+    if capture:
+        driver.cuStreamEndCapture(stream, ctypes.byref(ctypes.c_void_p()))
+    memory.clear()
+    return results
+
+
+ZEROS = "f32:8x8 f32:8x8 --m-range 8:8"
+ARITHMETIC = "1 / s + math.log(t) + t**s + s // 0.75 + s % -0.75 + math.floor(t) + 100 // i + -7 % j + abs(i) ** 3 % 5"
+
+
+@pytest.mark.usefixtures("_on_twin")
+def test_numbers_are_pythons_and_so_are_their_errors(twin_call):
+    library = load_export(f"def f(accum, s, t, i, j): return accum + ({ARITHMETIC})", f"{ZEROS} s=1.0 t=1.0 i=1 j=1")
+    good = [(2.0, 3.5, 7, 3), (-1.25, 0.5, -9, -4), (0.1, 40.0, 2**20, -1)]
+    bad = [(0.0, 1.0, 1, 1), (1.0, -1.0, 1, 1), (1.0, 0.0, 1, 1), (400.0, 10.0, 1, 1), (1.0, math.inf, 1, 1)]
+    bad += [(1.0, math.nan, 1, 1), (1.0, 1.0, 0, 1), (1.0, 1.0, 1, 0), (1.0, 1.0, 2**21, 1)]
+    results = twin_call(call_export, library, good + bad)
+    wanted = [eval(ARITHMETIC, {"math": math}, dict(zip("stij", numbers, strict=True))) for numbers in good]
+    assert results == [(0, pytest.approx(value)) for value in wanted] + [(-7, -7)] * len(bad)
+
+
+@pytest.mark.usefixtures("_on_twin")
+def test_a_gpu_with_too_little_shared_memory_is_refused(twin_call):
+    library = load_export("def f(accum): return accum", f"{ZEROS} --arch sm_80")
+    needed = int(re.search(r"EFX_MOST_SHARED_BYTES (\d+)", Path("out/f.c").read_text())[1])
+    for shared_bytes, result in [(needed - 1, (-6, -7)), (needed, (0, 0))]:
+        assert twin_call(call_export, library, [()], {"CAPABILITY": 86, "SHARED_BYTES": shared_bytes}) == [result]
+
+
+@pytest.mark.usefixtures("_on_twin")
+def test_a_capture_works_on_a_driver_whose_graphs_lack_dependent_launch(twin_call):
+    library = load_export("def f(accum): return accum", ZEROS)
+    assert twin_call(call_export, library, [()], {"DRIVER_VERSION": 12020}, True) == [(0, -7)]
 
 
 def write_the_manuals_example():
