@@ -3,10 +3,6 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <cerrno>
-#include <fstream>
-#include <iostream>
-#include <system_error>
 
 #include "api/operands.h"
 #include "cli/input_error.h"
@@ -20,18 +16,6 @@ namespace {
 constexpr std::size_t kMostOperands = 2 + kMaxInputs;
 
 std::size_t unnamed_operands(const Program& program) { return program.takes_accum() ? 2 : 0; }
-
-/// Stops a byte past the limit, which is enough for the parser to refuse it.
-std::string read_program(const std::string& path) {
-  std::ifstream file;
-  if (path != "-") file.open(path, std::ios::binary);
-  std::istream& stream = path == "-" ? std::cin : file;
-  std::string text(kMaxTextBytes + 1, '\0');
-  stream.read(text.data(), std::ssize(text));
-  if (!stream && !stream.eof()) refuse("cannot read the program {}: {}", path, std::generic_category().message(errno));
-  text.resize(stream.gcount());
-  return text;
-}
 
 /// Each position has its own stream of random data, so the order of the NAME=OPERAND words does not matter.
 Operand parse_at(std::size_t position, std::string_view name, const std::string& text, std::uint64_t seed) {
@@ -72,9 +56,8 @@ std::vector<Operand> parse_operands(const Request& request, const Program& progr
 }  // namespace
 
 Call::Call(const Request& request)
-    : text_(read_program(request.program)),
-      options_(request.options),
-      program_(text_, options_),
+    : file_(read_program(request.program, request.options)),
+      program_(file_.text, file_.options),
       operands_(parse_operands(request, program_)),
       outputs_(program_.outputs(layouts())) {}
 
@@ -84,16 +67,24 @@ Arguments Call::layouts() const {
     arguments = {std::get<Tensor>(operands_[0].layout), std::get<Tensor>(operands_[1].layout)};
   for (std::size_t at = unnamed_operands(program_); at < operands_.size(); ++at)
     arguments.inputs.push_back(operands_[at].layout);
-  if (options_.backend != Backend::Cpu) {
+  if (options().backend != Backend::Cpu) {
     for (Tensor* tensor : tensors_of(arguments)) tensor->device.kind = Device::Kind::Cuda;
   }
   return arguments;
 }
 
-Operands Call::bind(const Arguments& arguments) const { return epifuse::bind(parse(text_), arguments); }
+Operands Call::bind(const Arguments& arguments) const { return epifuse::bind(parse(text()), arguments); }
 
 Problem Call::problem(const Arguments& arguments) const {
-  return make_problem(parse(text_), options_, bind(arguments));
+  return make_problem(parse(text()), options(), bind(arguments));
+}
+
+std::vector<std::filesystem::path> Call::input_paths() const {
+  std::vector<std::filesystem::path> paths = {file_.path};
+  for (const Operand& operand : operands_) {
+    if (!operand.path.empty()) paths.emplace_back(operand.path);
+  }
+  return paths;
 }
 
 HostArguments Call::load() const {

@@ -7,6 +7,7 @@
 
 #include "api/operands.h"
 #include "cli/operand.h"
+#include "cli/program_file.h"
 #include "cpu/array.h"
 #include "epifuse/program.h"
 #include "ir/problem.h"
@@ -15,7 +16,7 @@ namespace epifuse::cli {
 
 /// The words of the command line.
 struct Request {
-  /// A path, or "-" for standard input.
+  /// As `read_program` takes it.
   std::string program;
   /// A and B if the program has `accum`, and then each is NAME=OPERAND.
   std::vector<std::string> operands;
@@ -34,8 +35,8 @@ class Call {
   /// Reads the program and the operands' headers, and throws whatever is wrong with them. It reads and makes no data.
   explicit Call(const Request& request);
 
-  [[nodiscard]] const std::string& text() const { return text_; }
-  [[nodiscard]] const Options& options() const { return options_; }
+  [[nodiscard]] const std::string& text() const { return file_.text; }
+  [[nodiscard]] const Options& options() const { return file_.options; }
   [[nodiscard]] const Program& program() const { return program_; }
   [[nodiscard]] const std::vector<OutputType>& outputs() const { return outputs_; }
   /// The arguments with null pointers, on the GPU unless the back end is the CPU.
@@ -43,11 +44,12 @@ class Call {
   [[nodiscard]] Operands bind(const Arguments& arguments) const;
   [[nodiscard]] Problem problem(const Arguments& arguments) const;
 
+  /// Every file that the command reads.
+  [[nodiscard]] std::vector<std::filesystem::path> input_paths() const;
   [[nodiscard]] HostArguments load() const;
 
  private:
-  std::string text_;
-  Options options_;
+  ProgramFile file_;
   Program program_;
   /// A and B if the program has `accum`, and then one for each parameter.
   std::vector<Operand> operands_;

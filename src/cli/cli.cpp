@@ -11,7 +11,7 @@
 
 #include "cli/commands.h"
 #include "cli/input_error.h"
-#include "plan/gpu.h"
+#include "runtime/choice.h"
 
 namespace epifuse::cli {
 namespace {
@@ -22,6 +22,8 @@ constexpr int kBadInput = 2;
 constexpr const char* kOperandHelp = R"(An operand is one of:
   x.npy                   a NumPy file
   w.safetensors:KEY       one tensor of a safetensors file
+  w.npy:T, w.safetensors:KEY:T
+                          the same, transposed, as a linear layer's weight must be for B
   0.5                     a number
   bf16:4096x1024          seeded random data; the types are f32 f16 bf16 e4m3 e5m2 i8 u8 i32 i64 bool
   bf16:1024x4096:T        the same, stored column-major, as the weight of a linear layer is
@@ -81,8 +83,7 @@ class CommandLine {
   /// A subcommand that takes a program, its operands and the options.
   CLI::App& add_command(const std::string& name, const std::string& help, std::function<void(const Call&)> action) {
     CLI::App& command = *app_.add_subcommand(name, help);
-    command.add_option("PROGRAM", request_.program, "A file with one Python function, or - for standard input")
-        ->required();
+    command.add_option("PROGRAM", request_.program, "FILE.py, FILE.py:FUNCTION, or - for standard input")->required();
     command.add_option("OPERANDS", request_.operands,
                        "NAME=OPERAND for each parameter; but for accum, first A and B, shaped as in A @ B");
     for (CLI::Option* positional : command.get_options()) positional->type_name("");
@@ -104,14 +105,9 @@ class CommandLine {
     command.add_flag("--fast-accum", options.fast_accum, "Leave fp8 sums in the tensor cores");
     command.add_flag("--tf32", options.tf32, "Round float32 operands to tf32");
     command.add_flag("--tune", options.tune, "Use the tuner's choice; a run tunes first if there is none");
-    command.add_option("--max-sms", options.max_sms, "The most multiprocessors to occupy; 0 is all")
+    command.add_option("--max-sms", options.max_sms, "The most SMs to occupy; 0 is all")
         ->check(CLI::Range(0, std::numeric_limits<int>::max()).description(""));
-    add_choice(command, "--backend", options.backend,
-               {{"auto", Backend::Auto},
-                {"hopper", Backend::Hopper},
-                {"portable", Backend::Portable},
-                {"cutlass", Backend::Cutlass},
-                {"cpu", Backend::Cpu}},
+    add_choice(command, "--backend", options.backend, backend_names(),
                "By default the best for the GPU, or the CPU with none");
   }
 
@@ -120,7 +116,7 @@ class CommandLine {
   void add_arch(CLI::App& command) {
     const auto set_arch = [this](const std::string& arch) {
       try {
-        arch_ = typical_gpu(arch).arch();
+        arch_ = facts_for(arch).arch();
       } catch (const Error& error) {
         refuse("--arch: {}", error.what());
       }
@@ -133,7 +129,7 @@ class CommandLine {
     CLI::App& command =
         add_command("run", "Run a program: on the GPU if there is one, else on the CPU",
                     [this](const Call& call) { status_ = run_command(call, output_, check_) ? 0 : kFailure; });
-    command.add_option("-o,--output", output_, "A folder for NAME.npy of each output, or FILE.safetensors for all")
+    command.add_option("-o,--output", output_, "FILE.safetensors, FILE.npy for a lone output, or a folder")
         ->type_name("PATH");
     command.add_flag("--check", check_, "Compare the outputs with the CPU reference");
     add_seed(command);

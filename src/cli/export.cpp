@@ -49,17 +49,10 @@ void export_command(const Call& call, const ExportSettings& settings, const std:
   aot::ExportRequest request{settings.symbol, call.layouts(), call.options(), facts_for(arch)};
   if (!settings.range.empty()) request.range = parse_range(settings.range);
   for (const std::string& text : settings.following) request.following.push_back(parse_following(text));
-  const aot::ExportedFiles files = aot::export_program(parse(call.text()), request);
-
   const std::string stem = (std::filesystem::path(folder) / settings.symbol).string();
-  OutputFile header(stem + ".h");
-  OutputFile source(stem + ".c");
-  header.write(files.header);
-  source.write(files.source);
-  header.close();
-  source.close();
-  header.commit();
-  source.commit();
+  const OutputFiles written({stem + ".h", stem + ".c"}, call.input_paths());
+  const aot::ExportedFiles files = aot::export_program(parse(call.text()), request);
+  written.write([&](std::size_t index, OutputFile& file) { file.write(index == 0 ? files.header : files.source); });
 
   fmt::print("wrote {0}.h and {0}.c: {1} kernels for {2}, which serve {3} values of M\n", stem, files.kernels,
              request.gpu.arch(), files.row_counts);

@@ -27,8 +27,8 @@ void print_fact(std::string_view name, const std::function<std::string()>& find)
 
 std::string describe_gpu(int index) {
   const GpuFacts& facts = gpu_at(index).facts;
-  return fmt::format("{}, {}, {} multiprocessors, {} of shared memory a block, {} of L2", facts.name, facts.arch(),
-                     facts.sms, format_bytes(facts.shared_bytes), format_bytes(facts.l2_bytes));
+  return fmt::format("{}, {}, {} SMs, {} of shared memory a block, {} of L2", facts.name, facts.arch(), facts.sms,
+                     format_bytes(facts.shared_bytes), format_bytes(facts.l2_bytes));
 }
 
 std::string describe_cache(const DiskCache& cache, const std::vector<CacheEntry>& entries) {

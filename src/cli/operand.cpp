@@ -19,6 +19,8 @@
 namespace epifuse::cli {
 namespace {
 
+constexpr std::string_view kTransposed = ":T";
+
 // In the order of DType.
 constexpr std::array<std::string_view, 12> kSpecTypes = {"bool", "u8",   "i8",  "i16",  "i32", "i64",
                                                          "e4m3", "e5m2", "f16", "bf16", "f32", "f64"};
@@ -54,8 +56,8 @@ Shape parse_shape(std::string_view sizes) {
 }
 
 Operand parse_spec(DType dtype, std::string_view sizes, std::uint64_t seed) {
-  const bool column_major = sizes.ends_with(":T");
-  if (column_major) sizes.remove_suffix(2);
+  const bool column_major = sizes.ends_with(kTransposed);
+  if (column_major) sizes.remove_suffix(kTransposed.size());
   const Shape shape = parse_shape(sizes);
   const std::int64_t count = dense_bytes(dtype, shape) / bytes_of(dtype);
   Shape strides = contiguous_strides(shape);
@@ -78,21 +80,16 @@ Operand open_file(const std::string& path, ReadHeader read_header) {
   if (!*file) refuse("{}", std::generic_category().message(errno));
   const StoredTensor stored = read_header(*file);
   const auto bytes = static_cast<std::size_t>(dense_bytes(stored.layout.dtype, stored.layout.shape));
-  return {stored.layout, [=](void* data) { read_elements(*file, stored, {static_cast<std::byte*>(data), bytes}); }};
+  return {stored.layout, [=](void* data) { read_elements(*file, stored, {static_cast<std::byte*>(data), bytes}); },
+          path};
 }
 
 Operand open_safetensors(const std::string& path, const std::optional<std::string>& key) {
   return open_file(path, [&](std::istream& file) { return read_safetensors_header(file, key); });
 }
 
-std::string lower_case(std::string text) {
-  for (char& c : text) c = c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c;
-  return text;
-}
-
-}  // namespace
-
-Operand parse_operand(const std::string& text, std::uint64_t seed) {
+/// Nothing if `text` does not name a file.
+std::optional<Operand> parse_file(const std::string& text) {
   constexpr std::string_view kBeforeKey = ".safetensors:";
   const std::string lower = lower_case(text);
   if (const std::size_t at = lower.find(kBeforeKey); at != std::string::npos) {
@@ -100,13 +97,38 @@ Operand parse_operand(const std::string& text, std::uint64_t seed) {
   }
   if (lower.ends_with(".safetensors")) return open_safetensors(text, std::nullopt);
   if (lower.ends_with(".npy")) return open_file(text, read_npy_header);
+  return std::nullopt;
+}
+
+std::optional<Operand> parse_transposed_file(const std::string& text) {
+  std::optional<Operand> operand = parse_file(text.substr(0, text.size() - kTransposed.size()));
+  if (!operand) return std::nullopt;
+  auto& matrix = std::get<Tensor>(operand->layout);
+  if (matrix.shape.size() < 2) refuse(":T swaps the last two dims, and this has {}", matrix.shape.size());
+  std::swap(matrix.shape.end()[-1], matrix.shape.end()[-2]);
+  std::swap(matrix.strides.end()[-1], matrix.strides.end()[-2]);
+  return operand;
+}
+
+}  // namespace
+
+Operand parse_operand(const std::string& text, std::uint64_t seed) {
+  // A tensor whose own key ends in T comes first.
+  try {
+    if (std::optional<Operand> stored = parse_file(text)) return *stored;
+  } catch (const InputError&) {
+    if (!text.ends_with(kTransposed)) throw;
+  }
+  if (text.ends_with(kTransposed)) {
+    if (std::optional<Operand> stored = parse_transposed_file(text)) return *stored;
+  }
   if (const std::optional<Number> number = parse_number(text)) return {*number, nullptr};
   if (const std::size_t colon = text.find(':'); colon != std::string::npos) {
     if (const auto dtype = parse_dtype(text.substr(0, colon))) return parse_spec(*dtype, text.substr(colon + 1), seed);
   }
   refuse(
-      "an operand is FILE.npy, FILE.safetensors:KEY, a number, or a spec such as bf16:4096x1024, whose type is one "
-      "of {}",
+      "an operand is FILE.npy[:T], FILE.safetensors:KEY[:T], a number, or a spec such as bf16:4096x1024, whose type "
+      "is one of {}",
       fmt::join(kSpecTypes, " "));
 }
 

@@ -17,6 +17,8 @@ struct Operand {
   Input layout;
   /// Writes a tensor's elements to host memory.
   std::function<void(void* data)> fill;
+  /// The file that it reads, or empty.
+  std::string path;
 };
 
 /// Throws an InputError. `seed` decides a spec's data.

@@ -2,19 +2,19 @@
 
 #include <algorithm>
 #include <cmath>
-#include <deque>
 #include <limits>
 #include <vector>
 
 #include "cli/input_error.h"
 #include "cli/npy.h"
-#include "cli/output_file.h"
 #include "cli/safetensors.h"
 #include "ir/convert.h"
 #include "ir/types.h"
 
 namespace epifuse::cli {
 namespace {
+
+namespace fs = std::filesystem;
 
 /// What NAME_MAX leaves beside ".npy".
 constexpr std::size_t kLongestName = 251;
@@ -39,34 +39,22 @@ void write_elements(OutputFile& file, const Tensor& tensor, DType dtype) {
   for_each_piece(tensor, dtype, write);
 }
 
-void save_safetensors(std::vector<Result> results, const std::filesystem::path& path) {
+void write_safetensors(OutputFile& file, std::vector<Result> results) {
   // The widest first leaves every tensor aligned, for readers that map the file.
   std::ranges::stable_sort(results, std::greater(), [](const Result& result) { return bytes_of(result.values.dtype); });
   std::vector<OutputType> types;
   types.reserve(results.size());
   for (const auto& [name, values] : results) types.push_back({name, values.dtype, values.shape});
-  const std::string header = safetensors_header(types);
-
-  OutputFile file(path);
-  file.write(header);
+  file.write(safetensors_header(types));
   for (const Result& result : results) write_elements(file, result.values, result.values.dtype);
-  file.commit();
 }
 
-void save_npy_files(std::span<const Result> results, const std::filesystem::path& folder) {
-  std::deque<OutputFile> files;
-  for (const auto& [name, values] : results) {
-    // An identifier has no slash, but a path is too much to stake on a rule that is kept elsewhere.
-    if (name.find_first_of(std::string_view("/\0", 2)) != std::string::npos || name.size() > kLongestName) {
-      refuse("the output '{}' cannot name a file; rename it, or write a .safetensors file", printable(name));
-    }
-    OutputFile& file = files.emplace_back(folder / (name + ".npy"));
-    file.write(npy_header(npy_type(values.dtype), values.shape));
-    write_elements(file, values, npy_type(values.dtype));
-    file.close();
-  }
-  for (OutputFile& file : files) file.commit();
+void write_npy(OutputFile& file, const Tensor& values) {
+  file.write(npy_header(npy_type(values.dtype), values.shape));
+  write_elements(file, values, npy_type(values.dtype));
 }
+
+std::string extension_of(const fs::path& path) { return lower_case(path.extension()); }
 
 }  // namespace
 
@@ -96,9 +84,36 @@ std::string summarize(const Tensor& values) {
   return text;
 }
 
-void save(std::span<const Result> results, const std::filesystem::path& path) {
-  if (path.extension() == ".safetensors") return save_safetensors({results.begin(), results.end()}, path);
-  save_npy_files(results, path);
+std::vector<fs::path> result_paths(std::span<const OutputType> outputs, const fs::path& target) {
+  const std::string extension = extension_of(target);
+  if (extension == ".safetensors") return {target};
+  if (!fs::is_directory(target)) {
+    if (extension == ".npy" && outputs.size() == 1) return {target};
+    if (extension == ".npy") {
+      refuse("{} can hold one output, and the program has {}: name a folder or a .safetensors file", target.string(),
+             outputs.size());
+    }
+    if (extension == ".npz" || extension == ".pt" || extension == ".pth") {
+      refuse("epifuse writes no {} files: name a .npy file, a .safetensors file or a folder", extension);
+    }
+  }
+  std::vector<fs::path> paths;
+  for (const OutputType& output : outputs) {
+    // An identifier has no slash, but a path is too much to stake on a rule that is kept elsewhere.
+    const std::string& name = output.name;
+    if (name.find_first_of(std::string_view("/\0", 2)) != std::string::npos || name.size() > kLongestName) {
+      refuse("the output '{}' cannot name a file; rename it, or write a .safetensors file", printable(name));
+    }
+    paths.push_back(target / (name + ".npy"));
+  }
+  return paths;
+}
+
+void save(std::span<const Result> results, const OutputFiles& files) {
+  files.write([&](std::size_t index, OutputFile& file) {
+    if (extension_of(files.paths()[index]) == ".npy") return write_npy(file, results[index].values);
+    write_safetensors(file, {results.begin(), results.end()});
+  });
 }
 
 }  // namespace epifuse::cli

@@ -4,8 +4,11 @@
 #include <filesystem>
 #include <span>
 #include <string>
+#include <vector>
 
+#include "cli/output_file.h"
 #include "cpu/array.h"
+#include "epifuse/program.h"
 
 namespace epifuse::cli {
 
@@ -18,7 +21,12 @@ struct Result {
 /// "bfloat16[4, 8]  min -1.5  mean 0.25  max 3", and how many elements are not finite.
 std::string summarize(const Tensor& values);
 
-/// Writes one .safetensors file if `path` ends so, and else NAME.npy for each result in the folder `path`.
-void save(std::span<const Result> results, const std::filesystem::path& path);
+/// The files that `-o target` stands for: one .safetensors file, one .npy file, or NAME.npy for each output in a
+/// folder.
+std::vector<std::filesystem::path> result_paths(std::span<const OutputType> outputs,
+                                                const std::filesystem::path& target);
+
+/// `files` has the paths of `result_paths`.
+void save(std::span<const Result> results, const OutputFiles& files);
 
 }  // namespace epifuse::cli

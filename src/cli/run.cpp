@@ -73,6 +73,8 @@ bool check_results(const Call& call, const Arguments& host, std::span<const Resu
 }  // namespace
 
 bool run_command(const Call& call, const std::string& output, bool with_check) {
+  std::optional<OutputFiles> files;
+  if (!output.empty()) files.emplace(result_paths(call.outputs(), output), call.input_paths());
   const Gpu* gpu = choose_gpu(call.options().backend);
   const HostArguments host = call.load();
   std::vector<Result> results;
@@ -87,8 +89,8 @@ bool run_command(const Call& call, const std::string& output, bool with_check) {
   for (std::size_t index = 0; index < results.size(); ++index) {
     print_by_name(results, index, summarize(results[index].values));
   }
-  if (!output.empty()) {
-    save(results, output);
+  if (files) {
+    save(results, *files);
     fmt::print("saved in {}\n", output);
   }
   if (!with_check) return true;

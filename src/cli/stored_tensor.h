@@ -32,6 +32,9 @@ std::string to_little_endian(std::uint64_t value, int bytes);
 /// Reads the elements in this machine's byte order. `into` holds `dense_bytes`.
 void read_elements(std::istream& file, const StoredTensor& stored, std::span<std::byte> into);
 
+/// For comparing extensions.
+std::string lower_case(std::string text);
+
 /// Text from a file, made short and harmless enough to show in a message.
 std::string printable(std::string_view text);
 

@@ -2,9 +2,9 @@
 
 import re
 import shlex
-import subprocess
-import sys
 from pathlib import Path
+
+import commands
 
 ROOT = Path(__file__).parents[2]
 
@@ -22,6 +22,6 @@ def code(page, language):
 
 def run_commands(*pages, env=None):
     """Runs those pages' shell blocks as one script, with this interpreter's package as the `epifuse` command."""
-    prologue = f'epifuse() {{ {shlex.quote(sys.executable)} -m epifuse "$@"; }}\n'
+    prologue = f'epifuse() {{ {shlex.join(commands.EPIFUSE)} "$@"; }}\n'
     script = "".join(code(page, "sh") for page in pages)
-    subprocess.run(["bash", "-ec", prologue + script], check=True, env=env, timeout=120)
+    commands.run("bash", "-ec", prologue + script, env=env)

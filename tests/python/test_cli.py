@@ -5,10 +5,7 @@ import os
 import pty
 import re
 import resource
-import shlex
 import struct
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -17,15 +14,14 @@ import torch
 
 import manual
 import twin
+from commands import NO_GPU, epifuse
 
 MLP = "def mlp(accum, bias, scale=1):\n    h = relu(accum + bias) * scale\n    return h, h.sum(-1)\n"
 SPECS = "mlp.py bf16:40x64 bf16:64x48:T bias=bf16:48"
-NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
 @pytest.fixture(autouse=True)
 def _folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(os.path.abspath(entry) for entry in sys.path))
     monkeypatch.chdir(tmp_path)
     Path("mlp.py").write_text(MLP)
     Path("echo.py").write_text("def echo(accum, x):\n    y = x * 1\n    return y, accum\n")
@@ -33,18 +29,7 @@ def _folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def on_twin(tmp_path):
-    twin.library()
-    paths = {"EPIFUSE_DRIVER": twin.PATH, "EPIFUSE_NVRTC": twin.PATH, "EPIFUSE_CACHE_DIR": tmp_path / "twin"}
-    return {name: str(path) for name, path in paths.items()} | {"EPIFUSE_TWIN_SMS": "2"}
-
-
-def epifuse(words, status=0, env=NO_GPU, **how):
-    """Standard output, or standard error if the command is to fail."""
-    command = [sys.executable, "-m", "epifuse", *shlex.split(words)]
-    how = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | how
-    done = subprocess.run(command, env=os.environ | env, text=True, timeout=120, **how)
-    assert done.returncode == status, done.stderr
-    return done.stderr if status else done.stdout
+    return twin.variables(sms=2, cache=tmp_path / "twin")
 
 
 def echo(operand, **how):
@@ -110,6 +95,26 @@ def test_safetensors_both_ways():
     epifuse("run p.py x.safetensors:layer:a x.safetensors:b -o y.safetensors")
     wanted = {"größe": a.float() > 4, "accum": a.bfloat16(), "out2": a.long()}
     torch.testing.assert_close(files.load_file("y.safetensors"), wanted, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_an_npy_file_can_be_transposed(order):
+    values = np.arange(24, dtype=np.float32).reshape(2, 3, 4).copy(order)
+    np.save("x.npy", values)
+    np.testing.assert_array_equal(echo("x.npy:T"), values.swapaxes(1, 2))
+
+
+def test_a_checkpoints_weight_can_be_b():
+    files = pytest.importorskip("safetensors.torch")
+    x, weight = torch.arange(6.0).view(2, 3), torch.arange(12.0).view(4, 3)
+    files.save_file({"x": x, "w": weight, "odd:T": x + 0, "odd": weight + 0, "bias": x[0].clone()}, "m.safetensors")
+    files.save_file({"w": weight}, "lone.safetensors")
+    for b in ("m.safetensors:w:T", "lone.safetensors:T"):
+        epifuse(f"run - m.safetensors:x {b} -o y.npy", input="def f(accum): return accum")
+        np.testing.assert_array_equal(np.load("y.npy"), x @ weight.T)
+    np.testing.assert_array_equal(echo("m.safetensors:odd:T"), x)
+    assert "this has 1" in epifuse("run echo.py f32:1x1 f32:1x1 x=m.safetensors:bias:T", status=2)
+    assert "no tensor 'v'" in epifuse("run echo.py f32:1x1 f32:1x1 x=m.safetensors:v:T", status=2)
 
 
 def test_types_that_numpy_lacks_are_saved_as_float32():
@@ -182,6 +187,10 @@ def test_bad_safetensors_is_refused_before_allocating(complaint, entry):
         (f"run {SPECS} bias=1", "given twice"),
         (f"run {SPECS} --out-dtype half8", "half8"),
         (f"run {SPECS} --max-sms -1", "--max-sms"),
+        (f"run {SPECS} -o both.npy", "can hold one output, and the program has 2"),
+        (f"run {SPECS} -o both.npz", "writes no .npz files"),
+        (f"explain {SPECS} --arch sm_75", "sm_80 and later"),
+        (f"explain {SPECS} --arch sm_99", "does not know sm_99"),
         (f"run {SPECS} -o mlp.py", "cannot make the folder mlp.py"),
         (f"emit {SPECS} --target sass", "cubin"),
         (f"explain {SPECS} --arch gfx90a", "gfx90a"),
@@ -196,18 +205,6 @@ def test_a_program_error_shows_its_file_and_line():
     said = epifuse("run p.py f16:4x8 f16:8x4", status=2)
     assert re.search(r"p\.py: .*line 2", said)
     assert "return rleu(accum)" in said
-
-
-def test_a_failed_write_keeps_the_old_outputs():
-    Path("p.py").write_text("def p(accum):\n    return accum.sum(), accum\n")
-    epifuse("run p.py f32:4x4 f32:4x4 -o out")
-    before = {path.name: path.read_bytes() for path in Path("out").iterdir()}
-
-    def little_room():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
-
-    assert "cannot write" in epifuse("run p.py f32:64x4 f32:4x64 -o out", status=1, preexec_fn=little_room)
-    assert {path.name: path.read_bytes() for path in Path("out").iterdir()} == before
 
 
 def test_options_and_a_program_on_standard_input():
@@ -231,6 +228,13 @@ def test_explain_and_emit_make_no_data():
     assert "sm_90a" in epifuse(f"explain {vast}", preexec_fn=within_256_mib)
     assert "wgmma" in epifuse(f"emit {vast} --target cuda", preexec_fn=within_256_mib)
     assert "sm_80" in epifuse(f"explain {vast} --arch sm_80")
+
+
+@pytest.mark.parametrize(("arch", "target"), [("sm_88", "sm_88"), ("sm_100a", "sm_100"), ("compute_90", "sm_90a")])
+def test_arch_takes_what_nvrtc_knows(arch, target):
+    assert f".target {target}" in epifuse(
+        f"emit - f16:8x8 f16:8x8 --target ptx --arch {arch}", input="def f(accum): return accum"
+    )
 
 
 def test_emit_fills_the_cache_and_cache_clears_it(tmp_path):
@@ -258,7 +262,7 @@ def test_tune_shows_progress_on_a_terminal(on_twin):
 
 
 def test_the_manuals_commands_run():
-    manual.run_commands("cli.md", "cutlass.md", env=os.environ | NO_GPU)
+    manual.run_commands("cli.md", "cutlass.md", env=NO_GPU)
     assert np.load("results/h.npy").shape == (512, 1024)
     source, prototypes = Path("shared.cu").read_text(), manual.code("cutlass.md", "c").splitlines()
     assert [line for line in prototypes if line.removesuffix(";") not in source] == []

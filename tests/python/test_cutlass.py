@@ -2,17 +2,14 @@
 
 import ctypes
 import dataclasses
-import os
 import re
-import shlex
-import subprocess
-import sys
 from pathlib import Path
 
 import evt_model
 import pytest
 import torch
 
+import commands
 import epifuse
 import run
 import twin
@@ -76,7 +73,7 @@ CASES = {case.name: case for case in ACCEPTANCE if isinstance(case, Program)} | 
 
 def toolchain():
     """nvcc and CUTLASS's folder, as `epifuse info` finds them."""
-    found = dict(re.findall(r"^(nvcc|CUTLASS) +(.*)", command("info"), re.MULTILINE))
+    found = dict(re.findall(r"^(nvcc|CUTLASS) +(.*)", commands.epifuse("info"), re.MULTILINE))
     for what in found.values():
         if what.startswith("not available"):
             pytest.skip(what)
@@ -93,15 +90,8 @@ def visitors_of(source):
     return re.findall(r"= fusion::Sm90(\w+)", source)
 
 
-def command(words, program="", status=0, env=None):
-    arguments = [sys.executable, "-m", "epifuse", *shlex.split(words)]
-    done = subprocess.run(arguments, input=program, capture_output=True, text=True, env=env)
-    assert done.returncode == status, done.stderr
-    return done.stderr if status else done.stdout
-
-
 def emit(program, words, status=0):
-    return command(f"emit - --target cutlass {words}", program, status)
+    return commands.epifuse(f"emit - --target cutlass {words}", status, input=program)
 
 
 # Cases with a call that EVT cannot express, and a word of the reason.
@@ -211,6 +201,8 @@ def test_fp8_is_promoted_by_default():
         ("--tile 64x64 --schedule stream-k", "only ping-pong"),
         ("--cluster two", "MxN"),
         ("--name 'a; b'", "C identifier"),
+        ("--name tanh", "taken"),
+        ("--name norm", "taken"),
         ("--arch sm_80", "sm_90a"),
     ],
 )
@@ -239,9 +231,7 @@ def nvcc(source, folder, *flags):
     compiler, headers = toolchain()
     (folder / "kernel.cu").write_text(source)
     common = ["-std=c++17", "-DNDEBUG", "--expt-relaxed-constexpr", "-gencode=arch=compute_90a,code=sm_90a"]
-    words = [compiler, *common, "-I", headers, *flags, "kernel.cu", "-o", "kernel"]
-    done = subprocess.run(words, cwd=folder, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[:4000]
+    done = commands.run(compiler, *common, "-I", headers, *flags, "kernel.cu", "-o", "kernel", cwd=folder, timeout=1200)
     assert "serialized" not in done.stderr
     return folder / "kernel"
 
@@ -300,7 +290,7 @@ def test_the_back_end_builds_once_and_fills_in_the_arguments(tmp_path):
     def run_with(a, status=0, **env):
         program = "def f(accum, v, s, i):\n    return (accum * s + v[8::2]).to(int32) + i"
         words = f"run - {a} f16:16x24:T v=f32:56 s=-1.5 i=7 --backend cutlass --max-sms 6"
-        return command(words, program, status, os.environ | paths | {"EPIFUSE_DRIVER": twin.PATH} | env)
+        return commands.epifuse(words, status, paths | {"EPIFUSE_DRIVER": twin.PATH} | env, input=program)
 
     assert "40 24 16 3; 16 1; 32 2; -1.5 7; 6; 1" in run_with("f16:3x40x16")
     assert "could not run: too tall" in run_with("f16:200x16", status=1)

@@ -1,12 +1,11 @@
 """compute-sanitizer's memcheck on each family of kernels. The command gives each operand an allocation of its own."""
 
-import os
 import re
 import shutil
-import subprocess
-import sys
 
 import pytest
+
+from commands import EPIFUSE, epifuse, run
 
 BUSY = """
 def busy(accum, bias, x):
@@ -42,16 +41,10 @@ FAMILIES = {
 }
 
 
-def epifuse(words, program, label, under=()):
-    command = [*under, sys.executable, "-m", "epifuse", *words.split()]
-    env = os.environ | {"EPIFUSE_CONFIG": label}
-    return subprocess.run(command, input=program, env=env, capture_output=True, text=True, timeout=120)
-
-
 def label_of(family):
     """A label that does not exist gets an error that lists those that do."""
     program, operands, options, pattern = FAMILIES[family]
-    refusal = epifuse(f"explain - {operands} {options} --arch sm_90a", program, "none").stderr
+    refusal = epifuse(f"explain - {operands} {options} --arch sm_90a", 1, {"EPIFUSE_CONFIG": "none"}, input=program)
     return next(label for label in re.findall(r"\d+x\d+-[\w-]+", refusal) if re.search(pattern, label))
 
 
@@ -59,7 +52,9 @@ def label_of(family):
 def test_the_planner_offers_each_family(family):
     program, operands, options, _ = FAMILIES[family]
     label = label_of(family)
-    assert label in epifuse(f"explain - {operands} {options} --arch sm_90a", program, label).stdout
+    assert label in epifuse(
+        f"explain - {operands} {options} --arch sm_90a", env={"EPIFUSE_CONFIG": label}, input=program
+    )
 
 
 @pytest.mark.gpu
@@ -69,7 +64,7 @@ def test_memcheck_is_clean(family):
         pytest.skip("needs compute-sanitizer on PATH")
     program, operands, options, _ = FAMILIES[family]
     sanitizer = ["compute-sanitizer", "--tool=memcheck", "--padding=256", "--report-api-errors=no"]
-    done = epifuse(f"run - {operands} {options} --check", program, label_of(family), sanitizer)
-    assert done.returncode == 0, done.stdout + done.stderr
+    words = f"run - {operands} {options} --check".split()
+    done = run(*sanitizer, *EPIFUSE, *words, env={"EPIFUSE_CONFIG": label_of(family)}, input=program)
     assert "ran on the GPU" in done.stdout
     assert "ERROR SUMMARY: 0 errors" in done.stdout
