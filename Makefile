@@ -12,6 +12,7 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 RELEASE := build/release
 SANITIZE := build/sanitize
 TIDY := build/tidy
+NVRTCS := $(abspath $(VENV))/nvrtc
 PREFIX := $(abspath build/install)
 # One name for the compiler, so that the wheel finds in ccache what `build` has compiled.
 export CXX
@@ -20,7 +21,7 @@ CONFIGURE := $(BIN)/cmake -S . -G Ninja --log-level=WARNING
 BUILD := $(BIN)/cmake --build
 CXX_FILES = $(shell find cmake examples include python src tests -name '*.cpp' -o -name '*.h' -o -name '*.cuh')
 
-.PHONY: build demo test lint tidy format test-cpp test-package test-python fuzz fuzz-torch wheel clean
+.PHONY: build demo test lint tidy format test-cpp test-package test-python fuzz fuzz-torch wheel test-wheel clean
 .NOTPARALLEL:  # each step uses every core
 
 # Afterwards $(VENV) has `import epifuse`, with the Python sources live, and the `epifuse` command.
@@ -67,8 +68,8 @@ test-package: build
 
 # PyTorch's threads spin while they wait, which starves the other workers. Many containers turn the bytecode cache off,
 # and each of the tests' processes would then compile PyTorch's sources anew.
-test-python: build $(VENV)/.test
-	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n $(JOBS) --maxprocesses 4
+test-python: build $(VENV)/.test $(VENV)/.nvrtcs
+	TEST_NVRTCS=$(NVRTCS) OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n $(JOBS) --maxprocesses 4
 
 # Not part of `make test`. It needs Clang and its runtime (libclang-rt-dev).
 FUZZ_SECONDS ?= 600
@@ -87,8 +88,19 @@ fuzz-torch: build $(VENV)/.demo
 	$(FUZZ_TORCH) 0:3000
 	$(FUZZ_TORCH) 3000:3300 --codegen
 
-wheel: $(VENV)/.build
-	$(BIN)/uv build --wheel --python $(BIN)/python -C build-dir=build/wheel -C cmake.build-type=$(BUILD_TYPE)
+# Its manylinux tag is the oldest that this machine's C and C++ libraries allow.
+wheel: $(VENV)/.wheel
+	rm -rf build/untagged
+	$(BIN)/uv build --wheel --python $(BIN)/python -o build/untagged -C build-dir=build/wheel \
+		-C cmake.build-type=$(BUILD_TYPE)
+	rm -f dist/epifuse-*.whl
+	$(BIN)/auditwheel repair -w dist build/untagged/*.whl
+
+# Installs the wheel in an environment of its own, and runs it with no compiler on the PATH.
+test-wheel: wheel
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python build/clean
+	$(BIN)/uv pip install --quiet --python build/clean/bin/python numpy "$$(echo dist/epifuse-*.whl)[cu13]"
+	env -i PATH=$(abspath build/clean/bin) EPIFUSE_CACHE_DIR=$(abspath build/clean/cache) python tests/wheel/main_job.py
 
 clean:
 	rm -rf build dist
@@ -100,11 +112,19 @@ $(VENV)/.created: tools/install-packages
 	touch $@
 
 # One for each dependency group of pyproject.toml.
-$(VENV)/.build $(VENV)/.demo: $(VENV)/.%: pyproject.toml $(VENV)/.created
+$(VENV)/.build $(VENV)/.demo $(VENV)/.wheel: $(VENV)/.%: pyproject.toml $(VENV)/.created
 	$(INSTALL) --group $*
 	touch $@
 
 $(VENV)/.test: pyproject.toml $(VENV)/.created
 	$(INSTALL) --group test
 	$(INSTALL) --group headers --no-deps
+	touch $@
+
+# The oldest NVRTC that epifuse accepts, the one in PyTorch's CUDA 12.8 builds, and the newest. They share their file
+# names, so each has a folder.
+$(VENV)/.nvrtcs: $(VENV)/.created
+	$(INSTALL) --target $(NVRTCS)/12.4 'nvidia-cuda-nvrtc-cu12==12.4.*'
+	$(INSTALL) --target $(NVRTCS)/12.8 'nvidia-cuda-nvrtc-cu12==12.8.*'
+	$(INSTALL) --target $(NVRTCS)/newest 'nvidia-cuda-nvrtc>=13,<14'
 	touch $@
