@@ -25,6 +25,7 @@ std::span<const FunctionRow> arithmetic_functions();
 std::span<const FunctionRow> activation_functions();
 std::span<const FunctionRow> tensor_functions();
 std::span<const FunctionRow> reduction_functions();
+std::span<const FunctionRow> composite_functions();
 std::span<const FunctionRow> view_functions();
 std::span<const FunctionRow> group_functions();
 std::span<const FunctionRow> index_functions();

@@ -29,6 +29,7 @@ constexpr auto kFamilies = std::to_array<Family>({
     {"Activations", activation_functions},
     {"Casts, sizes and new tensors", tensor_functions},
     {"Reductions", reduction_functions},
+    {"Norms, losses and other functions that are made of those above", composite_functions},
     {"Views", view_functions},
     {"Column groups", group_functions},
     {"Indexing", index_functions},
@@ -38,9 +39,19 @@ constexpr auto kFamilies = std::to_array<Family>({
 // Each of these holds every plain function and every type.
 constexpr auto kLibraries =
     std::to_array<std::string_view>({"torch", "torch.nn.functional", "torch.special", "torch.ops.aten", "epifuse.ops"});
-constexpr auto kOtherModules = std::to_array<std::string_view>({"math", "torch.nn", "torch.ops", "epifuse"});
+constexpr auto kOtherModules =
+    std::to_array<std::string_view>({"math", "torch.nn", "torch.linalg", "torch.ops", "epifuse"});
 constexpr auto kProperties = std::to_array<std::string_view>(
     {"T", "mT", "shape", "ndim", "dtype", "device", "values", "eps", "tiny", "smallest_normal"});
+
+// Names that are no misspellings, but that the language does not have. A space stands on each side of each.
+constexpr std::string_view kOtherLibraries = " np numpy cp cupy jnp jax scipy einops ";
+constexpr std::string_view kOtherFunctions =
+    " topk sort argsort kthvalue median mode quantile cumsum cumprod cummax cummin prod nonzero unique scatter"
+    " scatter_add index_add index_put gather take argmax argmin einsum dot conv1d conv2d conv3d pad flip repeat tile "
+    "diag"
+    " diagonal trace tan asin acos atan atan2 asinh acosh atanh sinc erfc erfinv fmod embedding one_hot cross_entropy"
+    " nll_loss batch_norm group_norm scaled_dot_product_attention rand randn item tolist cpu cuda ";
 
 using Table = std::map<std::string, Callable, std::less<>>;
 
@@ -148,10 +159,11 @@ std::string suggestion(std::string_view name, std::vector<std::string_view> cand
     candidates.push_back(name_of(static_cast<DType>(dtype)));
   candidates.insert(candidates.end(), kProperties.begin(), kProperties.end());
   std::string_view best;
-  std::size_t least = name.size() > kLongestCompared ? 0 : name.size() < 4 ? 2 : 3;
+  // One slip is allowed in a name of three to five letters, and two in a longer one.
+  std::size_t least = name.size() > kLongestCompared || name.size() < 3 ? 0 : name.size() < 6 ? 2 : 3;
   for (const std::string_view candidate : candidates) {
     if (least == 0 || candidate == name || candidate.size() > name.size() + least) continue;
-    const std::size_t distance = edit_distance(name, candidate);
+    const std::size_t distance = std::ranges::is_permutation(name, candidate) ? 1 : edit_distance(name, candidate);
     if (distance >= least || distance >= name.size()) continue;
     least = distance;
     best = candidate;
@@ -225,9 +237,22 @@ Value attribute(Builder& builder, const Value& value, std::string_view name) {
 }
 
 void refuse_unknown(const Source& source, const Expr& expr, std::vector<std::string_view> variables) {
-  source.fail(expr.location,
-              in_quotes(expr.text) + (expr.kind == ExprKind::Name ? " is not defined" : " is not part of the language"),
-              suggestion(expr.text, std::move(variables)));
+  const std::string name = in_quotes(expr.text);
+  const auto is_in = [&](std::string_view list) { return list.find(fmt::format(" {} ", expr.text)) != list.npos; };
+  if (expr.kind == ExprKind::Name && is_in(kOtherLibraries)) {
+    source.fail(expr.location, name + " is another library, whose functions cannot be fused",
+                "Write PyTorch's, such as torch.exp(x), or math's for numbers.");
+  }
+  if (is_in(kOtherFunctions)) {
+    source.fail(expr.location, name + " is PyTorch's, and cannot be fused",
+                fmt::format("Return the tensor that it takes, and call {} outside the fused function.", expr.text));
+  }
+  std::string remedy = suggestion(expr.text, std::move(variables));
+  if (expr.kind != ExprKind::Name) source.fail(expr.location, name + " is not part of the language", remedy);
+  if (remedy.empty()) {
+    remedy = "Text sees only its own parameters and constants. For your own functions, give fuse a Python function.";
+  }
+  source.fail(expr.location, name + " is not defined", remedy);
 }
 
 void refuse_no_product(const Function& function) {
