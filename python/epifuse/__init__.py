@@ -1,9 +1,11 @@
-"""Fuses whatever follows a matrix product into the product's own kernel.
+"""Fuses the work around a matrix product into the product's own kernel.
 
 Importing this package imports no framework.
 """
 
-from epifuse import _core, _wheels, ops
+import sys as _sys
+
+from epifuse import _core, _fuse, _wheels, ops
 from epifuse._errors import DeviceError, Error, OperandError, ProgramError
 from epifuse._fuse import Fused, fuse
 
@@ -11,3 +13,5 @@ __all__ = ["DeviceError", "Error", "Fused", "OperandError", "ProgramError", "fus
 __version__ = _core.VERSION
 
 _wheels.register()
+if _sys.modules.get("torch"):  # so that a graph that holds our ops can be loaded
+    _fuse.load_pytorch()

@@ -3,57 +3,98 @@
 from __future__ import annotations
 
 import functools
-import operator
-import os
 import sys
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
+from collections.abc import Callable, Mapping
+from types import FunctionType
+from typing import TYPE_CHECKING, Any, overload
 
 from epifuse import _core
-from epifuse._adapters.base import dtype_name
-from epifuse._errors import Error
+from epifuse._errors import Error, OperandError
+from epifuse._program import Options, Program, checked
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+    from epifuse._record import Function
 
-class Options(TypedDict, total=False):
-    out_dtype: object
-    fast_accum: bool
-    tf32: bool
-    tune: bool
-    max_sms: int | None
-    backend: Literal["auto", "hopper", "portable", "cutlass", "cpu"]
+_pytorch: Any = None
+"""The package of that name, once PyTorch has been seen."""
+
+
+def load_pytorch() -> Any:
+    global _pytorch
+    if _pytorch is None:
+        import epifuse._pytorch as package
+
+        package.hide_from_dynamo(_run_eagerly, _reference_eagerly, Program.call)
+        _pytorch = package
+    return _pytorch
+
+
+def _run(program: Program, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    try:
+        return program.native.run(args, kwargs)
+    except OperandError:  # to ask first whether each tensor is a plain one would slow every call
+        if not (_pytorch and _pytorch.needs_op(args, kwargs)):
+            raise
+    return _pytorch.through_op(program, args, kwargs)
+
+
+def _run_eagerly(source: Program | Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    bridge = _pytorch or (sys.modules.get("torch") and load_pytorch())
+    return source.call(bridge.through_op if bridge and bridge.is_watched() else _run, args, kwargs)
+
+
+def _reference_eagerly(source: Program | Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    try:
+        bridge = load_pytorch()
+    except ImportError as error:
+        raise Error(f"reference runs the program in PyTorch, which cannot be imported: {error}") from None
+    return source.call(bridge.reference, args, kwargs)
 
 
 class Fused:
-    """A matrix product with its epilogue, made by `fuse`. It can be pickled, and shared between threads."""
+    """Matrix products with the work around them, made by `fuse`. It can be pickled, and shared between threads."""
 
     __module__ = "epifuse"
 
-    def __init__(self, text: str, options: Options, origin: str = "") -> None:
-        self._text = text
-        self._options = _checked(options)
-        self._origin = origin
-        native: dict[str, Any] = self._options | {"backend": _core.Backend[self._options["backend"]]}
-        self._program = _core.Program(text.encode(errors="surrogatepass"), os.fsencode(origin), **native)
-        self.__name__ = self._program.name
+    def __init__(self, program: str | Callable[..., Any], options: Mapping[str, Any], origin: str = "") -> None:
+        self._source: Program | Function
+        if isinstance(program, str):
+            self._source = Program(program, checked(options), origin)
+            self._program = self._source.native
+            self.__name__ = self._program.name
+            return
+        from epifuse._record import Function  # inspect is slow to import, and text does not need it
+
+        self._source = Function(program, checked(options))
+        self.__name__, self.__doc__ = getattr(program, "__name__", self._source.name), program.__doc__
+        self.__signature__ = self._source.signature_of_calls()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Computes the program with `accum = a @ b`, and returns a tensor, or a tuple if it has several outputs.
+        """Takes the function's own arguments. For `accum` it takes `a` and `b`, first and by position.
 
-        `a` and `b` come first, by position; the inputs follow, by position or by name. `out=` is a tuple with, for each
-        output, a tensor to write or None. `a` may be a tuple of two matrices, which stand side by side.
+        `out=` is a tuple with, for each tensor of the result, a tensor to write or None.
         """
         compiler = sys.modules.get("torch.compiler")
         if compiler and compiler.is_dynamo_compiling():
-            # Else it would compile the adapter's methods.
-            return compiler.disable(_core.Program.run)(self._program, args, kwargs)
-        return self._program.run(args, kwargs)
+            from epifuse._pytorch import dispatch, dynamo
+
+            return dynamo.call(self._source, dispatch.fused, args, kwargs, _run_eagerly)
+        return _run_eagerly(self._source, args, kwargs)
+
+    def reference(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The same program in plain PyTorch, unfused. With float64 tensors, it computes and returns float64."""
+        compiler = sys.modules.get("torch.compiler")
+        if compiler and compiler.is_dynamo_compiling():
+            from epifuse._pytorch import dispatch, dynamo
+
+            return dynamo.call(self._source, dispatch.reference, args, kwargs, _reference_eagerly)
+        return _reference_eagerly(self._source, args, kwargs)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
-        """Describes the kernel, tiles, bytes moved and buffers saved for these arguments. It needs no GPU."""
-        return self._program.explain(args, kwargs, "")
+        """Describes the kernel, tiles, bytes moved and predicted time for these arguments. It needs no GPU."""
+        return str(self._source.call(lambda program, *call: program.native.explain(*call, ""), args, kwargs, False))
 
     def emit(self, /, *args: Any, target: str = "cuda", arch: str | None = None, **kwargs: Any) -> str | bytes:
         """What `epifuse emit` prints for these arguments: text, or bytes for a cubin. It reads no data.
@@ -64,16 +105,91 @@ class Fused:
             raise Error(f"target is {target!r}, and must be one of {', '.join(_core.Target.__members__)}")
         if not isinstance(arch, str | None):
             raise Error(f"arch is {arch!r}, and must be a name such as 'sm_90a', or None")
-        code = self._program.emit(args, kwargs, _core.Target[target], arch or "")
+        choices = (_core.Target[target], arch or "")
+        code: bytes = self._source.call(
+            lambda program, *call: program.native.emit(*call, *choices), args, kwargs, False
+        )
         return code if target == "cubin" else code.decode()
 
+    def text(self, /, *args: Any, **kwargs: Any) -> str:
+        """The program that runs for these arguments: for a function, what it was recorded as."""
+
+        def checked_text(program: Program, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+            program.native.traced_outputs(args, kwargs)
+            return program.text
+
+        return str(self._source.call(checked_text, args, kwargs, False))
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        """In a class, a function that starts with `self` is a method."""
+        if not isinstance(self._source, Program) and self._source.starts_with_self():
+            self._source.is_method = True
+            setattr(owner, name, _Method(self))
+
     def __repr__(self) -> str:
-        return f"<epifuse.Fused {self.__name__}({', '.join(['a', 'b', '/', *self._program.parameters])})>"
+        return f"<epifuse.Fused {self.__name__}{self._source.called_as()}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        dtype = self._options["out_dtype"]
-        options = self._options | {"out_dtype": None if dtype is None else _core.DTYPES[dtype]}
-        return Fused, (self._text, options, self._origin), {"__doc__": self.__doc__}
+        source = self._source
+        if isinstance(source, Program):
+            return Fused, (source.text, source.options, source.origin)
+        function = source.function
+        if not isinstance(function, FunctionType):
+            return Fused, (function, source.options)
+        from epifuse import _pickling
+
+        found = _pickling.imported(function.__module__, function.__qualname__)
+        if found is self:
+            return _pickling.load_named, (function.__module__, function.__qualname__)
+        return Fused, (function if found is function else _pickling.ByValue(function), source.options)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Fused:
+        """As in Python, a function is shared, and a bound method or a module is copied with its object."""
+        import copy
+
+        source = self._source
+        if isinstance(source, Program) or isinstance(source.function, FunctionType):
+            return self
+        return Fused(copy.deepcopy(source.function, memo), source.options)
+
+
+class _Method:
+    """A fused function in a class. PyTorch's tracers want the class's `forward` to be a plain function."""
+
+    def __init__(self, fused: Fused) -> None:
+        def method(self: object, /, *args: Any, **kwargs: Any) -> Any:
+            return fused(self, *args, **kwargs)
+
+        assert not isinstance(fused._source, Program)
+        functools.update_wrapper(method, fused._source.function)
+        del method.__wrapped__  # type: ignore[attr-defined]
+        members = {name: getattr(fused, name) for name in ("reference", "explain", "emit", "text")}
+        vars(method).update(members, __signature__=fused._source.signature_of_calls(), _fused=fused)
+        self.function = method
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self.function if instance is None else _Bound(self.function, instance)
+
+
+class _Bound:
+    """Python's own bound method would not give the instance to `reference` and its kin."""
+
+    def __init__(self, function: Any, instance: object) -> None:
+        self.__func__, self.__self__ = function, instance
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__func__(self.__self__, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("reference", "explain", "emit", "text"):
+            return functools.partial(getattr(self.__func__, name), self.__self__)
+        if name == "__signature__":
+            signature = self.__func__.__signature__
+            return signature.replace(parameters=list(signature.parameters.values())[1:])
+        return getattr(self.__func__, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self.__self__, self.__func__.__name__)
 
 
 @overload
@@ -81,63 +197,20 @@ def fuse(program: str | Callable[..., Any], /, **options: Unpack[Options]) -> Fu
 @overload
 def fuse(**options: Unpack[Options]) -> Callable[[Callable[..., Any]], Fused]: ...
 def fuse(program: str | Callable[..., Any] | None = None, /, **options: Unpack[Options]) -> Any:
-    """Fuses `program`, a function of `accum` or the text of one, with the product `accum = a @ b`.
+    """Makes one kernel of a function's matrix products and the work around them.
 
-    The program is parsed and never run. With options alone, `fuse` gives a decorator.
+    `program` is a function, a method or a module, or the text of a function, which is parsed and never run. It writes
+    its own products, or has a parameter `accum`, which is `a @ b`. With options alone, `fuse` gives a decorator.
 
     Options:
         out_dtype: the type of outputs that are neither cast nor reduced; A's by default, or bfloat16 for fp8 and int8.
         fast_accum: leave fp8 sums in the tensor cores, and do not promote them to float32 every 128 of K.
         tf32: let float32 operands be rounded to tf32.
         tune: time the best kernels on first use, and keep the winner on disk.
-        max_sms: the most multiprocessors to occupy.
+        max_sms: the most SMs to occupy.
         backend: "auto", "hopper", "portable", "cutlass" or "cpu".
     """
     if program is None:
-        _checked(options)
+        checked(options)
         return functools.partial(fuse, **options)
-    if isinstance(program, str):
-        return Fused(program, options)
-    from epifuse._source import source_of  # inspect is slow to import, and text does not need it
-
-    text, origin = source_of(program)
-    fused = Fused(text, options, origin)
-    fused.__doc__ = program.__doc__
-    return fused
-
-
-def _checked(options: Options) -> dict[str, Any]:
-    """Every option, as a plain value."""
-    known = list(Options.__annotations__)
-    for name in options:
-        if name not in known:
-            raise Error(f"there is no option {name!r}; the options are {', '.join(known)}")
-    backend = options.get("backend", "auto")
-    if backend not in list(_core.Backend.__members__):
-        raise Error(f"backend is {backend!r}, and must be one of {', '.join(_core.Backend.__members__)}")
-    flags = {name: options.get(name, False) for name in ("fast_accum", "tf32", "tune")}
-    for name, flag in flags.items():
-        if flag not in (False, True):
-            raise Error(f"{name} is {flag!r}, and must be True or False")
-    return {
-        "out_dtype": _out_dtype(options.get("out_dtype")),
-        "max_sms": _max_sms(options.get("max_sms")),
-        "backend": backend,
-        **{name: bool(flag) for name, flag in flags.items()},
-    }
-
-
-def _out_dtype(dtype: object) -> int | None:
-    if dtype is None:
-        return None
-    if dtype_name(dtype) not in _core.DTYPES:
-        raise Error(f"out_dtype is {dtype!r}, and must be a framework's type or its name, such as 'bfloat16'")
-    return _core.DTYPES.index(dtype_name(dtype))
-
-
-def _max_sms(count: int | None) -> int:
-    if count is None:
-        return 0
-    if not hasattr(count, "__index__") or count < 0:
-        raise Error(f"max_sms is {count!r}, and must be a number of multiprocessors, or None for all")
-    return min(operator.index(count), 2**31 - 1)
+    return Fused(program, options)

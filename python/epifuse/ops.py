@@ -1,6 +1,6 @@
 """The bare names that programs use, so that editors and linters know them.
 
-A program is parsed and never run, so these are only names. Each means what it does in PyTorch.
+These are only names, which a fused function's recording knows. Each means what it does in PyTorch.
 """
 
 import builtins as _builtins
@@ -73,6 +73,10 @@ hardswish = _Name("hardswish")
 hardsigmoid = _Name("hardsigmoid")
 hardtanh = _Name("hardtanh")
 
+# Products
+matmul = _Name("matmul")
+linear = _Name("linear")
+
 # Positions
 arange = _Name("arange")
 
@@ -104,6 +108,7 @@ stack = _Name("stack")
 cat = _Name("cat")
 
 # Types
+float64 = _Name("float64")
 float32 = _Name("float32")
 float16 = _Name("float16")
 bfloat16 = _Name("bfloat16")
@@ -111,6 +116,7 @@ float8_e4m3fn = _Name("float8_e4m3fn")
 float8_e5m2 = _Name("float8_e5m2")
 int8 = _Name("int8")
 uint8 = _Name("uint8")
+int16 = _Name("int16")
 int32 = _Name("int32")
 int64 = _Name("int64")
 bool = _Name("bool")

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from torch._subclasses import FakeTensorMode
+from torch.testing._internal.two_tensor import TwoTensor
 
 import epifuse
 from epifuse import _adapters, _core
@@ -58,12 +58,11 @@ def test_torch_gradient_is_refused_only_where_it_would_be_lost():
     a, b, x = tensors()
     weight = torch.nn.Parameter(b)
     with pytest.raises(epifuse.OperandError, match="^b requires grad"):
-        add(a, weight, x)
-    with pytest.raises(epifuse.OperandError, match=r"^out\[0\] requires grad"):
-        add(a, b, x, out=(x.clone().requires_grad_(),))
+        add(A, weight, x)
+    assert add(a, weight, X).requires_grad
     for mode in (torch.no_grad, torch.inference_mode):
         with mode():
-            assert add(a, weight, x).tolist() == WANT.tolist()
+            assert add(A, weight, x).tolist() == WANT.tolist()
 
 
 def test_torch_autograd_notices_a_write_in_place():
@@ -97,8 +96,8 @@ def test_torch_negative_bit():
         (lambda x: x.to_sparse(), "sparse"),
         (lambda x: x.to(torch.complex64).conj(), "complex64"),
         (lambda x: x.to(torch.float8_e4m3fnuz), "float8_e4m3fnuz"),
-        (lambda x: x.to("meta"), "no data"),
-        (lambda x: FakeTensorMode().from_tensor(x), "no data"),
+        (lambda x: x.to("meta"), "is on meta"),
+        (lambda x: TwoTensor(x, x), "no data"),
     ],
 )
 def test_torch_unreadable_tensor_is_named(change, message):
@@ -118,26 +117,6 @@ def test_torch_view_of_a_shrunk_storage_is_refused(first_row, missing, device):
         add(a, b, view)
     with pytest.raises(epifuse.OperandError, match=r"^out\[0\] .*(shrunk|no data)"):
         add(a, b, x, out=(view,))
-
-
-def test_torch_vmap_is_refused():
-    a, b, x = tensors()
-    with pytest.raises(epifuse.OperandError, match="^x has no data"):
-        torch.vmap(lambda row: add(a, b, row))(x)
-
-
-@pytest.mark.filterwarnings("error::UserWarning")
-def test_torch_compile_steps_around_a_fused_function():
-    graphs = []
-
-    def backend(graph, inputs):
-        graphs.append([node.name for node in graph.graph.nodes if node.op.startswith("call")])
-        return graph
-
-    compiled = torch.compile(lambda a, b, x: add(-a, -b, x).clone(), backend=backend)
-    for _ in range(2):
-        assert compiled(*tensors()).tolist() == WANT.tolist()
-    assert graphs == [["neg", "neg_1"], ["clone"]]
 
 
 def test_torch_default_device_does_not_move_results():

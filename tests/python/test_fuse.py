@@ -3,7 +3,6 @@
 import copy
 import enum
 import importlib.metadata
-import inspect
 import pickle
 import subprocess
 import sys
@@ -122,28 +121,17 @@ def test_every_name_in_ops_is_in_the_language():
         assert epifuse.fuse(f"def f(accum):\n    alias = {name}\n    return accum")(A, B).equal(PRODUCT)
 
 
-def test_error_points_into_the_users_file():
-    def wrong(accum):
-        return gelu(accum + SHIFT) + BIAS  # a tensor is no constant
-
-    with pytest.raises(epifuse.ProgramError, match="BIAS") as caught:
-        epifuse.fuse(wrong)
-    lines, first = inspect.getsourcelines(wrong)
-    assert (caught.value.line, caught.value.column) == (first + 1, lines[1].index("BIAS") + 1)
-    assert __file__ in str(caught.value)
-
-
-@pytest.mark.parametrize("program", [lambda accum: accum, 3, torch.relu, b"def f(accum): return accum"])
+@pytest.mark.parametrize("program", [3, torch.relu, dict, b"def f(accum): return accum"])
 def test_only_functions_and_text_are_programs(program):
-    with pytest.raises(epifuse.Error, match="function made with def"):
+    with pytest.raises(epifuse.Error, match="fuse takes a Python function"):
         epifuse.fuse(program)
 
 
-def test_function_without_source_says_what_to_do():
-    names = {}
-    exec("def hidden(accum): return accum", names)
-    with pytest.raises(epifuse.Error, match="pass its text"):
-        epifuse.fuse(names["hidden"])
+def test_text_is_never_run(tmp_path):
+    text = f"import antigravity\n@open({str(tmp_path / 'made')!r}, 'w')\ndef f(accum: exit()): return accum"
+    assert torch.equal(epifuse.fuse(text).reference(A, B), PRODUCT)
+    assert "antigravity" not in sys.modules
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, np.float16, np.dtype("float16"), "float16"], ids=repr)
@@ -226,6 +214,25 @@ def test_fused_function_pickles_with_its_options():
     for twin in (pickle.loads(pickle.dumps(local)), copy.deepcopy(local)):
         assert twin(A, B).dtype == torch.float16
         assert torch.equal(twin(A, B), (PRODUCT + 3).half())
+
+
+@epifuse.fuse
+def shifted(accum):
+    return accum + SHIFT
+
+
+def test_function_of_a_module_pickles_by_its_name():
+    assert pickle.loads(pickle.dumps(shifted)) is shifted
+
+
+def test_inner_function_pickles_with_what_it_reads(tmp_path):
+    def power(x, n):
+        return x if n == 1 else x * power(x, n - 1)
+
+    fused = epifuse.fuse(lambda accum, n=2: relu(power(accum, n)) + SHIFT * np.pi)
+    (tmp_path / "f").write_bytes(pickle.dumps((fused, A.numpy(), B.numpy())))
+    code = f"import pickle; f, a, b = pickle.load(open({str(tmp_path / 'f')!r}, 'rb')); print(f(a, b)[0, 0])"
+    assert float(python(code).stdout) == pytest.approx(PRODUCT[0, 0].item() ** 2 + 3 * np.pi)
 
 
 def test_program_error_pickles_with_its_place_and_remedy():

@@ -34,6 +34,10 @@ def adapter_for(kind: type) -> Adapter:
     return load("dlpack") if hasattr(kind, "__dlpack__") else Adapter()
 
 
+def is_tensor(value: object) -> bool:
+    return type(adapter_for(type(value))) not in (Adapter, NumberAdapter)
+
+
 @functools.cache
 def load(module: str) -> Adapter:
     adapter: Adapter = importlib.import_module(f"{__name__}.{module}").ADAPTER

@@ -37,7 +37,9 @@ class DLPackAdapter(Adapter):
 
     def read(self, value: Any, name: str) -> Any:
         if getattr(value, "requires_grad", False):
-            raise OperandError(f"{name} requires grad, and a fused function has no backward pass: detach it")
+            raise OperandError(
+                f"{name} requires grad, which a fused function gives only to PyTorch's tensors: detach it"
+            )
         try:
             device_type, index = value.__dlpack_device__()
             ordering = {"stream": self.stream(index) or LEGACY_STREAM} if device_type in GPU_DEVICE_TYPES else {}

@@ -37,8 +37,8 @@ class TorchAdapter(Adapter):
     def read(self, value: torch.Tensor, name: str) -> torch.Tensor:
         if value.requires_grad and torch.is_grad_enabled():
             raise OperandError(
-                f"{name} requires grad, and a fused function has no backward pass: call it under torch.no_grad(), "
-                'detach the tensor, or train through torch.compile(model, backend="epifuse")'
+                f"{name} requires grad, which only a call whose first tensor is PyTorch's, and whose tensors are all "
+                "plain ones, can give: convert the others, or detach it"
             )
         if type(value) not in PLAIN and _holds_no_data(value):
             raise OperandError(f"{name} is a {type(value).__name__}, which has no data of its own: pass a plain tensor")

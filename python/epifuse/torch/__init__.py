@@ -3,6 +3,7 @@
 The logger "epifuse.torch" gives the same report at the level INFO, whenever a graph is planned.
 """
 
+import epifuse._pytorch  # noqa: F401 (registers the op of fused functions, which a saved graph may hold)
 from epifuse.torch._backend import backend
 from epifuse.torch._explain import explain
 from epifuse.torch._report import Decision, Explanation

@@ -1,0 +1,169 @@
+"""What flows where in a program's steps, and the two rewrites that need to know: for training and for autocast."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+from epifuse._steps import Starred, Step, Steps, Symbol, Variable, variables_in
+
+# Each product's leading parameters, with every keyword that names them. The last two are its operands.
+AUTOCAST_PRODUCTS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("@", "matmul", "mm", "bmm", "linear"), ("input", "other mat2 weight")),
+    **dict.fromkeys(("addmm", "baddbmm"), ("input", "mat1 batch1", "mat2 batch2")),
+}
+PRODUCTS = AUTOCAST_PRODUCTS | dict.fromkeys(
+    ("_int_mm", "scaled_mm", "_scaled_mm"),
+    ("input mat_a", "mat2 mat_b"),
+)
+
+VIEWS = frozenset(
+    """reshape view reshape_as view_as flatten unflatten squeeze unsqueeze expand broadcast_to expand_as permute
+    transpose swapaxes swapdims t movedim moveaxis identity contiguous detach clone chunk split split_with_sizes unbind
+    select narrow""".split()
+)
+CASTS = frozenset("to type type_as float half bfloat16 long int char byte bool".split())
+_LAYOUT = tuple("shape ndim dtype device size dim numel len zeros_like ones_like full_like".split())
+# The derivatives of these need none of their arguments.
+_LINEAR = VIEWS | CASTS | set("+ - add sub subtract rsub neg negative sum mean cat concat concatenate stack".split())
+# These have no step or kink, at which a value that was rounded might fall on the other side.
+_SMOOTH = _LINEAR | set(
+    """[] * / ** mul multiply div divide true_divide pow square sqrt rsqrt reciprocal multiply_add addcmul lerp erf gelu
+    silu sigmoid expit logsigmoid tanh softplus mish glu rms_norm layer_norm normalize var std softmax log_softmax
+    logsumexp cross_entropy mse_loss""".split()
+)
+
+
+def is_product(step: Step) -> bool:
+    return step.function in PRODUCTS
+
+
+def operands_first(step: Step) -> tuple[Step, int]:
+    """A product with its operands given by position, and the position of the first."""
+    args, kwargs = list(step.args), dict(step.kwargs)
+    leading = PRODUCTS[step.function]
+    for keywords in leading[len(args) :]:
+        args += [kwargs.pop(keyword) for keyword in keywords.split() if keyword in kwargs]
+    return dataclasses.replace(step, args=tuple(args), kwargs=kwargs), len(leading) - 2
+
+
+def _result(step: Step) -> Variable:
+    return next(variables_in(step.results))
+
+
+class Dataflow:
+    """Follows each value back to its sources: the tensor parameters and the products that its elements come from."""
+
+    def __init__(self, steps: Steps, tensors: tuple[bool, ...]) -> None:
+        self.steps = steps
+        self.products = [step for step in steps.steps if is_product(step)]
+        self.tensors = [name for name, is_tensor in zip(steps.parameters, tensors, strict=True) if is_tensor]
+        self._sources = {tensor: frozenset([tensor]) for tensor in self.tensors}
+        self._viewed = set(self.tensors)  # the parameters, and their views
+        self._needed: set[Variable] = set()
+        self._kinked: set[Variable] = set()
+        for step in steps.steps:
+            self._follow(step)
+
+    def sources(self, *arguments: object) -> frozenset[Variable]:
+        return frozenset().union(*(self._sources.get(x, ()) for x in variables_in(arguments, _LAYOUT)))
+
+    def _follow(self, step: Step) -> None:
+        if step.function in _LAYOUT:
+            return
+        every = self.sources(*step.args, *step.kwargs.values())
+        moves = step.form == "unpack" or (step.form == "index" and not self.sources(step.args[1]))
+        if not (moves or step.function in _LINEAR or self._scales(step)):
+            self._needed |= every
+        if not (moves or (step.function in _SMOOTH and "rounding_mode" not in step.kwargs)):
+            self._kinked |= every
+        for result in variables_in(step.results):
+            self._sources[result] = frozenset([result]) if is_product(step) else every
+            if (moves or step.function in VIEWS) and self._is_view(step.args[:1]):
+                self._viewed.add(result)
+
+    def _scales(self, step: Step) -> bool:
+        """Whether it multiplies or divides by what no tensor affects."""
+        if step.form != "operator" or step.name not in ("*", "/"):
+            return False
+        return not self.sources(step.args[1]) or (step.name == "*" and not self.sources(step.args[0]))
+
+    def _is_view(self, argument: object) -> bool:
+        found = list(variables_in(argument))
+        return len(found) == 1 and found[0] in self._viewed
+
+    def is_needed(self, source: Variable) -> bool:
+        """Whether the backward pass reads its elements."""
+        return source in self._needed
+
+    def saved_products(self, dtypes: tuple[str, ...]) -> dict[Variable, str]:
+        """The products that the backward pass reads, and the type that each is kept in. `dtypes` are the tensors'.
+
+        A product of bfloat16 is kept so, as PyTorch keeps it, unless the rounding could change which side of a kink
+        the backward pass sees. float16 is too easily overflowed by a product that was never meant to be stored.
+        """
+        narrow = {tensor for tensor, dtype in zip(self.tensors, dtypes, strict=True) if dtype == "bfloat16"}
+        saved = {}
+        for step, at in map(operands_first, self.products):
+            if (product := _result(step)) in self._needed:
+                is_narrow = product not in self._kinked and self.sources(step.args[at : at + 2]) <= narrow
+                saved[product] = "bfloat16" if is_narrow else "float32"
+        return saved
+
+    @functools.lru_cache(maxsize=256)  # noqa: B019
+    def saving(self, dtypes: tuple[str, ...]) -> str:
+        """The text of the program that also returns its `saved_products`."""
+        casts = [
+            _cast(product, dtype, f"{product.name}_saved", self.steps.last_line)
+            for product, dtype in self.saved_products(dtypes).items()
+        ]
+        result = (self.steps.result, *map(_result, casts))
+        return dataclasses.replace(self.steps, steps=(*self.steps.steps, *casts), result=result).text()
+
+    @functools.lru_cache(maxsize=256)  # noqa: B019
+    def autocast(self, dtypes: tuple[str, ...], target: str) -> Autocast:
+        """How to give the products operands of type `target`."""
+        types = dict(zip(self.tensors, dtypes, strict=True))
+        steps = []
+        early: set[Variable] = set()  # the sources of operands that are views
+        late: set[Variable] = set()  # and of those that are computed
+        for step in self.steps.steps:
+            if step.function in AUTOCAST_PRODUCTS:
+                is_accum = self.steps.takes_accum and step is self.steps.steps[0]
+                step, at = operands_first(step)
+                args = list(step.args)
+                for position in (at, at + 1):
+                    sources, is_view = self.sources(args[position]), self._is_view(args[position])
+                    if is_view and not all(types[source] in ("float32", "float16", "bfloat16") for source in sources):
+                        continue
+                    (early if is_view else late).update(sources)
+                    if not is_accum and not isinstance(args[position], Starred):
+                        steps.append(_cast(args[position], target, f"{_result(step).name}_{position}", step.line))
+                        args[position] = _result(steps[-1])
+                step = dataclasses.replace(step, args=tuple(args))
+            steps.append(step)
+        added = self.sources(self.steps.result)
+        return Autocast(
+            dataclasses.replace(self.steps, steps=tuple(steps)).text(),
+            tuple(tensor in early - late - added for tensor in self.tensors),
+            not self.steps.takes_accum and any(types.get(source) == "float32" for source in added),
+        )
+
+
+class Autocast(NamedTuple):
+    text: str
+    """Casts the operands itself, and takes all its arguments by position."""
+    cast_first: tuple[bool, ...]
+    """For each tensor, whether it serves only as an operand, so that the caller may as well cast it."""
+    widens: bool
+    """Whether the result meets a float32 tensor after the product, which makes it float32 in PyTorch."""
+
+
+def _cast(value: object, dtype: str, name: str, line: int) -> Step:
+    return Step("method", "to", (value, Symbol(f"torch.{dtype}")), results=(Variable(name),), line=line)
+
+
+@functools.lru_cache(maxsize=1024)
+def dataflow(steps: Steps, tensors: tuple[bool, ...]) -> Dataflow:
+    return Dataflow(steps, tensors)

@@ -1,0 +1,397 @@
+"""The stand-ins for what a function reads from outside itself. Each read leaves its check in the reader."""
+
+from __future__ import annotations
+
+import builtins
+import enum
+import functools
+import inspect
+import numbers
+import operator
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from types import CellType, FunctionType, MethodType, ModuleType
+from typing import Any, NoReturn
+
+from epifuse import _core, _fuse
+from epifuse._adapters import is_tensor
+from epifuse._adapters.base import dtype_name
+from epifuse._program import Program
+from epifuse._record import library
+from epifuse._record.reader import Source
+from epifuse._record.recording import Globals, Recording, example, flattened
+from epifuse._record.values import Number, StandIn, Tensor, Value, is_a, is_dtype, refuse_function
+from epifuse._steps import Symbol
+
+_LARGEST_COPY = 64  # a longer tuple, list or dict is read item by item, as the function asks
+_OWNERS = {"torch": "PyTorch's", "numpy": "NumPy's", "cupy": "CuPy's", "jax": "JAX's", "scipy": "SciPy's"}
+_RANDOM = ("rand", "normal", "bernoulli", "multinomial", "poisson")
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+
+
+def tensor_class(tensor: object) -> type:
+    """PyTorch's tracers replace a tensor by one of a subclass, which makes no difference here."""
+    base: type | None = getattr(sys.modules.get("torch"), "Tensor", None)
+    return base if base and isinstance(tensor, base) else type(tensor)
+
+
+def stand_in(recording: Recording, source: Source, varies: bool = False) -> Any:
+    """What the function gets for a value from outside. With `varies`, numbers in it are inputs, and not constants."""
+    reader, value = recording.reader, source.value
+    recording.spend(1)
+    if value is None or type(value) is bool or isinstance(value, enum.Enum) or is_dtype(value):
+        reader.require_same(source)
+        return library.known(recording, value) or value
+    if type(value) in (int, float) or type(value).__name__ in ("SymInt", "SymFloat"):
+        if varies or type(value) not in (int, float) or recording.is_changing(source):
+            reader.require_type(source)
+            return _input(recording, source, lambda name: Number(recording, name, example(value), source.slot))
+        reader.require_equal(source)
+        return value
+    if isinstance(value, str | bytes | range | slice | frozenset):
+        reader.require_equal(source)
+        return value
+    if isinstance(value, numbers.Real) or (
+        type(value).__module__ == "numpy" and type(value).__name__.startswith("bool")
+    ):
+        reader.require_type(source)
+        kind = "int" if isinstance(value, numbers.Integral) else "float" if isinstance(value, numbers.Real) else "bool"
+        return stand_in(recording, reader.read(f"{kind}({{}})", source), varies)
+    if is_tensor(value):
+        reader.require("isinstance({}, {})", source, reader.constant(tensor_class(value)))
+        recording.tensors.append(source)
+        return _input(recording, source, lambda name: Tensor(recording, name))
+    if (isinstance(value, tuple) or type(value) in (list, dict)) and len(value) <= _LARGEST_COPY:
+        return _copy(recording, source, varies)
+    if isinstance(value, type) and (issubclass(value, BaseException) or value in (tuple, list, dict, str)):
+        reader.require_same(source)
+        return value
+    if name := library.known(recording, value):
+        reader.require_same(source)
+        return name
+    return _outside(recording, source)
+
+
+def class_stand_in(recording: Recording, kind: type) -> Any:
+    if kind.__module__ == "builtins":
+        return library.known(recording, kind) or kind
+    return stand_in(recording, recording.reader.constant(kind))
+
+
+def _input(recording: Recording, source: Source, make: Any) -> Any:
+    if source.slot not in recording.stand_ins:
+        variable = recording.variable("input")
+        if (name := _name_of(source)).isidentifier():
+            recording.name(variable, name)
+        recording.inputs[variable] = source
+        recording.stand_ins[source.slot] = make(variable)
+    return recording.stand_ins[source.slot]
+
+
+def name_arguments(recording: Recording, arguments: Mapping[str, Any]) -> None:
+    for name, value in arguments.items():
+        if is_a(value, Value):
+            recording.name(value._variable, name)
+
+
+def _copy(recording: Recording, source: Source, varies: bool) -> Any:
+    reader, value = recording.reader, source.value
+    reader.require_type(source)
+    if isinstance(value, dict):
+        reader.require("tuple({}) == {}", source, reader.constant(tuple(value)))
+    else:
+        reader.require(f"len({{}}) == {len(value)}", source)
+    keys = list(value) if isinstance(value, dict) else range(len(value))
+    items = [stand_in(recording, reader.read("{}[{}]", source, reader.constant(key)), varies) for key in keys]
+    if isinstance(value, tuple):
+        return value._make(items) if hasattr(value, "_make") else tuple(items)
+    copy: Any = dict(zip(keys, items, strict=True)) if isinstance(value, dict) else list(items)
+
+    def is_unchanged() -> bool:
+        now = list(copy.values()) if isinstance(copy, dict) else copy
+        return len(now) == len(items) and all(map(operator.is_, now, items))
+
+    recording.copies.append((f"a {type(value).__name__} from outside", is_unchanged))
+    return copy
+
+
+def _outside(recording: Recording, source: Source) -> Any:
+    reader, value = recording.reader, source.value
+    if (earlier := recording.stand_ins.get(id(value))) is not None:
+        if earlier._source.slot != source.slot:
+            reader.require("{} is {}", source, earlier._source)
+        return earlier
+    if isinstance(value, FunctionType):  # by its code, so that all the closures made from it share a recording
+        reader.require_same(reader.attribute(source, "__code__"))
+    elif isinstance(value, type | ModuleType):
+        reader.require_same(source)
+    elif not isinstance(value, MethodType):
+        reader.require_type(source)
+    return recording.stand_ins.setdefault(id(value), Outside(recording, source))
+
+
+class Outside(StandIn):
+    """Any other object: a configuration, a module, a function."""
+
+    __slots__ = ("_source",)
+    _source: Source
+
+    def __init__(self, recording: Recording, source: Source) -> None:
+        object.__setattr__(self, "_recording", recording)
+        object.__setattr__(self, "_source", source)
+
+    def _read(self, template: str, *others: Any) -> Any:
+        sources = [_source_of(self._recording, other) for other in others]
+        if None in sources:
+            self._argument()
+        return stand_in(self._recording, self._recording.reader.read(template, self._source, *filter(None, sources)))
+
+    def _argument(self) -> Any:
+        value = self._source.value
+        if type(value).__name__ in ("device", "Device"):
+            return None  # all the tensors of a call are on one device
+        if dtype_name(value) in _core.DTYPES:
+            return Symbol(f"torch.{dtype_name(value)}")
+        self._recording.refuse(
+            f"'{_name_of(self._source)}' is of type {type(value).__name__}, and cannot be an operand",
+            "Pass a number, or a tensor with DLPack.",
+        )
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return class_stand_in(self._recording, type(self._source.value))
+
+    def __getattr__(self, name: str) -> Any:
+        return stand_in(self._recording, self._recording.reader.attribute(self._source, name))
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        self._recording.refuse_change(f"the attribute {name!r}")
+
+    def __setitem__(self, key: object, value: object) -> NoReturn:
+        self._recording.refuse_change(f"an item of {_name_of(self._source)!r}")
+
+    def __getitem__(self, key: Any) -> Any:
+        try:
+            return self._read("{}[{}]", key)
+        except KeyError:
+            self.__contains__(key)
+            raise
+
+    def __contains__(self, item: Any) -> bool:
+        return bool(self._read("{1} in {0}", item))
+
+    def __iter__(self) -> Iterator[Any]:
+        reader = self._recording.reader
+        if isinstance(self._source.value, Iterator) and not self._source.path.endswith(")"):
+            self._recording.refuse_change(f"the iterator {_name_of(self._source)!r}")
+        yield from _copy(self._recording, reader.read("tuple({})", self._source), False)
+
+    def __len__(self) -> int:
+        return int(self._read("len({})"))
+
+    def __bool__(self) -> bool:
+        return bool(self._read("bool({})"))
+
+    def __eq__(self, other: object) -> bool:
+        if is_dtype(other):  # NumPy's types, against those that a tensor's stand-in gives
+            return dtype_name(other) == dtype_name(self._source.value)
+        return self is other or bool(self._read("{} == {}", other))
+
+    def __hash__(self) -> int:
+        self._recording.reader.require("{} == {}", self._source, self._recording.reader.constant(self._source.value))
+        return hash(self._source.value)
+
+    def __repr__(self) -> str:
+        return str(self._read("repr({})"))
+
+    def __str__(self) -> str:
+        return str(self._read("str({})"))
+
+    def __or__(self, other: Any) -> Any:
+        return self._source.value | library.real_class(other)
+
+    def __ror__(self, other: Any) -> Any:
+        return library.real_class(other) | self._source.value
+
+    def __enter__(self) -> NoReturn:
+        self._recording.refuse(
+            f"'with' on a {type(self._source.value).__name__} cannot be fused",
+            "Put it around the call of the fused function. To stop a gradient, write x.detach().",
+        )
+
+    def __exit__(self, *error: object) -> None:
+        pass
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        recording, source, value = self._recording, self._source, self._source.value
+        if isinstance(value, FunctionType) and _is_followed(value):
+            return _rebound(recording, source)(*args, **kwargs)
+        if isinstance(value, MethodType) and _is_followed(value.__func__):
+            return self.__func__(self.__self__, *args, **kwargs)
+        if isinstance(value, functools.partial):
+            return self.func(*self.args, *args, **(self.keywords | kwargs))
+        if isinstance(value, _fuse._Bound):
+            return self.__func__(self.__self__, *args, **kwargs)
+        if isinstance(value, _fuse.Fused):
+            if isinstance(value._source, Program) or value._source.takes_accum:
+                recording.refuse(
+                    f"'{value.__name__}' is a fused function of text or of accum, and cannot be part of another",
+                    "Call it outside this one, or write its products out in a Python function.",
+                )
+            return self._read("{}._source.function")(*args, **kwargs)
+        if isinstance(value, getattr(sys.modules.get("torch.nn"), "Module", ())):
+            if any(self._read(f"bool({{}}.{hooks})") for hooks in _HOOKS):
+                recording.refuse(
+                    f"'{_name_of(source)}' is a {type(value).__name__} with hooks, which cannot be fused",
+                    "Remove them, or call the module outside the fused function.",
+                )
+            return self.forward(*args, **kwargs)
+        if not isinstance(value, type) and callable(value) and _is_followed(type(value).__call__):
+            return self.__getattr__("__call__")(*args, **kwargs)
+        return call_foreign(recording, source, args, kwargs)
+
+
+def _name_of(source: Source) -> str:
+    return str(re.findall(r"\w+", source.path)[-1])
+
+
+def _package(value: object) -> str:
+    owner = getattr(value, "__module__", None) or type(getattr(value, "__self__", value)).__module__
+    return owner.partition(".")[0]
+
+
+def _is_followed(function: object) -> bool:
+    """Whether the recording runs its code on stand-ins. Libraries' code is not, but for PyTorch's modules."""
+    if not isinstance(function, FunctionType):
+        return False
+    module = str(function.__globals__.get("__name__"))
+    if module == "torch" and function.__name__ == "is_tensor":
+        return True
+    if module.startswith("torch.nn.modules."):
+        return module != "torch.nn.modules.module"
+    return module.partition(".")[0] not in (*_OWNERS, *sys.stdlib_module_names)
+
+
+def _source_of(recording: Recording, value: Any) -> Source | None:
+    """How the reader can make this value; None if it holds a tensor, or something that the function made itself."""
+    reader = recording.reader
+    if is_a(value, Outside):
+        return value._source  # type: ignore[no-any-return]
+    if is_a(value, Number):
+        return reader.read(value._expression) if value._expression else reader.constant(value._settled())
+    if is_a(value, library.Name):
+        return None if value._real is None else reader.constant(value._real)
+    if is_a(value, tuple | list):
+        items = [_source_of(recording, item) for item in value]
+        template = f"[{'{}, ' * len(items)}]" if is_a(value, list) else f"({'{}, ' * len(items)})"
+        return None if None in items else reader.read(template, *filter(None, items))
+    is_plain = value is None or is_a(value, bool | int | float | str | bytes | range | slice | enum.Enum | type)
+    return reader.constant(value) if is_plain or is_dtype(value) else None
+
+
+def call_foreign(recording: Recording, callee: Source, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A call of code that is not followed. With no tensor among its arguments, the reader repeats it on each call."""
+    value, package = callee.value, _package(callee.value)
+    owner = getattr(value, "__self__", None)
+    is_plumbing = package in sys.stdlib_module_names and (owner is None or isinstance(owner, type | ModuleType))
+    is_container = isinstance(value, type) and package not in _OWNERS
+    leaves = flattened([args, kwargs])
+    name = getattr(value, "__name__", _name_of(callee))
+    if package == "torch" and name.startswith(_RANDOM):  # a call that tries two recordings would draw twice
+        recording.refuse(f"'{name}' draws random numbers, and cannot be fused", "Draw them outside, and pass them in.")
+    if is_plumbing and (any(is_a(x, Number) for x in leaves) or isinstance(value, type)):
+        return value(*args, **kwargs)
+    if not any(is_a(x, Tensor) for x in leaves):
+        sources = [_source_of(recording, x) for x in (*args, *kwargs.values())]
+        if None not in sources and all(map(str.isidentifier, kwargs)):
+            template = f"{{}}({', '.join(['{}'] * len(args) + [f'{key}={{}}' for key in kwargs])})"
+            return stand_in(
+                recording, recording.reader.read(template, callee, *filter(None, sources), repeatable=False)
+            )
+    if is_plumbing or is_container:
+        return value(*args, **kwargs)
+    if name == "apply" and isinstance(owner, type):
+        refuse_function(recording, owner.__name__, "PyTorch's autograd.Function, with a backward pass of its own")
+    if owner is not None and package in sys.stdlib_module_names:
+        recording.refuse_change(f"a {type(owner).__name__} from outside")
+    refuse_function(recording, name, _OWNERS.get(package, f"a {type(value).__name__}, not a plain Python function"))
+
+
+class _Scope(Globals):
+    """A followed function's globals."""
+
+    def __init__(self, recording: Recording, function: Source) -> None:
+        self._recording, self._function = recording, function
+        self._found: dict[str, Any] = {"super": self._super}
+        own_builtins = {"__import__": self._import, "__build_class__": builtins.__build_class__}
+        super().__init__(__name__=str(function.value.__globals__.get("__name__")), __builtins__=own_builtins)
+        recording.copies.append(
+            ("a global variable", lambda: set(self) <= {"__name__", "__builtins__", "__warningregistry__"})
+        )
+
+    def __missing__(self, name: str) -> Any:
+        if name not in self._found:
+            recording, reader = self._recording, self._recording.reader
+            real = self._function.value.__globals__
+            if not name.isidentifier():  # one that a tool has put there, as pytest does for `assert`
+                return real[name]
+            if name in real:
+                source = reader.read(f"{{}}.__globals__[{name!r}]", self._function)
+                self._found[name] = stand_in(recording, source)
+            else:
+                reader.require(f"{name!r} not in {{}}.__globals__", self._function)
+                self._found[name] = library.missing(recording, name)
+        return self._found[name]
+
+    def _import(self, name: str, scope: Any = None, local: Any = None, members: Any = (), level: int = 0) -> Any:
+        module = builtins.__import__(name, self._function.value.__globals__, None, members, level)
+        return stand_in(self._recording, self._recording.reader.constant(module))
+
+    def _super(self, *given: Any) -> Any:
+        frame = sys._getframe(1)
+        kind, instance = given or (frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]])
+        return _Parent(library.real_class(kind), instance)
+
+
+class _Parent:
+    """`super()`."""
+
+    def __init__(self, kind: type, instance: Outside) -> None:
+        self._kind, self._instance = kind, instance
+
+    def __getattr__(self, name: str) -> Any:
+        recording, value = self._instance._recording, self._instance._source.value
+        found = getattr(super(self._kind, value), name)
+        member = stand_in(recording, recording.reader.constant(getattr(found, "__func__", found)))
+        return functools.partial(member, self._instance) if isinstance(found, MethodType) else member
+
+
+def _rebound(recording: Recording, source: Source) -> Any:
+    """The function's code, with stand-ins for its globals, cells and defaults."""
+    key = ("rebound", source.slot)
+    if key not in recording.stand_ins:
+        is_first = "rebound" not in recording.stand_ins
+        recording.stand_ins["rebound"] = True
+        function, reader = source.value, recording.reader
+        cells = [_cell(recording, source, index) for index in range(len(function.__code__.co_freevars))]
+        clone = FunctionType(function.__code__, _Scope(recording, source), function.__name__, None, tuple(cells))
+        for defaults in ("__defaults__", "__kwdefaults__"):
+            if getattr(function, defaults):  # those of the fused function itself are arguments like any other
+                setattr(clone, defaults, stand_in(recording, reader.attribute(source, defaults), varies=is_first))
+        if is_first:
+            name_arguments(recording, {name: x.default for name, x in inspect.signature(clone).parameters.items()})
+        recording.stand_ins[key] = clone
+    return recording.stand_ins[key]
+
+
+def _cell(recording: Recording, function: Source, index: int) -> CellType:
+    name = function.value.__code__.co_freevars[index]
+    try:
+        source = recording.reader.read(f"{{}}.__closure__[{index}].cell_contents", function)
+    except ValueError:  # not assigned yet
+        return CellType()
+    contents = stand_in(recording, source._replace(path=f"{function.path}.{name}"))
+    cell = CellType(contents)
+    recording.copies.append((f"the variable {name!r}", lambda: cell.cell_contents is contents))
+    return cell
