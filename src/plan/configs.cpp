@@ -44,7 +44,8 @@ bool fits(const Analysis& analysis, const TileShape& tile) {
 bool has_room_for_subtotals(const Analysis& analysis, const TileShape& tile) {
   if (std::ranges::count_if(analysis.problem->product.subtotals, &Subtotal::is_scaled) < 2) return true;
   const int sets = analysis.main_loop->has_fresh_sums ? 2 : 1;
-  return spare_registers(Config{tile}) >= sets * tile.atoms * tile.columns / 2;
+  constexpr int kForScales = 24;
+  return spare_registers(Config{tile}) >= sets * tile.atoms * tile.columns / 2 + kForScales;
 }
 
 std::vector<TileShape> offered_tiles(const Analysis& analysis) {

@@ -25,7 +25,7 @@ from spec import Operand, bf16, e4m3, f16, f32, i8, i32, i64, u8
 ROWS = [(1,), (7,), (64,), (72,), (130,), (264,), (2, 40), (3, 128)]
 WIDTHS = [1, 8, 19, 32, 64, 64, 96, 128, 200, 272]
 DEPTHS = [0, 1, 4, 8, 8, 19, 32, 64, 64, 72, 136, 272, 600]
-MOST_INPUTS = 22  # before an operand or a scale adds its own
+MOST_INPUTS = 20  # past these, the program adds only the inputs that it must
 
 
 class Writer:

@@ -220,6 +220,7 @@ def test_qkv_from_three_weights_is_planned_as_from_one():
         ("x.view(8, -1, 1024)[::2, 1:] @ w[:512].T", ["gemm"]),
         ("x @ w + h @ up.T", ["prepare", "gemm"]),  # the small factor is copied, to be N-major like w
         ("x @ w.T + h[:, 1:] @ up[:, 1:].T", ["repack", "repack", "gemm"]),
+        ("x @ w.T + torch.cat([h * s, h], 1) @ torch.cat([up, up * s], 1).T", ["prepare", "gemm"]),
         ("F.gelu(x) @ (w * s).T", ["prepare", "gemm"]),
     ],
 )

@@ -174,7 +174,14 @@ class Aligner {
       pieces.push_back({piece, start});
       start += size;
     }
-    return pieces;
+    // Pieces that are all computed anyway are better computed side by side, where they waste no part of a step.
+    const auto is_in_place = [&](const Piece& piece) { return views_an_input(piece.node); };
+    return std::ranges::any_of(pieces, is_in_place) ? pieces : std::vector<Piece>{{whole, 0}};
+  }
+
+  [[nodiscard]] bool views_an_input(NodeId id) const {
+    while (is_view(graph_.nodes[id].kind)) id = graph_.nodes[id].operands[0];
+    return graph_.nodes[id].kind == NodeKind::Input;
   }
 
   /// The elements from `start` up to `end`, which lie in one of the pieces.
