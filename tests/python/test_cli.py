@@ -246,6 +246,14 @@ def test_emit_fills_the_cache_and_cache_clears_it(tmp_path):
     assert "0 entries" in epifuse("cache list", env=env)
 
 
+def test_a_program_with_its_own_products_takes_every_operand_by_name(on_twin):
+    Path("lora.py").write_text("def lora(x, w, h, up, s):\n    return gelu(x) @ w.T + s * (h @ up.T)\n")
+    operands = "w=bf16:48x64 x=bf16:40x64 h=bf16:40x8 up=bf16:48x8 s=0.3"
+    assert "check passed" in epifuse(f"run lora.py {operands} --check", env=on_twin)
+    assert "'bf16:40x64' is not NAME=OPERAND" in epifuse("run lora.py bf16:40x64 bf16:64x48", status=2)
+    assert "takes a single product" in epifuse(f"export lora.py {operands} --name lora -o out", status=2)
+
+
 def test_run_and_bench_on_the_twin(on_twin):
     said = epifuse(f"run {SPECS} --check", env=on_twin)
     assert "ran on the GPU" in said

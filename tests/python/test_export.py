@@ -61,6 +61,14 @@ def test_plain_c_on_a_gpu():
 
 
 @pytest.mark.usefixtures("_on_twin")
+@pytest.mark.usefixtures("_on_twin")
+def test_a_written_product_is_exported_with_its_own_parameters():
+    text = "def layer(bias, w, x):\n    return relu(F.linear(x.T, w, bias))\n"
+    export(text, "x=f16:80x48 w=f16:48x80 bias=f32:48 --name layer --m-range 8:64:8 --follows-m bias=")
+    operands = re.findall(r"^ +(in_\w+|out_\w+) +\w+ (\[.*\])$", Path("out/layer.h").read_text(), re.M)
+    assert operands == [("in_bias", "[48]"), ("in_w", "[48, 80]"), ("in_x", "[80, M]"), ("out_0", "[M, 48]")]
+
+
 def test_marked_dims_follow_in_proportion():
     gated = "def f(accum, gate): return accum.view(-1, 16, 32) * gate[:, None]"
     words = "bf16:64x64 bf16:64x32 gate=bf16:4x32 --name gated --m-range 32:128"

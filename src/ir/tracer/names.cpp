@@ -24,7 +24,7 @@ struct Family {
 };
 
 constexpr auto kFamilies = std::to_array<Family>({
-    {"Products", product_functions},
+    {"Matrix products", product_functions},
     {"Arithmetic and logic", arithmetic_functions},
     {"Activations", activation_functions},
     {"Casts, sizes and new tensors", tensor_functions},
