@@ -114,6 +114,7 @@ Joined join_products(const Graph& written, std::span<const Input> inputs) {
   }
 
   std::vector<NodeId*> roots;
+  roots.reserve(product.computed.size());
   for (ComputedFactor& computed : product.computed) roots.push_back(&computed.node);
   for (Subtotal& subtotal : product.subtotals) {
     for (Scaling& scaling : subtotal.scalings) {
