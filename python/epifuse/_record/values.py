@@ -280,8 +280,12 @@ class Number(Value):
         if self._expression:
             recording.reader.require_equal(recording.reader.read(self._expression))
         else:
-            holds = record(recording, "call", "int", [record(recording, "operator", "==", (self, value))])
-            unpacked(recording, record(recording, "operator", "*", ([0], holds)), 1)  # an empty list fails
+            # A list of one item where it has this value, and else an empty one, which cannot be unpacked.
+            truth = self if type(value) is bool else record(recording, "operator", "==", (self, value))
+            count = record(recording, "call", "int", [truth])
+            if value is False:
+                count = record(recording, "operator", "-", (1, count))
+            unpacked(recording, record(recording, "operator", "*", ([0], count)), 1)
         return value
 
     def __bool__(self) -> bool:
