@@ -28,7 +28,7 @@ _LAYOUT = tuple("shape ndim dtype device size dim numel len zeros_like ones_like
 # The derivatives of these need none of their arguments.
 _LINEAR = VIEWS | CASTS | set("+ - add sub subtract rsub neg negative sum mean cat concat concatenate stack".split())
 # These have no step or kink, at which a value that was rounded might fall on the other side.
-_SMOOTH = _LINEAR | set(
+_SMOOTH = (_LINEAR - CASTS) | set(
     """[] * / ** mul multiply div divide true_divide pow square sqrt rsqrt reciprocal multiply_add addcmul lerp erf gelu
     silu sigmoid expit logsigmoid tanh softplus mish glu rms_norm layer_norm normalize var std softmax log_softmax
     logsumexp cross_entropy mse_loss""".split()
@@ -50,6 +50,13 @@ def operands_first(step: Step) -> tuple[Step, int]:
 
 def _result(step: Step) -> Variable:
     return next(variables_in(step.results))
+
+
+def _is_smooth(step: Step) -> bool:
+    if step.function not in CASTS:
+        return step.function in _SMOOTH and "rounding_mode" not in step.kwargs
+    types = [x.path.rpartition(".")[2] for x in (*step.args, *step.kwargs.values()) if isinstance(x, Symbol)]
+    return bool({step.function, *types} & {"float", "half", "float32", "float16", "bfloat16"})
 
 
 class Dataflow:
@@ -76,7 +83,7 @@ class Dataflow:
         moves = step.form == "unpack" or (step.form == "index" and not self.sources(step.args[1]))
         if not (moves or step.function in _LINEAR or self._scales(step)):
             self._needed |= every
-        if not (moves or (step.function in _SMOOTH and "rounding_mode" not in step.kwargs)):
+        if not (moves or _is_smooth(step)):
             self._kinked |= every
         for result in variables_in(step.results):
             self._sources[result] = frozenset([result]) if is_product(step) else every

@@ -60,6 +60,7 @@ class Fused:
 
     def __init__(self, program: str | Callable[..., Any], options: Mapping[str, Any], origin: str = "") -> None:
         self._source: Program | Function
+        self._method: Callable[..., Any] | None = None
         if isinstance(program, str):
             self._source = Program(program, checked(options), origin)
             self._program = self._source.native
@@ -70,6 +71,8 @@ class Fused:
         self._source = Function(program, checked(options))
         self.__name__, self.__doc__ = getattr(program, "__name__", self._source.name), program.__doc__
         self.__signature__ = self._source.signature_of_calls()
+        if self._source.is_method:
+            self._method = _as_method(self, self._source)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Takes the function's own arguments. For `accum` it takes `a` and `b`, first and by position.
@@ -120,11 +123,10 @@ class Fused:
 
         return str(self._source.call(checked_text, args, kwargs, False))
 
-    def __set_name__(self, owner: type, name: str) -> None:
-        """In a class, a function that starts with `self` is a method."""
-        if not isinstance(self._source, Program) and self._source.starts_with_self():
-            self._source.is_method = True
-            setattr(owner, name, _Method(self))
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if self._method is None:
+            return self
+        return self._method if instance is None else _Bound(self._method, instance)
 
     def __repr__(self) -> str:
         return f"<epifuse.Fused {self.__name__}{self._source.called_as()}>"
@@ -153,22 +155,19 @@ class Fused:
         return Fused(copy.deepcopy(source.function, memo), source.options)
 
 
-class _Method:
-    """A fused function in a class. PyTorch's tracers want the class's `forward` to be a plain function."""
+_MEMBERS = ("reference", "explain", "emit", "text")
 
-    def __init__(self, fused: Fused) -> None:
-        def method(self: object, /, *args: Any, **kwargs: Any) -> Any:
-            return fused(self, *args, **kwargs)
 
-        assert not isinstance(fused._source, Program)
-        functools.update_wrapper(method, fused._source.function)
-        del method.__wrapped__  # type: ignore[attr-defined]
-        members = {name: getattr(fused, name) for name in ("reference", "explain", "emit", "text")}
-        vars(method).update(members, __signature__=fused._source.signature_of_calls(), _fused=fused)
-        self.function = method
+def _as_method(fused: Fused, source: Function) -> Callable[..., Any]:
+    """What a class has under the name of a fused function. PyTorch's tracers want `forward` to be a plain function."""
 
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self.function if instance is None else _Bound(self.function, instance)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return fused(*args, **kwargs)
+
+    for name in functools.WRAPPER_ASSIGNMENTS:
+        setattr(method, name, getattr(source.function, name))
+    vars(method).update({name: getattr(fused, name) for name in _MEMBERS}, __signature__=fused.__signature__)
+    return method
 
 
 class _Bound:
@@ -181,7 +180,7 @@ class _Bound:
         return self.__func__(self.__self__, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("reference", "explain", "emit", "text"):
+        if name in _MEMBERS:
             return functools.partial(getattr(self.__func__, name), self.__self__)
         if name == "__signature__":
             signature = self.__func__.__signature__

@@ -309,6 +309,15 @@ def test_compiled_code_follows_a_branch_on_a_size():
         close(compiled(x, w), function(x, w, torch.relu))
 
 
+def test_compile_takes_methods_and_containers_as_arguments():
+    (plain, _), x = twins(), torch.randn(6, 8)
+    fused = epifuse.fuse(lambda x, method, extra: method(x) * extra["scales"][1])
+    compiled = torch.compile(
+        lambda x: fused(x, plain.hidden, {"scales": [1, x[:, :1]]}), backend="eager", fullgraph=True
+    )
+    close(compiled(x), plain.hidden(x) * x[:, :1])
+
+
 def test_compile_gives_the_functions_own_error():
     fused, (x, w, _) = epifuse.fuse(lambda x, w: (x @ w.T).topk(2)), operands()
     with pytest.raises(epifuse.ProgramError, match="'topk' is PyTorch's"):

@@ -4,11 +4,13 @@ import collections
 import dataclasses
 import enum
 import functools
+import gc
 import inspect
 import math
 import operator
 import sys
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -122,7 +124,7 @@ FORMS = {
     "reduce": lambda x, w: functools.reduce(operator.mul, (x @ w.T).split(8, -1)),
     "sizes": lambda x, w: x @ w.T / math.sqrt(x.shape[-1]) + max(w.shape[0], 3) + math.prod(x.shape),
     "numpy_on_numbers": lambda x, w: x @ w.T * np.sqrt(2 / np.pi) / np.sqrt(x.shape[-1]),
-    "new_tensors": lambda x, w: x @ w.T * torch.linspace(0, 1, 16) + torch.tensor([[1.0]] * 6),
+    "new_tensors": lambda x, w: x @ w.T * torch.linspace(0, 1, 16) + torch.tensor([[1.0]] * 6) + x.new_ones(16),
     "extrema": lambda x, w: (x @ w.T).max(-1).values + (x @ w.T).min(dim=1)[0],
     "dict": lambda x, w: {"y": (y := x @ w.T), "more": [y.sum(-1), None, (y + 1,)]},
     "named_tuple": lambda x, w: Pair(*(x @ w.T).chunk(2, -1)),
@@ -189,6 +191,27 @@ def test_method_follows_its_object():
     assert "16" in first.forward.explain(X)
     assert list(inspect.signature(first.forward).parameters) == ["x"]
     assert_close(first.epilogue(X, W.T, shift=1), PRODUCT + first.bias + 1)
+
+
+def test_method_may_be_fused_later_or_be_static(monkeypatch):
+    monkeypatch.setattr(nn.Linear, "forward", epifuse.fuse(nn.Linear.forward))
+    monkeypatch.setattr(nn.Linear, "static", epifuse.fuse(staticmethod(lambda x: x @ W.T)), raising=False)
+    layer = nn.Linear(8, 16)
+    assert_close(layer(X), F.linear(X, layer.weight, layer.bias))
+    assert_close(layer.static(X), PRODUCT)
+
+
+def test_recording_keeps_no_tensor_alive():
+    x, layer = X.clone(), Layer()
+    references = weakref.ref(x), weakref.ref(layer.weight)
+    gc.disable()
+    try:
+        with torch.no_grad():
+            epifuse.fuse(lambda x, layer: rotate_half(layer.plain(x)))(x, layer)
+        del x, layer
+        assert [reference() for reference in references] == [None, None]
+    finally:
+        gc.enable()
 
 
 def test_bound_method_and_module_are_functions_too():

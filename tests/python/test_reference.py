@@ -8,6 +8,7 @@ On a GPU, where each backward pass is compiled, 100 random programs are checked 
 from pathlib import Path
 
 import pytest
+import test_language as language
 import torch
 
 import epifuse
@@ -31,6 +32,32 @@ def test_reference_gives_what_the_kernel_must(case):
     results = zip(run.as_list(fused.reference(a, b, **inputs)), run.as_list(fused(a, b, **inputs)), wanted, strict=True)
     for index, (got, kernels, want) in enumerate(results):
         run.compare(f"output {index}", got, kernels.dtype, *reference.bounds(want, kernels.dtype))
+
+
+TABLES = [
+    getattr(language, name) for name in ("ARITHMETIC", "ACTIVATIONS", "TYPES", "POSITIONS", "REDUCTIONS", "VIEWS")
+]
+# Spellings that PyTorch itself lacks.
+EXTRA = """
+sum(accum, axis=-1, keepdims=True); max(accum, 0.5); min(accum, -1).values; max(accum, [0]); maximum(0, accum)
+permute(accum, indices=(1, 0)); reshape(accum, new_shape=(-1,)); relu(input=accum); relu(x + 1, True); identity(x)
+multiply_add(x, 2, v); gelu(i32, "tanh"); alpha.float() + x; sigmoid(alpha) * x; x.to(int); x.to(bool); (x * 999).char()
+(x * 999).to(float8_e4m3fn).float(); (odd * 1e30).long(); split(tensor=x, split_size_or_sections=4, dim=1)
+accum.logsumexp(); accum.T.view(-1); x.clamp(v, 1); where(condition=mask, self=x, other=1); x.softmax(-1, float16)
+"""
+
+
+@pytest.mark.filterwarnings("ignore:The use of `x.T`")
+@pytest.mark.parametrize("table", [*TABLES, EXTRA], ids=lambda table: table.split("(")[0].strip())
+def test_each_function_has_one_meaning_as_text_as_reference_and_recorded(table):
+    constants, parameters = {"M": language.M, "N": language.N}, ", ".join(["accum", *language.INPUTS])
+    for expression in language.expressions(table):
+        text = epifuse.fuse(f"M, N = {language.M}, {language.N}\ndef f({parameters}): return {expression}")
+        recorded = epifuse.fuse(eval(f"lambda {parameters}: {expression}", constants))
+        want = text(language.A, language.B, **language.INPUTS)
+        for function in (text.reference, recorded):
+            got = function(language.A, language.B, **language.INPUTS)
+            torch.testing.assert_close(got, want, rtol=1e-5, atol=1e-6, equal_nan=True, msg=expression)
 
 
 def is_trained(x):

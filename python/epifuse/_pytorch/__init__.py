@@ -29,8 +29,8 @@ __all__ = ["example_number", "example_shape"]
 
 def is_watched() -> bool:
     """Whether something would miss a call that went round the dispatcher. Every call asks, so it must be quick."""
-    return bool(
-        _len_torch_dispatch_stack()
+    return (
+        _len_torch_dispatch_stack() > 0
         or _python_dispatch._is_in_torch_dispatch_mode  # a mode before dispatch is not on the stack
         or _is_any_autocast_enabled()
         or _is_tracing()

@@ -167,7 +167,7 @@ class Evaluation:
 
         # A `dtype` casts the operand, if there is one, and the result.
         dtype = kwargs.pop("dtype", None) or (args.pop() if args and isinstance(args[-1], torch.dtype) else None)
-        is_new = name in functions.FACTORIES or name.endswith("_like") or name.startswith("new_")
+        is_new = name in functions.FACTORIES or name.endswith("_like")
         given, args, kwargs = (args, kwargs), self._widened(args), {k: self._widened(x) for k, x in kwargs.items()}
         if name in functions.FACTORIES:
             kwargs["device"] = self._device

@@ -44,6 +44,8 @@ class Variant:
 
 class Function:
     def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
+        is_static = isinstance(function, staticmethod)
+        function = function.__func__ if isinstance(function, staticmethod) else function
         self.function, self.options = function, options
         self.key = repr(options)
         """With the code that a reader checks, tells which functions may share a recording."""
@@ -58,8 +60,9 @@ class Function:
             ) from None
         self.takes_accum = "accum" in self.signature.parameters
         self.takes_out = "out" in self.signature.parameters
-        self.is_method = False
-        """With `accum`, the instance then comes before the product's operands."""
+        starts_with_self = next(iter(self.signature.parameters), "") == "self"
+        self.is_method = inspect.isfunction(function) and not is_static and (starts_with_self or not self.takes_accum)
+        """Whether it is bound in a class. With `accum`, the instance then comes before the product's operands."""
         name = getattr(function, "__name__", type(function).__name__)
         self.name = name if name.isascii() and name.isidentifier() else "fused"
         self._code = getattr(inspect.unwrap(body), "__code__", self.call.__code__)
@@ -125,8 +128,12 @@ class Function:
     def _run(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], is_changing: Callable[[Source], bool]
     ) -> tuple[Variant, tuple[Any, ...]]:
-        reader = Reader(self.function, args, kwargs)
-        recording = Recording(reader, Place(self._code, self._code.co_firstlineno), is_changing)
+        start = Place(self._code, self._code.co_firstlineno)
+        with contextlib.closing(Recording(Reader(self.function, args, kwargs), start, is_changing)) as recording:
+            return self._variant(recording)
+
+    def _variant(self, recording: Recording) -> tuple[Variant, tuple[Any, ...]]:
+        reader = recording.reader
         try:
             function = stand_in(recording, reader.function)
             bound = self._bind(recording)
@@ -183,9 +190,6 @@ class Function:
             raise OperandError(f"{self.name}{self.called_as()} cannot take these arguments: {error}") from None
         name_arguments(recording, arguments)
         return inspect.BoundArguments(self.signature, arguments | product)
-
-    def starts_with_self(self) -> bool:
-        return inspect.isfunction(self.function) and next(iter(self.signature.parameters), "") == "self"
 
     def signature_of_calls(self) -> inspect.Signature:
         if not self.takes_accum:

@@ -37,7 +37,7 @@ def known(recording: Recording, value: Any) -> Any:
     if type(value).__module__ == "torch._ops":
         path = f"torch.ops.{value}"
     elif getattr(value, "__qualname__", "").startswith(("TensorBase.", "Tensor.")) and not refusal_of(f"accum.{name}"):
-        return lambda self, *args, **kwargs: getattr(self, name)(*args, **kwargs)
+        return lambda self, /, *args, **kwargs: getattr(self, name)(*args, **kwargs)
     else:
         name = {"log_sigmoid": "logsigmoid"}.get(name, name.removeprefix("special_").removeprefix("linalg_"))
         homes = [spelling for module, spelling in _MODULES.items() if _holds(module, name, value)]
@@ -97,7 +97,7 @@ class Name(StandIn):
     def __getattr__(self, name: str) -> Any:
         return member(self._recording, self._path, self._real, name)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         recording, (module, _, name) = self._recording, self._path.rpartition(".")
         if module == "math":
             if any(is_a(x, Tensor) for x in args):
@@ -158,7 +158,7 @@ class Builtin(Name):
     def __getattr__(self, name: str) -> Any:
         return getattr(self._real, name)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if any(is_a(x, StandIn) for x in (*args, *kwargs.values())) or self._path == "isinstance":
             result = _BUILTINS[self._path](self, *args, **kwargs)
             if result is not NotImplemented:
@@ -187,7 +187,7 @@ def real_class(classes: Any) -> Any:
     )
 
 
-def _on_numbers_or_tensors(self: Builtin, *args: Any, **kwargs: Any) -> Any:
+def _on_numbers_or_tensors(self: Builtin, /, *args: Any, **kwargs: Any) -> Any:
     if any(is_a(x, Tensor) for x in (*args, *kwargs.values())):
         if self._path in ("float", "int", "bool"):
             return self._real(float(*args) if self._path != "bool" else args[0])  # which refuses
@@ -201,7 +201,7 @@ def _on_numbers_or_tensors(self: Builtin, *args: Any, **kwargs: Any) -> Any:
     return compute(self._recording, "call", self._path, self._real, args)
 
 
-def _reduction(self: Builtin, *args: Any, **kwargs: Any) -> Any:
+def _reduction(self: Builtin, /, *args: Any, **kwargs: Any) -> Any:
     is_tensor = is_a(args[0] if args else kwargs.get("input"), Tensor)
     return call(self._recording, "call", f"torch.{self._path}", args, kwargs) if is_tensor else NotImplemented
 

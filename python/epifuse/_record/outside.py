@@ -297,7 +297,7 @@ def call_foreign(recording: Recording, callee: Source, args: tuple[Any, ...], kw
     is_plumbing = package in sys.stdlib_module_names and (owner is None or isinstance(owner, type | ModuleType))
     is_container = isinstance(value, type) and package not in _OWNERS
     leaves = flattened([args, kwargs])
-    name = getattr(value, "__name__", _name_of(callee))
+    name = getattr(value, "__name__", _name_of(callee)).removeprefix("linalg_").removeprefix("special_")
     if package == "torch" and name.startswith(_RANDOM):  # a call that tries two recordings would draw twice
         recording.refuse(f"'{name}' draws random numbers, and cannot be fused", "Draw them outside, and pass them in.")
     if is_plumbing and (any(is_a(x, Number) for x in leaves) or isinstance(value, type)):

@@ -50,6 +50,11 @@ class Recording:
         self._makers: dict[Variable, Step] = {}
         self._work = 0
 
+    def close(self) -> None:
+        """Its stand-ins refer back to it, so the call's tensors would otherwise wait for the garbage collector."""
+        vars(self.reader).clear()
+        vars(self).clear()
+
     def here(self) -> Place:
         """The innermost line of recorded code that is the user's own, and not PyTorch's."""
         frame: FrameType | None = sys._getframe(1)

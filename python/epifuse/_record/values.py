@@ -111,6 +111,8 @@ def refuse_function(recording: Recording, name: str, owner: str) -> NoReturn:
         recording.refuse(
             f"'{name}' cannot be fused: a tensor has no values until the kernel has run", "Keep it a tensor."
         )
+    if name.startswith(("is_", "requires_grad", "stride", "storage", "grad")):
+        recording.refuse(f"'{name}' cannot be fused: a recording serves tensors that differ in it", "Ask outside.")
     if name.endswith("_") and not refusal_of(f"accum.{name[:-1]}"):
         recording.refuse(f"'{name}' works in place, and cannot be fused", f"Assign the result of {name[:-1]}().")
     remedy = f"Return the tensor that it takes, and call {name} outside the fused function."
@@ -184,6 +186,19 @@ class Value(StandIn):
 
     def numel(self) -> Any:
         return math.prod(self.shape)
+
+    def new_full(self, size: Any, fill_value: Any, *, dtype: Any = None, device: Any = None) -> Any:
+        return call(self._recording, "call", "torch.full", (size, fill_value), {"dtype": dtype or self.dtype})
+
+    def new_zeros(self, *size: Any, **details: Any) -> Any:
+        return self.new_full(tuple(flattened(size)), 0, **details)
+
+    def new_ones(self, *size: Any, **details: Any) -> Any:
+        return self.new_full(tuple(flattened(size)), 1, **details)
+
+    @property
+    def data(self) -> Any:
+        return self.detach()
 
     def is_floating_point(self) -> bool:
         return "float" in dtype_name(self.dtype)
