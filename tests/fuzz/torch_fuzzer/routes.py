@@ -196,7 +196,10 @@ class Route(Float64):
     def rounded(self, step, view, result):
         op, result = step.op.overloadpacket, result.double()
         noisy = self._noisy(result, _GPU_RELATIVE_ERROR if self._on_gpu and op in _FUNCTIONS else _NOISE)
-        result = torch.where(result.float() == result, result, noisy)
+        is_exact = result.float() == result
+        if op in (aten.tanh, aten.erf):  # these never reach 1, though float64 says so: GELU's tail is not 0
+            is_exact &= result.abs() != 1
+        result = torch.where(is_exact, result, noisy)
         if self._on_gpu and op in _ROUGH_NEAR_ZERO:
             result = result + self._noise(result, _GPU_ABSOLUTE_ERROR)
         result = result.float().double()
