@@ -97,6 +97,8 @@ class Layout(NamedTuple):
 
 def output_layouts(program: Program, names: Sequence[str], values: Sequence[Any], positional: int) -> list[Layout]:
     """`values` are a call's arguments, with a Layout for each tensor. Those after `positional` go by name."""
+    if "torch.float64" in program.text and any(isinstance(x, Layout) and x.dtype == "float64" for x in values):
+        program = program.changed(program.text.replace("torch.float64", "torch.float32"))  # from a recorded `x.dtype`
     given = [x.described(name) if isinstance(x, Layout) else x for name, x in zip(names, values, strict=True)]
     keywords = dict(zip(names[positional:], given[positional:], strict=True))
     return [

@@ -108,6 +108,20 @@ def test_gradients(fused, device):
     close(step(fused, *arguments, 0.5), step(swiglu, *arguments, 0.5))
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w, bias: x @ w.T + 2 * (x[:, :4] @ w[:, 4:].T) + bias,
+        lambda x, w, bias: F.silu(x @ w[:8].T) * F.linear(x.tanh(), w[8:], bias[8:]),
+        lambda x, w, bias: torch.addmm(bias, x[torch.arange(3, device=x.device) // 2], w.T, alpha=2).tanh(),
+    ],
+    ids=["sum", "gate", "gathered"],
+)
+def test_gradients_of_several_products_and_computed_operands(function):
+    arguments = operands()
+    close(step(epifuse.fuse(function), *arguments), step(function, *arguments))
+
+
 def test_tensor_passed_twice_and_output_left_unused(fused):
     x = torch.randn(16, 16, requires_grad=True)
     close(*(torch.autograd.grad(f(x, x, x[0])[0].sum(), x) for f in (fused, swiglu)))

@@ -60,6 +60,14 @@ def test_each_function_has_one_meaning_as_text_as_reference_and_recorded(table):
             torch.testing.assert_close(got, want, rtol=1e-5, atol=1e-6, equal_nan=True, msg=expression)
 
 
+def test_float64_is_for_reference_alone():
+    fused = epifuse.fuse(lambda x, w: torch.sin(x @ w).to(x.dtype))
+    x, w = (torch.randn(3, 3, dtype=torch.float64, requires_grad=True) for _ in range(2))
+    assert torch.equal(fused.reference(x, w), torch.sin(x @ w))
+    with pytest.raises(epifuse.OperandError, match="float64"):
+        fused(x, w)
+
+
 def is_trained(x):
     return isinstance(x, torch.Tensor) and x.is_floating_point() and x.itemsize > 1
 

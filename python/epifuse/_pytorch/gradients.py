@@ -82,6 +82,7 @@ def _compiled(string: str) -> Callable[..., list[Tensor]]:
     # Dynamo keeps its graphs, and limits their number, for each code object.
     code = template.__code__.replace(co_name=f"{spec.steps.name}_backward_{abs(hash(string)):x}")
     options = {f"epifuse.{name}": spec.program.options[name] for name in ("tune", "max_sms")}
+    options["emulate_precision_casts"] = True  # a cast that the kernel rounded at must round here too
     function = torch.compile(
         FunctionType(code, globals(), closure=template.__closure__), backend=backend, options=options
     )
