@@ -5,6 +5,7 @@
 #include <limits>
 #include <numeric>
 #include <span>
+#include <stdexcept>
 #include <type_traits>
 
 #include "cpu/parallel.h"
@@ -93,6 +94,8 @@ Number reduce_group(Reduction reduction, const Group& group) {
       return group.fold(Limits::has_infinity ? -Limits::infinity() : Limits::min(), Op::Maximum);
     case Reduction::Min:
       return group.fold(Limits::has_infinity ? Limits::infinity() : Limits::max(), Op::Minimum);
+    case Reduction::SumExp:
+      throw std::logic_error("the CPU interprets reductions as they are written");
     case Reduction::LogSumExp:
       break;
   }

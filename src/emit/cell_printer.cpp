@@ -27,6 +27,7 @@ std::int64_t inner_step(const Body& body, const AxisLayout* axis, const Affine& 
 
 std::string reducer_type(Reduction reduction, DType dtype) {
   if (reduction == Reduction::LogSumExp) return "LogSumExp";
+  if (reduction == Reduction::SumExp) return "SumExp";
   const char* name = reduction == Reduction::Sum ? "SumOf" : reduction == Reduction::Max ? "MaxOf" : "MinOf";
   return fmt::format("{}<{}>", name, cuda_type(accumulator_type(dtype)));
 }

@@ -10,6 +10,7 @@ std::string_view column_condition(const Partial& partial) {
 }  // namespace
 
 std::string PartialPrinter::reducer(std::size_t partial) const {
+  if (partials_[partial].reduction == Reduction::SumExp) return "PartialSumExp";
   return reducer_type(partials_[partial].reduction, scope_.segment().body.cells[partials_[partial].value].dtype);
 }
 
@@ -46,8 +47,8 @@ void PartialPrinter::begin_span(Code& code) const {
 
 void PartialPrinter::begin_fragment(Code& code) const {
   for (std::size_t i = 0; i < partials_.size(); ++i) {
-    code.line("Fragment<{}> addends{};", cuda_type(scope_.plan.analysis->temporaries[partials_[i].buffer.index].dtype),
-              i);
+    code.line("Fragment<{}> addends{};",
+              cuda_type(accumulator_type(scope_.segment().body.cells[partials_[i].value].dtype)), i);
   }
 }
 

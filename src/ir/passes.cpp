@@ -124,6 +124,28 @@ void merge_common_subexpressions(Graph& graph) {
   rewrite(graph, [&](Node& /*node*/, NodeId id) { return *seen.insert(id).first; });
 }
 
+void merge_sums_of_exponentials(Graph& graph, std::int64_t longest) {
+  const auto operand = [&](const Node& node, std::size_t which) -> const Node& {
+    return graph.nodes[node.operands[which]];
+  };
+  const auto applies = [](const Node& node, Op op) { return node.kind == NodeKind::Pointwise && node.op == op; };
+  const auto reduces = [](const Node& node, Reduction by) {
+    return node.kind == NodeKind::Reduce && node.reduction == by;
+  };
+  for (Node& sum : graph.nodes) {
+    if (!reduces(sum, Reduction::Sum) || !applies(operand(sum, 0), Op::Exp)) continue;
+    const Node& shifted = operand(operand(sum, 0), 0);
+    if (!applies(shifted, Op::Sub) || operand(shifted, 1).kind != NodeKind::Expand) continue;
+    const Node& maximum = operand(operand(shifted, 1), 0);
+    const bool is_own_maximum =
+        reduces(maximum, Reduction::Max) && maximum.dims == sum.dims && maximum.operands[0] == shifted.operands[0];
+    if (is_own_maximum && element_count(shifted.shape) > longest * element_count(sum.shape)) {
+      sum.reduction = Reduction::SumExp;
+      sum.operands = maximum.operands;
+    }
+  }
+}
+
 std::vector<int> count_uses(const Graph& graph) {
   std::vector<int> uses(graph.nodes.size());
   for (const GraphOutput& output : graph.outputs) ++uses[output.node];

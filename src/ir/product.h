@@ -16,6 +16,9 @@
 
 namespace epifuse {
 
+/// The widest tile, and so the most columns of the product that can meet in one.
+constexpr int kWidestTile = 256;
+
 /// An A, [batch..., M, K], or a B, [batch..., K, N], with stride 0 where a batch broadcasts. `data` is its buffer's.
 struct Factor : Tensor {
   /// An input, or the Workspace buffer that is numbered as in `Product::computed`.

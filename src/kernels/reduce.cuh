@@ -51,7 +51,8 @@ struct MinOf : Fold<MinOf<T>, T> {
 };
 
 /// Keeps the sum of exp(x - shift), where the shift is the greatest value so far unless that is infinite.
-struct LogSumExp {
+template <class Self>
+struct ShiftedSum {
   // Not a constant expression: CUDA 13.0 gives a constant default to just the first row of a 2-D array of these.
   float greatest = identity();
   float sum = 0;
@@ -67,16 +68,34 @@ struct LogSumExp {
     const float by = shift(greatest);
     sum = sum * weight(before, by) + (weight(values, by) + ...);
   }
-  EPIFUSE_DEVICE void merge(LogSumExp other) {
+  EPIFUSE_DEVICE void merge(Self other) {
     const float before = greatest;
     greatest = maximum(greatest, other.greatest);
     const float by = shift(greatest);
     sum = sum * weight(before, by) + other.sum * weight(other.greatest, by);
   }
-  EPIFUSE_DEVICE LogSumExp from_lane_xor(int mask) const {
-    return {shuffle_xor(greatest, mask), shuffle_xor(sum, mask)};
-  }
+  EPIFUSE_DEVICE Self from_lane_xor(int mask) const { return {{shuffle_xor(greatest, mask), shuffle_xor(sum, mask)}}; }
+};
+
+struct LogSumExp : ShiftedSum<LogSumExp> {
   EPIFUSE_DEVICE float result() const { return log(sum) + shift(greatest); }
+};
+
+/// A warp's share of a SumExp. As one logarithm it would lose the digits that are below its maximum's last.
+struct PartialSumExp : ShiftedSum<PartialSumExp> {
+  EPIFUSE_DEVICE i64 result() const { return bit_cast<i64>(*this); }
+};
+
+/// The sum of exp(x - max(x)), from elements or from partials.
+struct SumExp : ShiftedSum<SumExp> {
+  using ShiftedSum::add;
+  template <class... Partials>
+  EPIFUSE_DEVICE void add(i64 first, Partials... rest) {
+    merge(bit_cast<SumExp>(first));
+    (merge(bit_cast<SumExp>(rest)), ...);
+  }
+  /// An infinite maximum, less itself, is NaN.
+  EPIFUSE_DEVICE float result() const { return shift(greatest) == greatest ? sum : kNaN; }
 };
 
 template <class Reducer, class... Values>

@@ -218,7 +218,7 @@ void CellBuilder::begin_loop(const Node& node, Task& task) {
   if (const auto partials = facts_.partials.find(id); partials != facts_.partials.end()) {
     loop.buffer = partials->second;
     const Affine address = index + Affine::of(counter, element_count(node.shape));
-    loop.operands.push_back(add(load(loop.buffer, accumulator_type(node.dtype), address)));
+    loop.operands.push_back(add(load(loop.buffer, partial_type(node), address)));
   } else if (loop.size == 0) {
     loop.operands.push_back(add({.dtype = node.dtype, .value = cast(Number(false), node.dtype)}));
   } else {

@@ -12,6 +12,10 @@ std::vector<CellId> dependencies(const Cell& cell) {
 
 DType accumulator_type(DType dtype) { return bytes_of(dtype) < 4 ? DType::Int32 : dtype; }
 
+DType partial_type(const Node& reduce) {
+  return reduce.reduction == Reduction::SumExp ? DType::Int64 : accumulator_type(reduce.dtype);
+}
+
 int narrowest_tap(const Segment& segment) {
   const std::int64_t window = segment.window_digit < 0 ? 1 : segment.digits[segment.window_digit].size;
   return static_cast<int>(round_up(window, kFragmentSide));

@@ -8,12 +8,11 @@
 
 #include "ir/buffer.h"
 #include "ir/graph.h"
+#include "ir/product.h"
 #include "lower/affine.h"
 
 namespace epifuse {
 
-/// The widest tile, and so the most columns of the product that can meet in one.
-constexpr int kWidestTile = 256;
 /// Each tap, and each window, takes a multiple of this many of a tile's columns.
 constexpr int kFragmentSide = 16;
 /// The most taps times stretches in one kernel. Each may cost a tensor map among its parameters.
@@ -174,6 +173,8 @@ std::vector<CellId> dependencies(const Cell& cell);
 
 /// What a reduction of `dtype` is carried in: nothing narrower than a register.
 DType accumulator_type(DType dtype);
+/// What a slot of a reduction's partials holds. SumExp's has two floats: a maximum, and the sum that is relative to it.
+DType partial_type(const Node& reduce);
 
 /// The tile columns that one of a segment's taps needs at the least.
 int narrowest_tap(const Segment& segment);

@@ -107,7 +107,7 @@ class Lowering {
     }
     std::vector<Partial> partials = find_partials(facts_.problem, id, patches, frames_);
     if (partials.empty()) return false;
-    const Buffer buffer = facts_.partials[id] = add_temporary(accumulator_type(node.dtype), node.shape);
+    const Buffer buffer = facts_.partials[id] = add_temporary(partial_type(node), node.shape);
     for (std::size_t i = 0; i < patches.size(); ++i) {
       CellBuilder& builder = builders_[patches[i].frame];
       partials[i].buffer = buffer;

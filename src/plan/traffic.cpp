@@ -152,7 +152,8 @@ class TrafficAnalyser {
       traffic_.registers += lanes * 4;
     }
     for (const Partial& partial : segment_.partials) {
-      traffic_.cost += kReductionCost * (partial.reduction == Reduction::LogSumExp ? 5 : 1);
+      traffic_.cost += kReductionCost *
+                       (partial.reduction == Reduction::LogSumExp || partial.reduction == Reduction::SumExp ? 5 : 1);
       traffic_.reduces_columns = traffic_.reduces_columns || !partial.over_columns;
       traffic_.registers += partial.over_columns ? 6 : 16;
     }

@@ -1,6 +1,6 @@
 """Programs far from the mainstream, which cut the product finely or take a pass through memory."""
 
-from spec import Call, M, N, Program, bf16, boolean, e4m3, f16, f32, gemm, i8, i32, i64, noisy, u8
+from spec import INF, Call, M, N, Program, bf16, boolean, e4m3, f16, f32, gemm, i8, i32, i64, noisy, u8
 
 NORM = "{0} * rsqrt({0}.square().mean(-1, keepdim=True) + 1e-6)"
 
@@ -23,6 +23,18 @@ CASES = [
         "return accum[:, None] + x[:3], accum[..., None] * v, (accum[None] * x[:, None]).sum(0).float()",
         gemm(f16, 70, 40, x=f16(6, 40), v=f16(9)),
         [f16, f16, f32],
+    ),
+    Program(
+        "softmax_denominators_far_from_zero",
+        "y = accum * 64 + x\nreturn exp(y - y.amax(-1, keepdim=True)).sum(-1), exp(y - y.amax()).sum()",
+        gemm(f16, 70, 776, x=f32(70, 1, data=[2.0**22, -(2.0**22), 0])),
+        [f32, f32],
+    ),
+    Program(
+        "softmax_denominators_with_infinities",
+        "y = accum + x\nreturn exp(y - y.amax(-1, keepdim=True)).sum(-1)",
+        gemm(f16, 70, 300, x=f32(70, 300, data=[-INF] * 580 + [0] * 400 + [INF] + [0] * 900)),
+        [f32],
     ),
     Program("softmax_down_the_columns", "return torch.softmax(accum.T, -1)", noisy(f16, 100, 72)),
     Program(

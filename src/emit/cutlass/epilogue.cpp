@@ -118,6 +118,7 @@ class Flattener {
     if (node.kind == NodeKind::Gather) refuse(node, kNoIndexing);
     const Placement& from = *anchors_[*anchored];
     const Node& operand = graph_.nodes[*anchored];
+    if (node.kind == NodeKind::Reduce && node.reduction == Reduction::SumExp) refuse(node, kNoFeedback);
     if (node.kind == NodeKind::Reduce && is_reduced(from) && node.shape != operand.shape) refuse(node, kNoFeedback);
     if (node.kind == NodeKind::Permute || node.kind == NodeKind::Reduce) {
       return restrided(node, from, operand.shape, strides_in_result(node));

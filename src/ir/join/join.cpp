@@ -121,6 +121,7 @@ Joined join_products(const Graph& written, std::span<const Input> inputs) {
       if (scaling.scale) roots.push_back(&*scaling.scale);
     }
   }
+  merge_sums_of_exponentials(graph, kWidestTile);
   remove_dead_nodes(graph, roots);
   return {std::move(graph), std::move(product)};
 }
