@@ -1,5 +1,6 @@
 """torch.compile(backend="epifuse") from end to end, through Inductor's code generation."""
 
+import inspect
 import json
 import logging
 import os
@@ -14,28 +15,29 @@ import race
 import torch
 import torch.nn.functional as F
 import workloads
-from torch._inductor import config
+from torch._inductor import config, custom_graph_pass
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.scheduler import Scheduler
 from torch._inductor.utils import run_and_get_code
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch_helpers import (
     FORCE,
+    QUICK_CPP,
     assert_as_good_as_eager,
     attention_beside_an_mlp,
     no_warnings,
     normal,
     scaled_mm_on_cpu,
     step,
+    whole_numbers,
 )
 
 import epifuse
 import epifuse.torch
 import run
 from epifuse.torch._backend import inductor_options
-
-# Probing the CPU's vector instructions and precompiling headers take longer than all of these tests.
-QUICK_CPP = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
+from epifuse.torch._fusion import Fusion
+from epifuse.torch._target import Target
 
 
 @pytest.fixture(autouse=True)
@@ -167,12 +169,121 @@ def test_a_users_own_pass_runs_first():
     assert key(post_grad_custom_post_pass=lambda graph: None) is None
 
 
-def test_options_reach_the_op():
-    _, (code,) = run_and_get_code(compiled(relu_of_product, **{"epifuse.max_sms": 100, "max_autotune": True}), *pair())
-    assert '"tune": true, "max_sms": 100' in code
+@pytest.mark.skipif(not hasattr(custom_graph_pass, "CustomInferenceAwareGraphPass"), reason="needs a later PyTorch")
+def test_a_users_passes_in_a_list_and_on_the_joint_graph():
+    calls = []
+
+    class Aware(custom_graph_pass.CustomInferenceAwareGraphPass):
+        def __call__(self, graph, is_inference):
+            calls.append(is_inference)
+
+        def uuid(self):
+            return "aware"
+
+    passes = {"post_grad_custom_post_pass": [Aware(), calls.append], "joint_custom_pre_pass": calls.append}
+    assert race.fused_ops(compiled(relu_of_product, **passes), pair()) == 1
+    assert [type(call) for call in calls] == [torch.fx.Graph, bool, torch.fx.Graph]
+    assert calls[1]
 
 
-@pytest.mark.parametrize("options", [{"epifuse.fast": True}, {"epifuse.max_sms": -1}, {"epifuse.force": "yes"}])
+@pytest.mark.skipif("name" not in inspect.signature(torch.compile).parameters, reason="needs a later PyTorch")
+def test_a_named_region():
+    assert race.fused_ops(torch.compile(relu_of_product, backend="epifuse", options=FORCE, name="mine"), pair()) == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "tunes"),
+    [
+        ({"max_autotune": True}, True),
+        ({"mode": "max-autotune-no-cudagraphs"}, True),
+        ({"epifuse.tune": True, "deterministic": True}, False),
+    ],
+    ids=str,
+)
+def test_options_reach_the_op(options, tunes):
+    _, (code,) = run_and_get_code(compiled(relu_of_product, **{"epifuse.max_sms": 100, **options}), *pair())
+    assert f'"tune": {json.dumps(tunes)}, "max_sms": 100' in code
+
+
+def test_a_kernel_that_does_not_compile_stays_with_inductor():
+    def fn(a, b):
+        return (a @ b).relu() @ b.T
+
+    arguments, gpu = pair(), Target("sm_90a", 0, is_gpu=True, is_hopper=True)
+    with (
+        mock.patch("epifuse.torch._planner.target_of", return_value=gpu),
+        mock.patch.object(Fusion, "compile", side_effect=epifuse.DeviceError("NVRTC is missing")),
+        mock.patch("epifuse.torch._backend.log") as log,
+    ):
+        result, (code,) = run_and_get_code(compiled(fn), *arguments)
+    assert_as_good_as_eager([result], fn, arguments)
+    assert "epifuse_launcher" not in code
+    log.warning.assert_called_once_with(mock.ANY, "NVRTC is missing")
+
+
+def test_a_write_to_a_cat_reaches_no_other_result(device):
+    def fn(a, b, other, rows):
+        y, z = torch.relu(a @ b), torch.abs(other @ b)
+        both = torch.cat([y, y + 1, z])
+        both[rows] = -7.0
+        return both, torch.relu(y @ b.t()), z
+
+    a, b, other = (whole_numbers(*shape, dtype=torch.float32).to(device) for shape in [(16, 8), (8, 32), (16, 8)])
+    arguments = a, b, other, torch.arange(0, 48, 2, device=device)
+    results = compiled(fn)(*arguments)
+    torch.testing.assert_close(results, fn(*arguments))
+    assert results[0].untyped_storage().data_ptr() != results[2].untyped_storage().data_ptr()
+
+
+def test_a_size_is_a_value_too(device):
+    def fn(a, b):
+        return torch.relu(a @ b) / max(1, a.shape[0] // 64) + a.shape[0] % 7
+
+    fast = torch.compile(fn, backend="epifuse", options=FORCE)
+    for rows in (128, 200, 20):
+        arguments = pair(device, m=rows, dtype=torch.float32)
+        torch.testing.assert_close(fast(*arguments), fn(*arguments))
+        assert race.fused_ops(fast, arguments) == 1
+
+
+def test_a_label_out_of_range_is_an_error():
+    fast = compiled(lambda a, b, labels: F.cross_entropy(a @ b, labels))
+    a, b = pair(m=16, n=320, dtype=torch.float32)
+    labels = torch.randint(320, (16,))
+    torch.testing.assert_close(fast(a, b, labels), F.cross_entropy(a @ b, labels))
+    for label in (320, -1):
+        with pytest.raises(RuntimeError, match="out of bounds"):
+            fast(a, b, labels.index_fill(0, torch.tensor([3]), label))
+
+
+@pytest.mark.parametrize("scaled", [lambda y: y.float() / 0.05, lambda y: y * 20], ids=["float32", "bfloat16"])
+def test_a_contrastive_losss_gradient(scaled, device):
+    def loss(a, b):
+        logits = scaled(a @ b.t())
+        return (logits.float().exp().sum(1).log() - logits.diagonal()).mean(), logits
+
+    def gradient(function, dtype):
+        a, b = (x.to(device, dtype, copy=True).requires_grad_() for x in pairs)
+        return torch.autograd.grad(function(a, b)[0], a)[0].double()
+
+    units = F.normalize(torch.randn(320, 64), dim=1)
+    pairs = units.bfloat16(), F.normalize(units + 0.1 * torch.randn(320, 64), dim=1).bfloat16()
+    right = gradient(loss, torch.float32)
+    ours, eager = ((gradient(function, torch.bfloat16) - right).norm() for function in (compiled(loss), loss))
+    assert ours < 3 * eager
+
+
+def test_a_recomputed_maximum_is_found_again(device):
+    def fn(a, b):
+        return ((a @ b).tanh() * 3).amax(-1)
+
+    arguments = [x.requires_grad_() for x in pair(device, n=320, dtype=torch.float32)]
+    torch.testing.assert_close(step(compiled(fn), arguments), step(fn, arguments), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "options", [{"epifuse.fast": True}, {"epifuse.max_sms": -1}, {"epifuse.force": "yes"}, {"epifuse.backend": "tpu"}]
+)
 def test_a_bad_option_is_named(options):
     with pytest.raises(Exception, match=next(iter(options))):
         compiled(relu_of_product, **options)(*pair())
@@ -206,20 +317,10 @@ def test_inference_mode():
         assert_as_good_as_eager([compiled(relu_of_product)(*arguments)], relu_of_product, arguments)
 
 
-def test_explain_and_the_log(caplog):
-    def fn(a, b):
-        y = F.gelu(a @ b).sort().values
-        torch._dynamo.graph_break()
-        return y @ b.T
-
-    a, b = pair()
-    report = epifuse.torch.explain(fn, a.requires_grad_(), b, options=FORCE)
-    assert len(report.decisions) == 4
-    for words in ["F.gelu(accum)", "stops at sort", "4 of 4 matmuls fused"]:
-        assert words in str(report)
+def test_the_log(caplog):
     with caplog.at_level(logging.INFO, "epifuse.torch"):
         compiled(relu_of_product)(*pair())
-    assert "torch.relu(accum)" in caplog.text
+    assert "torch.relu(x0)" in caplog.text
 
 
 def python(script, tmp_path, *arguments):

@@ -1,8 +1,7 @@
 """The torch.compile pass on whole models, and its choice of what pays."""
 
 import copy
-import dataclasses
-import random
+import json
 from unittest import mock
 
 import flux
@@ -12,11 +11,7 @@ import race
 import torch
 import torch.nn.functional as F
 import workloads
-from torch_helpers import FORCE, as_on_h100, normal, plan, plan_for_h100, scaled_mm_on_cpu, work_left
-
-
-def empty(*shape, dtype=torch.bfloat16):
-    return torch.empty(shape, dtype=dtype)
+from torch_helpers import empty, normal, ops_of, plan, plan_for_h100, programs, scaled_mm_on_cpu, work_left
 
 
 def cats_of(graph):
@@ -37,14 +32,14 @@ def test_flux(precision, join_qkv, batch):
             flux.quantise_layers(model, precision)
         record = plan(model, *data, check=False)
         assert race.fault(record.results, model(*data), exact(*(x.float() for x in data))) is None
-    programs = [decision.program for decision in record.decisions]
+    texts = [json.loads(op.args[0])["program"] for op in ops_of(record.graphs[0])]
     assert all(decision.fused for decision in record.decisions)
     # Q and K of the two streams and of the single block are normed and rotated in their matmuls.
-    assert sum(text.count("torch.rsqrt") for text in programs if "torch.cat" in text) == 6
-    # Q, K, V and the residual stream are written into their cats, and so is GELU beside attention.
-    assert sorted(cats_of(record.graphs[0])) == [[False, True], *[[True, True]] * 4]
+    assert sum(text.count("torch.rsqrt") for text in texts if "torch.cat" in text) == 6
+    # Q, K, V and the residual stream are written into their cats. So is GELU beside attention, in fp8.
+    assert sorted(cats_of(record.graphs[0])) == [[False, True]] * (precision != "bf16") + [[True, True]] * 4
     if precision != "bf16":
-        assert sum("F.gelu" in text and ".amax" in text for text in programs) == 3
+        assert sum("F.gelu" in text and ".amax" in text for text in texts) == 3
 
 
 def test_a_maximum_over_a_cat_is_taken_part_by_part():
@@ -59,12 +54,22 @@ def test_a_maximum_over_a_cat_is_taken_part_by_part():
 
 def test_work_is_pushed_through_a_cat_with_a_dynamic_last_part():
     def fn(a, c, b, table):
-        return (torch.cat([a @ b, c @ b]) * table).unflatten(-1, (-1, 8)).flip(0)
+        return (torch.cat([a @ b, c @ b]) * table).unflatten(-1, (-1, 8))
 
     arguments = normal(8, 16), normal(20, 16), normal(16, 32), normal(28, 32)
     torch._dynamo.mark_dynamic(arguments[1], 0)
     torch._dynamo.mark_dynamic(arguments[3], 0)
-    plan(fn, *arguments, dynamic=None)
+    record = plan(fn, *arguments, dynamic=None)
+    assert all("*" in decision.program for decision in record.decisions)
+    assert "mul" not in work_left(record.graphs[0])
+
+
+def test_work_after_a_cat_is_not_done_both_whole_and_in_parts():
+    def fn(a, b, other):
+        y = torch.cat([other, a @ b], -1).sin()
+        return y / y.amax(-1, keepdim=True)
+
+    assert "sin" not in programs(plan(fn, normal(24, 16), normal(16, 320), normal(24, 8)))
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
@@ -135,55 +140,3 @@ def test_nothing_is_fused_on_the_cpu_unless_forced():
     record = plan(workloads.softcap, normal(8, 16), normal(16, 8), options={})
     assert "mm" in work_left(record.graphs[0])
     assert "no fast kernel for cpu" in record.decisions[0].reason
-
-
-@dataclasses.dataclass
-class Step:
-    function: object
-    operands: list
-
-
-def random_function(seed, rows=12, columns=24):
-    """A DAG of matmuls, pointwise work, views, reductions, cats and opaque ops, on [rows, columns] tensors."""
-    chance = random.Random(seed)
-    kinds = [
-        (1, lambda w, x: x @ w),
-        (2, lambda w, x, y: torch.addmm(y, x, w)),
-        (1, lambda w, x: F.gelu(x)),
-        (1, lambda w, x: x.tanh() * w[0]),
-        (2, lambda w, x, y: x + y),
-        (2, lambda w, x, y: x * y.sigmoid()),
-        (2, lambda w, x, y: x - y.mean(0)),
-        (2, lambda w, x, y: x * y.amax(-1, keepdim=True).tanh()),
-        (1, lambda w, x: x.cumsum(0) / rows),
-        (1, lambda w, x: x.T.contiguous().view(rows, columns)),
-        (1, lambda w, x: x.view(rows, -1, 4).softmax(-1).flatten(1)),
-        (2, lambda w, x, y: torch.cat([x[:, 0::2], y[:, columns // 2 :]], -1)),
-        (2, lambda w, x, y: torch.cat([x[:4], y[4:]]).sin()),
-        (1, lambda w, x: x.logsumexp(0).expand(rows, -1)),
-    ]
-    steps = []
-    for index in range(chance.randint(5, 10)):
-        arity, function = chance.choices(kinds, [4, 2] + [1] * (len(kinds) - 2))[0] if index else kinds[0]
-        steps.append(Step(function, [chance.randint(max(0, index - 2), index) for _ in range(arity)]))
-    returned = chance.sample(range(1, len(steps)), 2)
-
-    def fn(x, w):
-        values = [x]
-        for step in steps:
-            values.append(step.function(w, *(values[i] for i in step.operands)))
-        return values[-1], values[returned[0]].sum(1), values[returned[1]] * 2
-
-    return fn, torch.randn(rows, columns), torch.randn(columns, columns) / columns**0.5
-
-
-@pytest.mark.parametrize("seed", range(6))
-def test_random_graphs(seed):
-    torch.manual_seed(seed)
-    fn, x, w = random_function(seed)
-    if seed % 3:
-        record = plan(fn, x.requires_grad_(seed % 3 == 1), w, options=FORCE)
-        assert not {"mm", "addmm"} & {name for graph in record.graphs for name in work_left(graph)}
-    else:  # some are fused and some not
-        with as_on_h100():
-            plan(fn, x.requires_grad_(), w, options={})

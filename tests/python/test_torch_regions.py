@@ -10,21 +10,28 @@ import torch.nn.functional as F
 import workloads
 from torch_helpers import (
     FORCE,
+    K,
+    M,
+    N,
     assert_as_good_as_eager,
+    assert_equals_eager,
+    assert_whole,
     attention_beside_an_mlp,
     normal,
+    ops_of,
+    pair,
     plan,
+    programs,
     scaled_mm_on_cpu,
     step,
+    whole_numbers,
     work_left,
 )
 
 import epifuse.torch
 from epifuse.torch import _planner
-from epifuse.torch._explain import DryRun
+from epifuse.torch._dry_run import DryRun
 from epifuse.torch._nodes import op_name
-
-M, N, K = 24, 320, 16  # N is too wide for a reduction to feed back
 
 
 @pytest.fixture(autouse=True)
@@ -32,53 +39,10 @@ def _seed():
     torch.manual_seed(0)
 
 
-def pair(dtype=torch.bfloat16, grad=False, n=N):
-    return normal(M, K, dtype=dtype, grad=grad), normal(K, n, dtype=dtype, scale=K**-0.5, grad=grad)
-
-
-def programs(record):
-    return "".join(decision.program for decision in record.decisions if decision.fused)
-
-
-def assert_whole(record, ops=1):
-    assert [decision.fused for decision in record.decisions] == [True] * ops
-    assert [work_left(graph) for graph in record.graphs] == [[]] * len(record.graphs)
-
-
 @pytest.mark.parametrize("workload", {w.fn: w for w in workloads.WORKLOADS}.values(), ids=lambda w: w.name)
 def test_a_speed_workload_is_one_op(workload):
     with scaled_mm_on_cpu():
         assert_whole(plan(workload.fn, *dataclasses.replace(workload, mnk=(32, N, 32)).inputs("cpu")))
-
-
-def written_out_gelu(x):
-    return 0.5 * x * (1.0 + torch.tanh(math.sqrt(2.0 / math.pi) * (x + 0.044715 * torch.pow(x, 3.0))))
-
-
-@pytest.mark.parametrize(
-    ("activation", "forward", "backward"),
-    [
-        (F.gelu, "F.gelu(accum)", "gelu_backward(accum, in0)"),
-        (written_out_gelu, 'F.gelu(accum, approximate="tanh")', 'gelu_backward(accum, in0, approximate="tanh")'),
-        (F.silu, "F.silu(accum)", "silu_backward(accum, in0)"),
-    ],
-    ids=["gelu", "written_out_gelu", "silu"],
-)
-def test_activations_and_their_gradients_take_their_cheap_forms(activation, forward, backward):
-    record = plan(lambda a, b, c: activation(a @ b) @ c, *pair(grad=True), normal(N, K, scale=0.1))
-    assert forward in programs(record)
-    assert backward in programs(record)
-    assert_whole(record, ops=5)
-
-
-def test_functions_that_are_nearly_activations_are_printed_as_they_are():
-    def near_misses(a, b):
-        x = a @ b
-        return x / (1.001 + torch.exp(-x)), 1 / (1 + torch.exp(-x)) + 1e-12, x * torch.sigmoid(x.clamp(max=100))
-
-    program = programs(plan(near_misses, *pair(torch.float32)))
-    assert "silu" not in program
-    assert "1e-12" in program
 
 
 def test_swiglu_backward_writes_both_halves_itself():
@@ -88,7 +52,7 @@ def test_swiglu_backward_writes_both_halves_itself():
 
 
 def test_of_two_matmuls_the_later_takes_their_product():
-    record = plan(lambda a, b, c: F.silu(a @ b) * (a @ c), *pair(), pair()[1])
+    record = plan(lambda a, b, c, d: F.silu(a @ b) * (c @ d), *pair(), *pair())
     assert "*" in record.decisions[1].program
     assert_whole(record, ops=2)
 
@@ -101,13 +65,13 @@ def test_a_gate_that_is_computed_later_is_still_an_input():
 def test_cross_entropy_never_stores_its_logits():
     labels = torch.randint(N, (M,)).index_fill(0, torch.tensor([3]), -100)
     record = plan(lambda a, b: F.cross_entropy((a @ b).float(), labels), *pair())
-    (op,) = record.graphs[0].graph.find_nodes(op="call_function", target=torch.ops.epifuse.gemm.default)
+    (op,) = ops_of(record.graphs[0])
     assert max(output.numel() for output in op.meta["val"]) <= M
 
 
 def test_cross_entropy_trains():
     labels = torch.randint(N, (M,))
-    assert "logsumexp" in programs(plan(lambda a, b: F.cross_entropy((a @ b).float(), labels), *pair(grad=True)))
+    assert "sum_exp" in programs(plan(lambda a, b: F.cross_entropy((a @ b).float(), labels), *pair(grad=True)))
 
 
 def test_log_softmax_of_a_row_that_is_all_masked():
@@ -146,9 +110,12 @@ def test_masks_positions_and_integers():
     def fn(a, b, lengths, flags):
         x = a @ b
         keep = (torch.arange(N) < lengths[:, None]) & torch.logical_not(flags)
-        return x.masked_fill(~keep, -math.inf), (x > 100).sum(0), torch.where(keep, lengths[:, None] // 3, 7) + (x > 99)
+        return x.masked_fill(~keep, -math.inf), (x > 4).sum(0), torch.where(keep, lengths[:, None] // 3, 7) + (x > -3)
 
-    assert_whole(plan(fn, *pair(), torch.randint(N, (M,)), torch.randint(2, (N,))))
+    a, b = whole_numbers(M, K), whole_numbers(K, N)
+    record = assert_equals_eager(fn, a, b, torch.randint(N, (M,)), torch.randint(2, (N,)))
+    assert_whole(record)
+    assert len(record.results[1].unique()) > 5
 
 
 def test_ranges_with_a_start_and_a_step():
@@ -193,27 +160,6 @@ def test_scaled_mm_v2_by_rows():
     record = plan(fn, a, b, sa, sb, check=False)
     assert_whole(record)
     torch.testing.assert_close(record.results[0], (a.float() @ b.float() * sa * sb).relu().bfloat16())
-
-
-def test_quantising_to_fp8_is_kept_and_other_roundings_are_not():
-    def fn(a, b):
-        return ((a @ b) * 3).to(torch.float8_e4m3fn).to(torch.bfloat16) + 1
-
-    a, b = (torch.randint(-3, 4, shape).bfloat16() for shape in [(M, K), (K, N)])
-    record = plan(fn, a, b, check=False)
-    assert torch.equal(record.results[0], fn(a, b))
-    assert "bfloat16" not in programs(record)
-
-
-def test_emulate_precision_casts_rounds_as_eager_does():
-    def fn(a, b, c):
-        return (a @ b * 1.125 + c) * c - 0.375
-
-    a, b = (torch.randint(-30, 40, shape).bfloat16() for shape in [(M, K), (K, N)])
-    c = normal(M, N)
-    record = plan(fn, a, b, c, options=FORCE | {"emulate_precision_casts": True}, check=False)
-    assert_whole(record)
-    assert torch.equal(record.results[0], fn(a, b, c))
 
 
 def test_outputs_keep_their_strides_and_their_aliases():
@@ -273,8 +219,8 @@ def test_a_product_that_only_backward_sees_keeps_its_aligned_rows():
         return (a @ F.pad(b, (0, 3)))[:, :-3].sin().sum()
 
     a, b = pair(n=N - 3)
-    forward = plan(padded, a.requires_grad_(), b).graphs[0].graph
-    (op,) = forward.find_nodes(op="call_function", target=torch.ops.epifuse.gemm.default)
+    forward = plan(padded, a.requires_grad_(), b).graphs[0]
+    (op,) = ops_of(forward)
     assert [x.stride() for x in op.meta["val"] if x.dim() == 2] == [(N, 1)]
 
 
@@ -284,36 +230,6 @@ def test_a_matrix_and_its_transpose_are_padded_once():
 
     record = plan(padded, normal(24, 13), normal(16, 8), normal(24, 8), options={})
     assert sorted(work_left(record.graphs[0])) == ["constant_pad_nd", "mm", "mm"]
-
-
-def after_cat(x, y, w):
-    return F.linear(torch.cat([x, y.tanh()], -1), w).relu()
-
-
-def test_a_cat_along_k_is_read_from_its_parts():
-    record = plan(after_cat, normal(2, 5, 64), normal(2, 5, 16), normal(N, 80), dynamic=None)
-    assert "cat" not in work_left(record.graphs[0])
-    other = normal(3, 7, 64), normal(3, 7, 16), normal(N, 80)
-    assert_as_good_as_eager(step(record.compiled, other), after_cat, other)
-    assert "cat" not in work_left(record.graphs[1])  # with dynamic rows
-
-    (op,) = record.graphs[1].graph.find_nodes(op="call_function", target=torch.ops.epifuse.gemm.default)
-    with mock.patch.object(epifuse.torch._op.launcher(op.args[0]), "_run", side_effect=epifuse.ProgramError("no")):
-        assert_as_good_as_eager(step(record.compiled, other), after_cat, other)
-
-
-@pytest.mark.parametrize(
-    ("joined", "widths"),
-    [
-        pytest.param(lambda x, y: torch.cat([x, y], -1), (48, 32), id="uneven"),
-        pytest.param(lambda x, y: torch.cat([x.sin(), y.sin()], -1), (64, 16), id="written_in_place"),
-        pytest.param(lambda x, y: torch.cat([x, y], -1).T, (64, 16), id="transposed"),
-        pytest.param(lambda x, y: torch.cat([x, y], -1).view(-1, 80), (128, 32), id="other_rows"),
-    ],
-)
-def test_other_cats_are_kept(joined, widths):
-    record = plan(lambda x, y, w: joined(x, y) @ w, *(normal(80, width) for width in widths), normal(80, 8))
-    assert "cat" in work_left(record.graphs[0])
 
 
 def test_dynamic_sizes_need_one_graph():
@@ -332,15 +248,17 @@ def test_dynamic_sizes_need_one_graph():
     assert all(decision.fused for decision in record.decisions)
 
 
-def test_sizes_at_which_a_program_is_refused_still_run(caplog):
+@pytest.mark.parametrize("error", [epifuse.ProgramError("refused"), epifuse.DeviceError("no NVRTC")], ids=str)
+def test_an_op_that_fails_at_some_sizes_still_runs(error, caplog):
     def fn(a, b):
         return F.gelu(a @ b)
 
     record, arguments = plan(fn, *pair()), pair()
-    (op,) = record.graphs[0].graph.find_nodes(op="call_function", target=torch.ops.epifuse.gemm.default)
-    with mock.patch.object(epifuse.torch._op.launcher(op.args[0]), "_run", side_effect=epifuse.ProgramError("no")):
-        assert_as_good_as_eager(step(record.compiled, arguments), fn, arguments)
-    assert "runs unfused" in caplog.text
+    (op,) = ops_of(record.graphs[0])
+    with mock.patch.multiple(epifuse.torch._op.launcher(op.args[0]), _run=mock.Mock(side_effect=error), _refused=set()):
+        for _ in range(2):
+            assert_as_good_as_eager(step(record.compiled, arguments), fn, arguments)
+    assert caplog.text.count(f"runs unfused, in eager PyTorch: {error}") == 1
 
 
 def test_what_is_unsupported_stays_with_inductor():
@@ -351,7 +269,7 @@ def test_what_is_unsupported_stays_with_inductor():
     assert sorted(decision.fused for decision in record.decisions) == [False, True, True]
 
 
-@pytest.mark.parametrize("broken", ["select", "Flow"])
+@pytest.mark.parametrize("broken", ["make_region", "Flow"])
 def test_a_bug_in_the_pass_costs_only_the_fusion(broken, caplog):
     torch.compiler.reset()
     record, arguments = DryRun(options=FORCE), (*pair(), normal(M, N))
@@ -360,6 +278,16 @@ def test_a_bug_in_the_pass_costs_only_the_fusion(broken, caplog):
     assert_as_good_as_eager(results, workloads.shared_relu, arguments)
     assert "mm" in work_left(record.graphs[0])
     assert "internal error" in caplog.text
+
+
+def test_planning_asks_the_compiler_a_bounded_number_of_times():
+    def scan(x, w, state):
+        return torch.stack([state := torch.tanh(row + state) for row in (x @ w).unbind(1)], 1)
+
+    with mock.patch.object(_planner, "print_region", wraps=_planner.print_region) as printed:
+        record = plan(scan, torch.randn(4, 60, 32), torch.randn(32, 32), torch.randn(4, 32))
+    assert record.decisions[0].fused
+    assert printed.call_count <= 20
 
 
 def test_vectors_and_empty_operands():

@@ -4,15 +4,17 @@ import contextlib
 import copy
 import logging
 import warnings
-from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_leaves
 
-from epifuse.torch import _estimate, _planner
-from epifuse.torch._explain import DryRun
+from epifuse.torch._dry_run import DryRun
+from epifuse.torch._nodes import VIEW_OPS
 
 FORCE = {"epifuse.force": True}
+M, N, K = 24, 320, 16  # N is too wide for a reduction to feed back
+# Probing the CPU's vector instructions and precompiling headers take longer than all of the tests that generate code.
+QUICK_CPP = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
 
 
 def normal(*shape, dtype=torch.bfloat16, scale=1.0, grad=False):
@@ -33,12 +35,19 @@ def no_warnings():
     assert not records, "\n".join(map(logging.Formatter().format, records))
 
 
-@contextlib.contextmanager
-def as_on_h100():
-    """Host tensors get the decisions that an H100's would."""
-    gpu = _estimate.Gpu(is_hopper=True, multiprocessors=132)
-    with mock.patch.object(_estimate, "gpu_of", lambda _: gpu), mock.patch.object(_planner, "gpu_of", lambda _: gpu):
-        yield
+def pair(dtype=torch.bfloat16, grad=False, n=N):
+    return normal(M, K, dtype=dtype, grad=grad), normal(K, n, dtype=dtype, scale=K**-0.5, grad=grad)
+
+
+def whole_numbers(*shape, dtype=torch.bfloat16, most=3):
+    """Their products have the same bits in any order of summation."""
+    return torch.randint(-most, most + 1, shape).to(dtype)
+
+
+def with_product(values, rows=16):
+    """A and B whose product has these finite values in each row, or this one value in each of N columns."""
+    values = values.expand(N) if values.dim() == 0 else values
+    return torch.ones(rows, 8, dtype=values.dtype), torch.cat([values[None], values.new_zeros(7, len(values))])
 
 
 def attention_beside_an_mlp(device="cpu"):
@@ -81,9 +90,12 @@ def assert_as_good_as_eager(results, fn, args):
         assert (got.dtype, got.shape) == (want.dtype, want.shape), index
         steps = [(x, y) for x, y, size in zip(got.stride(), want.stride(), got.shape, strict=True) if size > 1]
         assert all(x == y for x, y in steps), (index, got.stride(), want.stride())
+        if not want.is_floating_point():  # it may differ from eager's only where float32's does, and be that
+            assert ((got == want) | (got == truth)).all(), index
+            continue
         got, want, truth = (x.detach().double() for x in (got, want, truth))
-        assert torch.equal(got.isfinite(), want.isfinite()), index
         finite = want.isfinite()
+        torch.testing.assert_close(got[~finite], want[~finite], equal_nan=True, msg=str(index))
         if finite.any():
             allowed = 3 * (want - truth)[finite].abs().max() + 1e-5 * truth[finite].abs().max() + 1e-7
             assert (got - truth)[finite].abs().max() <= allowed, index
@@ -102,22 +114,34 @@ def plan(fn, *args, options=FORCE, dynamic=False, check=True):
     return dry_run
 
 
+def assert_equals_eager(fn, *args, **settings):
+    """Bit for bit. Gives the record of the decisions."""
+    record = plan(fn, *args, check=False, **settings)
+    for got, want in zip(record.results, step(fn, args), strict=True):
+        assert got.dtype == want.dtype
+        got, want = (x.double() if x.is_floating_point() else x for x in (got, want))
+        torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
+    return record
+
+
+def programs(record):
+    return "".join(dict.fromkeys(decision.program for decision in record.decisions if decision.fused))
+
+
+def ops_of(graph):
+    return graph.graph.find_nodes(op="call_function", target=torch.ops.epifuse.gemm.default)
+
+
+def assert_whole(record, ops=1):
+    """That many ops compute everything."""
+    assert all(decision.fused for decision in record.decisions)
+    assert [work_left(graph) for graph in record.graphs] == [[]] * len(record.graphs)
+    assert sum(len(ops_of(graph)) for graph in record.graphs) == ops
+
+
 def work_left(graph):
     """The ops of a planned graph that Inductor would have to compute."""
-    free = {
-        "gemm",
-        "getitem",
-        "reshape",
-        "view",
-        "permute",
-        "split",
-        "unsqueeze",
-        "squeeze",
-        "slice",
-        "expand",
-        "select",
-    }
-    free |= {"split_with_sizes", "unbind", "sym_size"}
+    free = {"gemm", "getitem", "sym_size", *VIEW_OPS}
     nodes = [node for node in graph.graph.nodes if node.op == "call_function" and torch.is_tensor(node.meta.get("val"))]
     return [name for node in nodes if (name := node.target.__name__.split(".")[0]) not in free]
 
@@ -136,10 +160,14 @@ def scaled_mm_on_cpu():
         yield
 
 
+def empty(*shape, dtype=torch.bfloat16, grad=False):
+    return torch.empty(shape, dtype=dtype, requires_grad=grad)
+
+
 def plan_for_h100(fn, *args, grad=False):
     """The decisions at sizes that are too large to run here. Tensors from `torch.empty` take no memory."""
     torch.compiler.reset()
-    dry_run = DryRun()
+    dry_run = DryRun(arch="sm_90a")
 
     class Planned(BaseException):
         pass
@@ -148,6 +176,6 @@ def plan_for_h100(fn, *args, grad=False):
         dry_run(graph, inputs)
         raise Planned
 
-    with as_on_h100(), no_warnings(), torch.set_grad_enabled(grad), contextlib.suppress(Planned):
+    with no_warnings(), torch.set_grad_enabled(grad), contextlib.suppress(Planned):
         torch.compile(fn, backend=backend, fullgraph=True, dynamic=False)(*args)
     return dry_run

@@ -1,53 +1,59 @@
-"""The back end: Inductor, with one more pass after its own."""
+"""The back end: Inductor, with a pass on its joint graph and one after its last."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from torch._inductor import config
-from torch._inductor.compile_fx import compile_fx
+from torch._inductor import config, custom_graph_pass
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch.fx import Graph, GraphModule
 
 import epifuse
 from epifuse.torch import _lowering
 from epifuse.torch._cats import push_through_cats
+from epifuse.torch._fusion import Fusion, apply_fusions
+from epifuse.torch._graph_edits import remove_dead_work
+from epifuse.torch._joint import prepare_joint_graph
 from epifuse.torch._long_rows import long_rows_in_registers
 from epifuse.torch._matmuls import MATMULS
 from epifuse.torch._nodes import op_name
-from epifuse.torch._op import log
+from epifuse.torch._op import first_line, log
 from epifuse.torch._pads import share_pads
 from epifuse.torch._planner import Planner
 from epifuse.torch._report import Decision
-from epifuse.torch._rewrite import apply_fusions, remove_dead_work
-from epifuse.torch._settings import Settings, read_options
+from epifuse.torch._settings import Settings, read_options, unmet_option
+from epifuse.torch._verdict import Verdict
 
-_HOOK = "post_grad_custom_post_pass"
+# Later releases of PyTorch tell this kind of pass whether the graph is for inference.
+_InferenceAware: Any = getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", None)
+_PassBase: Any = _InferenceAware or CustomGraphPass
 
 _lowering.register()
 
 
-class FusionPass(CustomGraphPass):
-    """Runs after the user's own passes, which therefore see the graph that they would see without epifuse."""
+class _AfterUsersPasses(_PassBase):  # type: ignore[misc]
+    """The user's own passes run first, and so see the graph that they would see without epifuse."""
 
     def __init__(self, settings: Settings, earlier: Any) -> None:
         self._settings = settings
         self._earlier = list(earlier) if isinstance(earlier, list | tuple) else [earlier] if earlier else []
 
-    def __call__(self, graph: Graph) -> None:
+    def __call__(self, graph: Graph, is_inference: bool = False) -> None:
         for earlier in self._earlier:
-            earlier(graph)
-        self.report(graph, self._fuse_safely(graph))
+            is_aware = _InferenceAware and isinstance(earlier, _InferenceAware)
+            earlier(graph, **({"is_inference": is_inference} if is_aware else {}))
+        self.run(graph)
 
-    def report(self, graph: Graph, decisions: list[Decision]) -> None:
-        if log.isEnabledFor(logging.INFO):
-            for decision in decisions:
-                log.info("%s", decision)
+    def run(self, graph: Graph) -> None:
+        raise NotImplementedError
 
     def uuid(self) -> Any:
         earlier = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self._earlier]
@@ -55,28 +61,70 @@ class FusionPass(CustomGraphPass):
             return None
         return _source_hash(), epifuse.__version__, dataclasses.astuple(self._settings), *earlier
 
-    def _fuse_safely(self, graph: Graph) -> list[Decision]:
-        if not any(op_name(node) in MATMULS for node in graph.nodes):
-            return []
-        try:
-            remove_dead_work(graph)  # Inductor's rewrites leave some, which would look like readers
-            share_pads(graph)
-            push_through_cats(graph, self._settings.force)
-        except Exception:
-            _abandon(graph, "rearranging pads and cats")
-        try:
-            planner = Planner(graph, self._settings)
-            apply_fusions(graph, planner.fusions)
-        except Exception:
-            _abandon(graph, "fusing this graph")
-            return []
-        return planner.decisions
+
+class _JointPass(_AfterUsersPasses):
+    def run(self, graph: Graph) -> None:
+        if _has_matmuls(graph):
+            with _safely(graph, "preparing the joint graph"):
+                prepare_joint_graph(graph)
 
 
-def _abandon(graph: Graph, step: str) -> None:
+class FusionPass(_AfterUsersPasses):
+    def run(self, graph: Graph) -> None:
+        decisions: list[Decision] = []
+        if _has_matmuls(graph):
+            with _safely(graph, "rearranging pads and cats"):
+                remove_dead_work(graph)  # Inductor's rewrites leave some, which would look like readers
+                if not unmet_option():
+                    share_pads(graph)
+                    push_through_cats(graph, self._settings)
+            with _safely(graph, "fusing this graph"):
+                verdicts = Planner(graph, self._settings).verdicts
+                self.compile([verdict for verdict in verdicts if verdict.is_fused])
+                by_node = {node: decision for verdict in verdicts for node, decision in verdict.decisions.items()}
+                planned = [by_node[node] for node in graph.nodes if node in by_node]
+                apply_fusions(graph, [verdict.fusion for verdict in verdicts if verdict.is_fused and verdict.fusion])
+                decisions = planned
+        self.report(graph, decisions)
+
+    def compile(self, verdicts: list[Verdict]) -> None:
+        """Compiles the kernels side by side. An op whose kernel fails stays with Inductor."""
+        on_gpu = [x for x in verdicts if x.fusion and x.fusion.target.is_gpu and not self._settings.arch]
+        with ThreadPoolExecutor() as pool:
+            failures = list(pool.map(_failure_to_compile, [verdict.fusion for verdict in on_gpu]))
+        for verdict, failure in zip(on_gpu, failures, strict=True):
+            if failure:
+                verdict.withdraw(f"its kernel does not compile: {failure}")
+        for failure in dict.fromkeys(filter(None, failures)):
+            log.warning("Leaving matmuls to Inductor, since their kernels do not compile: %s", failure)
+
+    def report(self, graph: Graph, decisions: list[Decision]) -> None:
+        if log.isEnabledFor(logging.INFO):
+            for decision in decisions:
+                log.info("%s", decision)
+
+
+def _has_matmuls(graph: Graph) -> bool:
+    return any(op_name(node) in MATMULS for node in graph.nodes)
+
+
+def _failure_to_compile(fusion: Fusion | None) -> str | None:
+    assert fusion
+    try:
+        fusion.compile()
+    except epifuse.Error as error:
+        return first_line(error)
+    return None
+
+
+@contextlib.contextmanager
+def _safely(graph: Graph, step: str) -> Iterator[None]:
     """A step adds nodes first and switches to them last, so after a failure they are dead code."""
-    log.warning("Not %s, after an internal error", step, exc_info=True)
-    remove_dead_work(graph)
+    try:
+        yield
+    except Exception:
+        log.warning("Not %s, after an internal error", step, exc_info=True)
+        remove_dead_work(graph)
 
 
 @functools.cache
@@ -91,10 +139,22 @@ def inductor_options(
     if any(patches.get(key, getattr(config, key, False)) for key in ("cpp_wrapper", "fx_wrapper")):
         log.warning("Fusing nothing: epifuse's ops are called from Python, which this wrapper does not generate")
         return patches
-    patches[_HOOK] = make_pass(settings, patches.get(_HOOK, getattr(config, _HOOK)))
+    for hook, make in {"joint_custom_pre_pass": _JointPass, "post_grad_custom_post_pass": make_pass}.items():
+        patches[hook] = make(settings, patches.get(hook, getattr(config, hook)))
     if settings.force:  # padding serves cuBLAS alone, and Inductor times both ways to decide on it
         patches.setdefault("shape_padding", False)
     return patches
+
+
+def compile_graph(
+    graph: GraphModule,
+    inputs: Sequence[Any],
+    patches: dict[str, Any],
+    inner_compile: Callable[..., Any] = compile_fx_inner,
+    **details: Any,
+) -> Any:
+    with config.patch(patches), long_rows_in_registers():  # a patch may name the user's own heuristics
+        return compile_fx(graph, inputs, inner_compile, patches, **details)
 
 
 class _Backend:
@@ -112,11 +172,12 @@ class _Backend:
         *,
         mode: str | None = None,
         options: Mapping[str, Any] | None = None,
+        name: str | None = None,
     ) -> Any:
         patches = inductor_options(mode, options)
         self._used_cuda_graphs |= bool(patches.get("triton.cudagraphs", config.triton.cudagraphs))
-        with config.patch(patches), long_rows_in_registers():  # a patch may name the user's own heuristics
-            return compile_fx(graph, inputs, config_patches=patches)
+        details: dict[str, Any] = {"compile_region_name": name} if name else {}  # PyTorch 2.11 has no names
+        return compile_graph(graph, inputs, patches, **details)
 
     def reset(self) -> None:
         """`torch.compiler.reset()` calls it."""

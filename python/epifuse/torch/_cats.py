@@ -14,60 +14,67 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from epifuse.torch._estimate import is_competitive, pays_to_reduce
+from epifuse.torch._expressions import HALVES, Kind
 from epifuse.torch._flow import Flow, Value
-from epifuse.torch._forms import FLOATS, RESHAPES, Kind, describe
-from epifuse.torch._nodes import arguments, fake, is_tensor, op_name, same, static
-from epifuse.torch._region import MAX_GROUP, dense_bytes
-from epifuse.torch._rewrite import add_call, replace
+from epifuse.torch._graph_edits import add_call, replace
+from epifuse.torch._nodes import RESHAPES, SPLITS, arguments, fake, is_tensor, op_name, same, static
+from epifuse.torch._region import is_windowed
+from epifuse.torch._settings import Settings
+from epifuse.torch._target import target_of
 
 aten = torch.ops.aten
 _JOIN = {"amax": aten.maximum.default, "amin": aten.minimum.default, "sum": aten.add.Tensor}
 _JOIN |= {"max": aten.maximum.default, "min": aten.minimum.default}
-_SPLITS = ("split", "split_with_sizes", "unbind")
 _MOST_PARTS = 4
 
 
-def push_through_cats(graph: Graph, force: bool) -> None:
+def push_through_cats(graph: Graph, settings: Settings) -> None:
     cats = graph.find_nodes(op="call_function", target=aten.cat.default)
     if not cats:
         return
-    flow = Flow(graph)
+    flow = Flow(graph, is_rewritten=False)
+    flow.take_turns(flow.products())
     replacements: dict[Node, Node] = {}
     taken: set[Node] = set()
     for cat in sorted(cats, key=lambda node: flow.values[node].position):
-        if cat not in taken and _is_worth_trying(flow.values[cat], force):
+        if cat not in taken and _is_worth_trying(flow.values[cat], settings):
             push = _Push(graph, flow, cat, taken)
-            found = push.apply(force)
+            found = push.apply(settings.force)
             replacements |= found
             taken.update([*push.dims, *found] if found else [])
     replace(graph, replacements)
 
 
-def _is_worth_trying(cat: Value, force: bool) -> bool:
-    """A cat of one matmul's columns is that matmul's own business."""
-    if cat.kind is not Kind.CAT or not 1 < len(arguments(cat.node)["tensors"]) == len(cat.operands) <= _MOST_PARTS:
+def _is_worth_trying(cat: Value, settings: Settings) -> bool:
+    if cat.kind is not Kind.CAT or not 1 < len(cat.computes.operands) == len(cat.operands) <= _MOST_PARTS:
+        return False
+    # A part of another type would be worked on in that type, and an empty one has no maximum.
+    if not all(part.op == "read" and statically_known_true(part.numel > 0) for part in cat.computes.operands):
         return False
     makers = [_maker(part) for part in cat.operands]
-    return len(set(makers)) > 1 and any(x and x.matmul and (force or is_competitive(x.matmul)) for x in makers)
+    if len(set(makers)) == 1:  # a cat of one matmul's columns is that matmul's own business
+        return False
+    target = target_of(fake(cat.node).device, settings.arch)
+    return any(maker and (settings.force or is_competitive(maker, target)) for maker in makers)
 
 
 def _maker(value: Value) -> Value | None:
-    """The matmul whose epilogue could compute the value."""
-    while value.form:
+    """The product whose epilogue could compute the value."""
+    while value.expression and not value.is_product:
         source = next((operand for operand in value.operands if operand.turn == value.turn), None)
         if source is None:
             return None
         value = source
-    return value if value.matmul else None
+    return value if value.is_product else None
 
 
 class _Push:
     def __init__(self, graph: Graph, flow: Flow, cat: Node, taken: set[Node]) -> None:
         self._graph, self._flow, self._cat = graph, flow, flow.values[cat]
-        assert self._cat.form
-        self.dims = {cat: self._cat.form.dims[0]}
+        self.dims: dict[Node, int] = {cat: self._cat.computes.parameters[0]}
         """The nodes that can be computed part by part, and their dims along which the parts lie."""
         self._totals: list[Node] = []  # reductions over that dim
         self._parts = {cat: list(arguments(cat)["tensors"])}
@@ -76,14 +83,29 @@ class _Push:
 
     def apply(self, force: bool) -> dict[Node, Node]:
         """Adds the new nodes, and gives what they replace."""
-        replacements = {}
+        replacements, ends = {}, self._ends()
         for total in self._totals:
-            if force or pays_to_reduce(self._flow.values[total]):
+            if (ends or not self._repeats_work(total)) and (force or pays_to_reduce(self._flow.values[total])):
                 join = functools.partial(add_call, self._graph, total, _JOIN[op_name(total)])
                 replacements[total] = functools.reduce(join, self._parts_of(total))
-        for end in self._ends():
+        for end in ends:
             replacements[end] = add_call(self._graph, end, aten.cat.default, self._parts_of(end), self.dims[end])
         return replacements
+
+    def _repeats_work(self, total: Node) -> bool:
+        """Whether some value before it would be computed both whole and in parts, and so have two sets of bits."""
+        between, waiting = {total}, [total]
+        while waiting:
+            fresh = [x for x in waiting.pop().all_input_nodes if x in self.dims and x not in between]
+            between.update(fresh)
+            waiting += fresh
+        whole: set[Node] = set()
+        for node in reversed(self.dims):
+            if node in between and any(user in whole or user not in between for user in node.users):
+                whole.add(node)
+        return any(
+            value.expression and not value.computes.is_exact for value in map(self._flow.values.__getitem__, whole)
+        )
 
     def _follow(self, taken: set[Node]) -> None:
         seen = {self._cat.node}
@@ -104,27 +126,30 @@ class _Push:
         name, source = op_name(node), next(x for x in node.all_input_nodes if x in self.dims)
         dim = self.dims[source]
         if name == "getitem":
-            return dim
-        if name in (*_SPLITS, "slice", "select"):
+            return dim if op_name(source) in SPLITS else None
+        if name in (*SPLITS, "slice", "select"):
             along = arguments(node)["dim"] % fake(source).dim()
             return None if along == dim else dim - (name in ("unbind", "select") and along < dim)
-        form = describe(node)
-        if form is None or form.kind is Kind.EXPAND:
+        value = self._flow.values[node]
+        if value.kind in (None, Kind.EXPAND, Kind.PRODUCT) or not value.operands:
             return None
         if name == "permute":
-            return [x % fake(node).dim() for x in arguments(node)["dims"]].index(dim)
-        if form.kind is Kind.RESHAPE:
+            return value.computes.parameters.index(dim)
+        if value.kind is Kind.RESHAPE:
             return _reshaped_dim(source, node, dim)
-        if form.kind is Kind.CAT:
-            return dim if dim not in form.dims and all(self.dims.get(x) == dim for x in form.operands) else None
-        if form.kind is not Kind.REDUCTION:
-            return self._pointwise_dim(node, form.operands)
-        if dim in form.dims:
-            if name in _JOIN and (name != "sum" or fake(node).dtype not in FLOATS[:2]):
-                self._totals.append(node)
-            return None
-        last = fake(source).dim() - 1
-        return dim if form.dims == (last,) and (static(fake(source).shape[last]) or math.inf) <= MAX_GROUP else None
+        operands = value.computes.nodes()
+        if value.kind is Kind.CAT:
+            return (
+                dim if value.computes.parameters != (dim,) and all(self.dims.get(x) == dim for x in operands) else None
+            )
+        if value.kind is not Kind.REDUCTION:
+            return self._pointwise_dim(node, operands)
+        reduction = value.computes.find(Kind.REDUCTION)[0]
+        if dim not in reduction.parameters:
+            return dim if is_windowed(reduction) else None
+        if name in _JOIN and (name != "sum" or fake(node).dtype not in HALVES):  # else each part's sum is rounded
+            self._totals.append(node)
+        return None
 
     def _pointwise_dim(self, node: Node, operands: list[Node]) -> int | None:
         from_end = {self.dims[x] - fake(x).dim() for x in operands if x in self.dims}
@@ -145,13 +170,13 @@ class _Push:
         ends: dict[Node, None] = {}
         for node in self.dims:
             if any(user not in self.dims for user in node.users):
-                while self._flow.values[node].is_view or op_name(node) in _SPLITS:
+                while self._flow.values[node].is_view or op_name(node) in SPLITS:
                     node = node.all_input_nodes[0]
                 ends[node] = None
         values = [self._flow.values[end] for end in ends]
         if self._cat in values or not all(value.is_in_memory and fake(value.node).is_contiguous() for value in values):
             return []
-        return list(ends) if sum(map(dense_bytes, values)) <= dense_bytes(self._cat) else []
+        return list(ends) if sum(value.bytes for value in values) <= self._cat.bytes else []
 
     def _parts_of(self, node: Node) -> list[Node]:
         if node not in self._parts:

@@ -13,17 +13,13 @@ import torch
 from torch._inductor import config
 from torch.fx import Graph, Node
 
-from epifuse.torch._activations import Activations
-from epifuse.torch._forms import VIEWS, Form, Kind, describe
-from epifuse.torch._logsumexp import describe_logsumexp
-from epifuse.torch._matmuls import MATMULS, Matmul, Unsupported, read_matmul
-from epifuse.torch._nodes import count, is_tensor, op_name
+from epifuse.torch._expressions import HALVES, VIEWS, Expr, Kind, Unsupported
+from epifuse.torch._import import import_node
+from epifuse.torch._joint import PINNED
+from epifuse.torch._matmuls import MATMULS, import_matmul
+from epifuse.torch._nodes import arguments, count, fake, has_side_effect, is_looped, is_tensor, op_name
 from epifuse.torch._op import log
-
-# Ops with no form that Inductor still compiles into its own loops, besides those tagged as pointwise.
-_LOOPED = {"var_mean", "var", "prepare_softmax_online", "gather", "index", "embedding", "argmax", "argmin", "any"}
-_LOOPED |= {"max", "min", "prod", "constant_pad_nd", "slice_scatter", "select_scatter", "inductor_random", "rev"}
-_OVERTAKEN = 4  # how many matmuls a smaller one may go ahead of
+from epifuse.torch._rules import rewrite
 
 
 @dataclass(eq=False)
@@ -32,154 +28,188 @@ class Value:
     position: int
     epoch: int
     """How many side effects come before it. Work never moves across one."""
-    form: Form | None = None
-    matmul: Matmul | None = None
+    expression: Expr | None = None
+    kind: Kind | None = None
+    obstacle: str = ""
+    """Why it has no expression."""
+    matmuls: tuple[Node, ...] = ()
+    """Of a product: the graph's matmuls that its expression computes."""
     looped: bool = False
     """Whether Inductor would compute it inside a kernel of its own making, and so need not store its operands."""
     operands: list[Value] = field(default_factory=list)
     users: dict[Value, None] = field(default_factory=dict)
     turn: int = -1
-    """The latest matmul that it depends on, which alone may absorb it. No cycle can then form between regions."""
+    """The latest product that it depends on, which alone may absorb it. No cycle can then form between regions."""
     depth: int = 0
     """The longest chain of library calls before it. Inductor can join two loops only at one depth."""
 
     @property
-    def kind(self) -> Kind | None:
-        return self.form.kind if self.form else None
+    def computes(self) -> Expr:
+        """Of a value that has an expression."""
+        assert self.expression
+        return self.expression
 
     @property
-    def expression(self) -> Form:
-        """Of a value in a region."""
-        form = self.matmul.form if self.matmul else self.form
-        assert form
-        return form
+    def is_product(self) -> bool:
+        return self.kind is Kind.PRODUCT
 
     @property
-    def a(self) -> Value:
-        """Of a matmul."""
-        assert self.matmul
-        return next(operand for operand in self.operands if operand.node is self.matmul.a)
+    def uses_fast_accum(self) -> bool:
+        return any(arguments(node).get("use_fast_accum", False) for node in self.matmuls)
 
     @property
     def is_view(self) -> bool:
         return self.kind in VIEWS
 
     @property
+    def is_constant(self) -> bool:
+        return self.expression is not None and not self.operands
+
+    @property
+    def bytes(self) -> int:
+        """As a dense tensor, by the hints."""
+        return count(self.node) * fake(self.node).element_size()
+
+    @property
+    def whole(self) -> Value:
+        """The value of which this is a view that keeps every element."""
+        value = self
+        while value.kind is Kind.RESHAPE:
+            value = value.operands[0]
+        return value
+
+    @property
+    def base(self) -> Value:
+        """The value of which this is a view."""
+        value = self
+        while value.is_view:
+            value = value.operands[0]
+        return value
+
+    @property
     def is_in_memory(self) -> bool:
         """Whether it would be stored whatever becomes of the work around it."""
-        if self.is_view:
-            return self.operands[0].is_in_memory
-        return not self.looped or self.kind is Kind.CAT or any(not reader.looped for reader in self.readers())
+        base = self.base
+        return not base.looped or base.kind is Kind.CAT or any(not reader.looped for reader in base.readers())
 
     def readers(self) -> Iterator[Value]:
         """The users, looking through views."""
-        for user in self.users:
-            yield from user.readers() if user.is_view else [user]
+        waiting = [self]
+        while waiting:
+            for user in waiting.pop().users:
+                if user.is_view:
+                    waiting.append(user)
+                else:
+                    yield user
 
     def __repr__(self) -> str:
         return self.node.name
 
 
 class Flow:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, is_rewritten: bool = True) -> None:
+        """Unless `is_rewritten`, each value has its own node's operands."""
+        self._is_rewritten = is_rewritten
         self.values: dict[Node, Value] = {}
-        self.unsupported: dict[Node, str] = {}
-        """The matmuls that cannot be fused, and why."""
-        self._results: dict[Node, Matmul] = {}
-        self._activations = Activations(config.emulate_precision_casts)
-        self._mirror(graph)
+        epoch = 0
+        for position, node in enumerate(graph.nodes):
+            epoch += has_side_effect(node)
+            self.values[node] = Value(node, position, epoch, looped=is_looped(node))
+            self._import(self.values[node])
         for value in reversed(self.values.values()):
             if _is_root(value.node) or value.users:
-                for operand in value.operands:
-                    operand.users[value] = None
-        self.matmuls = self._take_turns()
+                self._link(value)
 
-    def contract(self, matmul: Value, inputs: Iterable[Value], outputs: Iterable[Value]) -> None:
+    def draft(self, value: Value, expression: Expr, matmuls: Iterable[Node]) -> Value:
+        """The product that `redefine` would make, apart from the rest and with its result stored."""
+        draft = Value(value.node, value.position, value.epoch, matmuls=tuple(matmuls))
+        self._define(draft, expression)
+        draft.users[Value(value.node, value.position + 1, value.epoch, obstacle="it is a draft")] = None
+        return draft
+
+    def redefine(self, value: Value, expression: Expr, matmuls: Iterable[Node]) -> None:
+        """Makes the value a product, of the same number as before."""
+        before = value.operands
+        self._define(value, expression)
+        value.matmuls = tuple(matmuls)
+        self._link(value)
+        self._unlink(value, [operand for operand in before if operand not in value.operands])
+
+    def contract(self, first: Value, inputs: Iterable[Value], outputs: Iterable[Value]) -> None:
         """Makes the outputs the results of one opaque op."""
-        op = Value(matmul.node, matmul.position, matmul.epoch, operands=list(inputs), depth=matmul.depth)
-        for operand in op.operands:
-            operand.users[op] = None
+        op = Value(first.node, first.position, first.epoch, operands=list(inputs), depth=first.depth)
+        self._link(op)
         for output in outputs:
-            self._unlink(output)
-            output.form, output.matmul, output.looped, output.operands = None, None, False, [op]
+            self._unlink(output, output.operands)
+            output.expression, output.kind, output.looped, output.operands = None, None, False, [op]
             op.users[output] = None
 
     @staticmethod
-    def _unlink(value: Value) -> None:
-        """Drops what only that value needed."""
-        dead = [value]
+    def _link(value: Value) -> None:
+        for operand in value.operands:
+            operand.users[value] = None
+
+    @staticmethod
+    def _unlink(value: Value, operands: list[Value]) -> None:
+        """Also drops what only those operands needed."""
+        dead = [(value, operands)]
         while dead:
-            user = dead.pop()
-            for operand in user.operands:
+            user, operands = dead.pop()
+            for operand in operands:
                 if operand.users.pop(user, False) is None and not operand.users and not _is_root(operand.node):
-                    dead.append(operand)
+                    dead.append((operand, operand.operands))
 
-    def _mirror(self, graph: Graph) -> None:
-        epoch = 0
-        for position, node in enumerate(graph.nodes):
-            epoch += _has_side_effect(node)
-            form = self._read(node)
-            value = self.values[node] = Value(node, position, epoch, matmul=self._results.get(node))
-            operands = node.all_input_nodes
-            if value.matmul:
-                operands = [value.matmul.a, value.matmul.b, *value.matmul.form.operands]
-            elif form:
-                value.form, operands = form, form.operands
-            value.operands = [self.values[operand] for operand in dict.fromkeys(operands)]
-            value.looped = value.form is not None or is_looped(node)
-            value.depth = max((operand.depth for operand in value.operands), default=0)
-            value.depth += is_tensor(node) and not value.looped and bool(value.operands)
-
-    def _read(self, node: Node) -> Form | None:
+    def _import(self, value: Value) -> None:
+        node = value.node
+        value.operands = [self.values[operand] for operand in node.all_input_nodes]
         try:
-            if op_name(node) not in MATMULS:
-                return self._activations.describe(node) or describe_logsumexp(node) or describe(node)
-            matmul = read_matmul(node)
-            self._results[matmul.node] = matmul
+            if op_name(node) in MATMULS:
+                value.matmuls = (node,)
+                self._define(value, import_matmul(node))
+            elif node.meta.get(PINNED):
+                raise Unsupported("the backward pass may compute it again, and needs the same bits")
+            else:
+                self._define(value, self._rewritten(value, import_node(node)))
         except Unsupported as reason:
-            self.unsupported[node] = str(reason)
-        except Exception:  # a form of an op that we have not met must cost that op alone
+            value.obstacle = str(reason)
+        except Exception as error:  # a form of an op that we have not met must cost that op alone
             log.warning("Leaving %s to Inductor after an internal error", node.format_node(), exc_info=True)
-        return None
+            value.obstacle = f"an internal error: {error!r}"
 
-    def _take_turns(self) -> list[Value]:
-        """Orders the matmuls as the graph does, but a small one goes before the large one whose result it may scale."""
-        order: list[Value] = []
-        ancestors: dict[Value, int] = {}  # a bit for each matmul
-        bits: dict[Value, int] = {}
-        for value in self.values.values():
-            ancestors[value] = 0
-            for operand in value.operands:
-                ancestors[value] |= ancestors[operand] | bits.get(operand, 0)
-            if value.matmul and value.users:
-                bits[value], place = 1 << len(order), len(order)
-                while place > max(len(order) - _OVERTAKEN, 0) and not ancestors[value] & bits[order[place - 1]]:
-                    if count(order[place - 1].node) <= count(value.node):
-                        break
-                    place -= 1
-                order.insert(place, value)
-        turns = {value: turn for turn, value in enumerate(order)}
+    def _rewritten(self, value: Value, expression: Expr) -> Expr:
+        def definition(node: Node) -> Expr | None:
+            inner = self.values[node]
+            is_rounded = config.emulate_precision_casts and fake(node).dtype in HALVES
+            return None if inner.is_product or inner.epoch != value.epoch or is_rounded else inner.expression
+
+        expression = rewrite(value.node, expression, definition) if self._is_rewritten else expression
+        if expression.find(Kind.GATHER):
+            raise Unsupported("it gathers more than one element of each row")
+        return expression
+
+    def _define(self, value: Value, expression: Expr) -> None:
+        kinds = {part.kind for part in expression.walk()} - {Kind.LEAF}
+        if Kind.PRODUCT in kinds or Kind.REDUCTION in kinds:
+            value.kind = Kind.PRODUCT if Kind.PRODUCT in kinds else Kind.REDUCTION
+        else:
+            value.kind = expression.kind if len(kinds) == 1 or expression.kind is Kind.CAT else Kind.POINTWISE
+        value.expression, value.looped = expression, not value.is_product
+        value.operands = [self.values[node] for node in expression.nodes()]
+
+    def take_turns(self, products: list[Value]) -> None:
+        """`products` has each after those that it depends on."""
+        turns = {product: turn for turn, product in enumerate(products)}
         for value in self.values.values():
             value.turn = turns.get(value, max((operand.turn for operand in value.operands), default=-1))
-        return order
+            value.depth = max((operand.depth for operand in value.operands), default=0)
+            value.depth += is_tensor(value.node) and not value.looped and bool(value.operands)
+
+    def products(self) -> list[Value]:
+        """Those that something reads, in the graph's order."""
+        return [value for value in self.values.values() if value.is_product and value.users]
 
 
 def _is_root(node: Node) -> bool:
     """Whether it stays in the graph with no user in the mirror. A size that is read from a tensor needs the tensor."""
-    return node.op == "output" or op_name(node).startswith("sym_") or (node.op == "call_function" and not node.users)
-
-
-def is_looped(node: Node) -> bool:
-    if op_name(node) == "getitem":
-        return is_looped(node.all_input_nodes[0])
-    if not op_name(node) or _has_side_effect(node):
-        return False
-    return op_name(node) in _LOOPED or torch.Tag.pointwise in getattr(node.target, "tags", ())
-
-
-def _has_side_effect(node: Node) -> bool:
-    """Writes, and the ops whose order matters: collectives, and draws from PyTorch's own generator."""
-    if not isinstance(node.target, torch._ops.OpOverload):
-        return False
-    draws = config.fallback_random and torch.Tag.nondeterministic_seeded in node.target.tags
-    return bool(node.target._schema.is_mutable or "c10d" in node.target.namespace or draws)
+    is_size = isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool)
+    return node.op == "output" or is_size or (node.op == "call_function" and not node.users)

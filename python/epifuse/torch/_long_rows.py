@@ -46,5 +46,6 @@ def _is_norm(features: Any) -> bool:
 
 
 def long_rows_in_registers() -> contextlib.AbstractContextManager[Any]:
-    scope: contextlib.AbstractContextManager[Any] = V.set_choices_handler(_Choices(V.choices))
+    choices: Any = _Choices(V.choices)
+    scope: contextlib.AbstractContextManager[Any] = V.set_choices_handler(choices)
     return scope

@@ -1,7 +1,7 @@
 """`epifuse::gemm` in Inductor's IR.
 
 As an ordinary custom op it would allocate its own results, at the dispatcher's cost. Here they are Inductor's buffers:
-it plans and reuses their memory, and a `cat` makes them slices of its own.
+it plans and reuses their memory, and a `cat` that alone reads one makes it a slice of its own.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from torch._inductor.virtualized import V
 from torch.fx import Node
 
 from epifuse.torch._nodes import fake, op_name
-from epifuse.torch._op import GEMM
+from epifuse.torch._op import GEMM, launcher
 
 
 class _Result(ir.InputsKernel):
@@ -81,7 +81,8 @@ def _realized(x: Any, like: torch.Tensor) -> Any:
 
 def _layout(tensor: torch.Tensor, readers: list[Node]) -> ir.Layout:
     sizes = convert_shape_to_inductor(tensor.shape)
-    if any(op_name(reader) == "cat" for reader in readers):
+    # A write to the cat, by the graph or by its caller, would reach any other reader of a part that lies in it.
+    if len(readers) == 1 and op_name(readers[0]) == "cat":
         return ir.FlexibleLayout(tensor.device, tensor.dtype, sizes)
     return ir.FixedLayout(tensor.device, tensor.dtype, sizes, convert_shape_to_inductor(tensor.stride()))
 
@@ -91,7 +92,8 @@ def _lower(spec: str, tensors: list[Any], sizes: list[Any]) -> Any:
     readers = {result.args[1]: list(result.users) for result in node.users}
     layouts = [_layout(tensor, readers.get(index, [])) for index, tensor in enumerate(node.meta["val"])]
     operands = [_realized(x, fake(source)) for x, source in zip(tensors, node.args[1], strict=True)]
-    return [ir.TensorBox.create(result) for result in _Launch(spec, operands, sizes, layouts).results]
+    launch = _Launch(spec, operands, sizes[: launcher(spec).size_parameters], layouts)
+    return [ir.TensorBox.create(result) for result in launch.results]
 
 
 def has_fused_ops() -> bool:

@@ -4,14 +4,32 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, TypeAlias
 
 import torch
+from torch._inductor import config
+from torch._inductor.pattern_matcher import is_mutation_op
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 Size: TypeAlias = int | torch.SymInt
+
+RESHAPES = ("view", "reshape", "_unsafe_view")  # the ops that are given their new sizes
+SPLITS = ("split", "split_with_sizes", "unbind")
+VIEW_OPS = (*RESHAPES, *SPLITS, "squeeze", "unsqueeze", "alias", "expand", "permute", "slice", "select", "diagonal")
+# The ops that Inductor compiles into its own loops, besides those tagged as pointwise.
+_LOOPED = {"convert_element_type", "clone", "full", "scalar_tensor", "iota", "inductor_random", "fma", "cat", "rev"}
+_LOOPED |= {"sum", "mean", "prod", "amax", "amin", "max", "min", "argmax", "argmin", "any", "var", "var_mean"}
+_LOOPED |= {
+    "prepare_softmax_online",
+    "gather",
+    "index",
+    "embedding",
+    "constant_pad_nd",
+    "slice_scatter",
+    "select_scatter",
+}
 
 
 def fake(node: Node) -> torch.Tensor:
@@ -33,6 +51,23 @@ def op_name(node: object) -> str:
     if isinstance(node.target, torch._ops.OpOverload) and node.target.namespace in ("aten", "prims"):
         return str(node.target.overloadpacket.__name__)
     return ""
+
+
+def is_looped(node: Node) -> bool:
+    """Whether Inductor would compute it inside a kernel of its own making, and so need not store its operands."""
+    if op_name(node) == "getitem":
+        return is_looped(node.all_input_nodes[0])
+    if not op_name(node) or has_side_effect(node):
+        return False
+    return op_name(node) in _LOOPED or torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
+def has_side_effect(node: Node) -> bool:
+    """Writes, and the ops whose order matters: collectives, and draws from PyTorch's own generator."""
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return node.op == "call_function" and is_mutation_op(node)
+    draws = config.fallback_random and torch.Tag.nondeterministic_seeded in node.target.tags
+    return bool(node.target._schema.is_mutable or "c10d" in node.target.namespace or draws)
 
 
 def arguments(node: Node) -> dict[str, Any]:
@@ -58,6 +93,11 @@ def hint(size: Size) -> int:
 def static(size: Size) -> int | None:
     """The size, if it is the same in every call."""
     return hint(size) if isinstance(size, int) or size.node.expr.is_number else None
+
+
+def identity(size: Size) -> Hashable:
+    """Equal for sizes that are equal in every call."""
+    return hint(size) if isinstance(size, int) or size.node.expr.is_number else size.node.expr
 
 
 def same(left: Size, right: Size) -> bool:

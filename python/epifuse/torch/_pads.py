@@ -9,8 +9,8 @@ from __future__ import annotations
 import torch
 from torch.fx import Graph, Node
 
+from epifuse.torch._graph_edits import add_call, replace
 from epifuse.torch._nodes import arguments, fake, op_name, static
-from epifuse.torch._rewrite import add_call, replace
 
 aten = torch.ops.aten
 

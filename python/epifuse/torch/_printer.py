@@ -3,127 +3,183 @@
 from __future__ import annotations
 
 import math
-import re
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import sympy
 import torch
-from torch._inductor import config
 from torch.fx import Node
 
+from epifuse.torch._expressions import HALVES, Expr, Kind
 from epifuse.torch._flow import Value
-from epifuse.torch._forms import HALVES, Kind
-from epifuse.torch._matmuls import Unsupported
-from epifuse.torch._nodes import fake, op_name
+from epifuse.torch._nodes import Size, fake, identity, static
 from epifuse.torch._op import Layout
-from epifuse.torch._region import Region, base_of, stored_strides
+from epifuse.torch._outputs import stored_strides
+from epifuse.torch._region import Region
+from epifuse.torch._rounding import values_to_round
 
-_OPERATORS = {"Add": " + ", "Mul": " * ", "FloorDiv": " // ", "CleanDiv": " // ", "Mod": " % ", "PythonMod": " % "}
-_NAMED = re.compile(r"\b(gelu_backward|silu_backward|gelu|silu|relu|sigmoid|tanh|rsqrt|logsumexp|sum|amax|cat)\(")
+_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "floor_divide": "//", "remainder": "%", "matmul": "@"}
+_OPERATORS |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_OPERATORS |= {"bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"}
+_FUNCTIONS = {"gelu": "F.gelu", "silu": "F.silu", "gelu_backward": "gelu_backward", "silu_backward": "silu_backward"}
+# What a program is named after, as a profile shows it.
+_NAMING = {*_FUNCTIONS, "relu", "sigmoid", "tanh", "rsqrt", "logsumexp", "sum_exp", "sum", "amax", "cat"}
 
 
 @dataclass(frozen=True)
 class Printed:
     text: str
+    tensors: list[Expr]
+    """The leaves that are its parameters in0, in1 and on."""
+    sizes: list[torch.SymInt]
+    """The dynamic sizes. The first `size_parameters` follow the tensors as s0, s1 and on; layouts use all."""
+    size_parameters: int
     layouts: tuple[Layout, ...]
-    symbols: list[sympy.Symbol]
-    """The dynamic sizes, which follow the tensors as the parameters s0, s1 and on."""
     lines: dict[int, Value]
     """What each line computes."""
 
 
-def print_region(region: Region) -> Printed:
-    """Raises Unsupported."""
-    return _Printer(region).print()
+def print_region(region: Region, same_as: Mapping[Node, Node]) -> Printed:
+    """`same_as` names the views of one A, which must be one parameter for products to share it."""
+    printer = Printer(same_as)
+    rounded = values_to_round(region)
+    lines: dict[int, Value] = {}
+    for value in region.body:
+        printer.define(value.node, value.computes, is_rounded=value in rounded)
+        lines.setdefault(len(printer.statements) + 1, value)
+    ops = dict.fromkeys(part.op for value in region.body for part in value.computes.walk() if part.op in _NAMING)
+    text = printer.finish("_".join(["gemm", *list(ops)[:3]]), [value.node for value in region.outputs])
+    size_parameters = len(printer.sizes)
+    layouts = tuple(
+        Layout(
+            str(fake(value.node).dtype).removeprefix("torch."),
+            list(map(printer.size, fake(value.node).shape)),
+            list(map(printer.size, stored_strides(value))),
+        )
+        for value in region.outputs
+    )
+    return Printed(text, printer.tensors, printer.sizes, size_parameters, layouts, lines)
 
 
-class _Printer:
-    def __init__(self, region: Region) -> None:
-        self._region = region
-        self._names = {value.node: f"in{index}" for index, value in enumerate(region.inputs)}
-        self._symbols: list[sympy.Symbol] = []
-        self._statements: list[tuple[str, Value]] = []
-        self._rounded = _values_to_round(region)
+class Printer:
+    def __init__(self, same_as: Mapping[Node, Node]) -> None:
+        self.statements: list[str] = []
+        self.tensors: list[Expr] = []
+        self.sizes: list[torch.SymInt] = []
+        self._same_as = same_as
+        self._defined: dict[Node, str] = {}
+        self._parameters: dict[Hashable, str] = {}
 
-    def print(self) -> Printed:
-        parameters = ["accum", *self._names.values()]
-        for value in self._region.body:
-            self._names[value.node] = self._define(value)
-        layouts = tuple(self._layout(value) for value in self._region.outputs)
-        parameters += [f"s{index}" for index in range(len(self._symbols))]
-        body = [statement for statement, _ in self._statements]
-        body.append(f"return {', '.join(self._names[value.node] for value in self._region.outputs)}")
-        name = "_".join(["gemm", *list(dict.fromkeys(_NAMED.findall("".join(body))))[:3]])
-        text = "\n    ".join([f"def {name}({', '.join(parameters)}):", *body]) + "\n"
-        lines = {number: value for number, (_, value) in enumerate(self._statements, start=2)}
-        return Printed(text, layouts, self._symbols, lines)
+    def define(self, node: Node, expression: Expr, is_rounded: bool) -> None:
+        text = self._computed(expression)
+        if is_rounded:
+            text = _rounded(text, expression.dtype)
+        if not text.isidentifier():
+            self.statements.append(f"x{len(self.statements)} = {text}")
+            text = f"x{len(self.statements) - 1}"
+        self._defined[node] = text
 
-    def _define(self, value: Value) -> str:
-        form = value.expression
-        expression = form.template.format(*(_Lazy(self, argument) for argument in form.arguments))
-        if value in self._rounded:
-            operand = expression if expression.isidentifier() else f"({expression})"
-            expression = f"{operand}.to({fake(value.node).dtype}).float()"
-        if expression.isidentifier():
-            return expression
-        name = f"x{len(self._statements)}"
-        self._statements.append((f"{name} = {expression}", value))
-        return name
+    def finish(self, name: str, outputs: Iterable[Node]) -> str:
+        parameters = [f"in{i}" for i in range(len(self.tensors))] + [f"s{i}" for i in range(len(self.sizes))]
+        result = f"return {', '.join(self._defined[node] for node in outputs)}"
+        return "\n    ".join([f"def {name}({', '.join(parameters)}):", *self.statements, result]) + "\n"
 
-    def _layout(self, value: Value) -> Layout:
-        tensor = fake(value.node)
-        sizes, strides = list(tensor.shape), stored_strides(value)
-        return Layout(str(tensor.dtype).removeprefix("torch."), self.text(sizes), self.text(strides))
+    def size(self, size: Size) -> int | str:
+        if (known := static(size)) is not None:
+            return known
+        if identity(size) not in self._parameters:
+            assert isinstance(size, torch.SymInt)
+            self._parameters[identity(size)] = f"s{len(self.sizes)}"
+            self.sizes.append(size)
+        return self._parameters[identity(size)]
 
-    def text(self, argument: Any) -> str:
-        if isinstance(argument, Node):
-            return self._names[argument]
-        if isinstance(argument, list | tuple):
-            return f"[{', '.join(map(self.text, argument))}]"
-        if isinstance(argument, torch.SymInt):
-            return self._size(argument.node.expr)
-        if isinstance(argument, float) and not math.isfinite(argument):
-            return f'float("{argument}")'
-        return repr(argument)
+    def _operand(self, expression: Expr) -> str:
+        text = self._computed(expression)
+        return _rounded(text, expression.dtype) if expression.dtype in HALVES and _may_not_fit(expression) else text
 
-    def _size(self, size: sympy.Expr) -> str:
-        kind = type(size).__name__
-        if size.is_Integer:
-            return str(size)
-        if size.is_Symbol:
-            if size not in self._symbols:
-                self._symbols.append(size)
-            return f"s{self._symbols.index(size)}"
-        if kind in _OPERATORS:
-            return f"({_OPERATORS[kind].join(map(self._size, size.args))})"
-        if kind in ("Pow", "PowByNatural") and size.args[1].is_Integer and size.args[1] > 0:
-            return f"({self._size(size.args[0])} ** {size.args[1]})"
-        if kind == "Max" and len(size.args) == 2 and size.args[0] == 1:  # in the strides of a tensor that may be empty
-            return self._size(size.args[1])
-        raise Unsupported(f"the size {size} cannot be written in a program")
+    def _computed(self, expression: Expr) -> str:
+        """Before it is rounded."""
+        op, parameters = expression.op, expression.parameters
+        if expression.kind is Kind.LEAF:
+            return self._leaf(expression)
+        if op == "matmul":
+            return " @ ".join(map(self._factor, expression.operands))
+        operands = list(map(self._operand, expression.operands))
+        if op in _OPERATORS:
+            return f" {_OPERATORS[op]} ".join(map(_grouped, operands))
+        if op == "full":
+            dtype = torch.float32 if expression.dtype.is_floating_point else expression.dtype
+            return f"torch.full({self._list(expression.shape)}, {self._number(parameters[0])}, dtype={dtype})"
+        if op == "arange":
+            return f"torch.arange({self.size(expression.shape[0])})"
+        if op == "cat":
+            return f"torch.cat([{', '.join(operands)}], {parameters[0]})"
+        if expression.kind is Kind.POINTWISE and not op.startswith("to_"):
+            approximate = ['approximate="tanh"'] * (parameters == ("tanh",))
+            return f"{_FUNCTIONS.get(op, f'torch.{op}')}({', '.join([*operands, *approximate])})"
+        return self._method(expression, operands[0])
+
+    def _method(self, expression: Expr, operand: str) -> str:
+        op, parameters, x = expression.op, expression.parameters, _grouped(operand)
+        match op:
+            case "copy":
+                return operand
+            case "to_half" | "to_fp8":
+                return _rounded(operand, expression.dtype)
+            case "to_float32" | "to_integer":
+                return f"{x}.to({expression.dtype})"
+            case "reshape" | "expand":
+                return f"{x}.{op}({self._list(expression.shape)})"
+            case "permute":
+                return f"{x}.permute({self._list(parameters)})"
+            case "slice" | "select":
+                bounds = ["" if bound is None else str(self.size(bound)) for bound in parameters[1:]]
+                return f"{x}[{':, ' * parameters[0]}{':'.join(bounds[:2] if bounds[2:] == ['1'] else bounds)}]"
+        dims = f"({parameters[0] if len(parameters) == 1 else list(parameters)}, keepdim=True)"
+        return f"torch.exp({x} - {x}.amax{dims}).sum{dims}" if op == "sum_exp" else f"{x}.{op}{dims}"
+
+    def _factor(self, expression: Expr) -> str:
+        """A product's operand keeps its type, which chooses the tensor cores' instruction."""
+        if expression.op == "cat":
+            return f"torch.cat([{', '.join(map(self._factor, expression.operands))}], {expression.parameters[0]})"
+        if expression.op == "to_half":
+            return f"{_grouped(self._operand(expression.operands[0]))}.to({expression.dtype})"
+        return self._computed(expression)
+
+    def _leaf(self, leaf: Expr) -> str:
+        if leaf.op == "number":
+            return self._number(leaf.parameters[0])
+        if leaf.op == "read" and leaf.node in self._defined:
+            return self._defined[leaf.node]
+        key = leaf if leaf.op == "label" else self._same_as.get(leaf.node, leaf.node)
+        if key not in self._parameters:
+            self._parameters[key] = f"in{len(self.tensors)}"
+            self.tensors.append(leaf)
+        return self._parameters[key]
+
+    def _number(self, number: Any) -> str:
+        if isinstance(number, torch.SymInt):
+            return str(self.size(number))
+        return repr(number) if math.isfinite(number) else f'float("{number}")'
+
+    def _list(self, sizes: Iterable[Size]) -> str:
+        return f"[{', '.join(str(self.size(size)) for size in sizes)}]"
 
 
-class _Lazy:
-    """Prints an argument only if the template has a place for it, so that an unused one needs no name."""
-
-    def __init__(self, printer: _Printer, argument: Any) -> None:
-        self._printer, self._argument = printer, argument
-
-    def __format__(self, _: str) -> str:
-        return self._printer.text(self._argument)
+def _may_not_fit(expression: Expr) -> bool:
+    """Of a 16-bit part of an expression."""
+    return expression.op != "to_half" and expression.kind is Kind.POINTWISE and not expression.is_exact
 
 
-def _values_to_round(region: Region) -> set[Value]:
-    """The 16-bit values that must be rounded as eager rounds them, and not only when they are stored."""
-    if config.emulate_precision_casts:
-        exact = (Kind.RESHAPE, Kind.SLICE, Kind.EXPAND, Kind.CAT)
-        changed = [value for value in region.body if value.kind not in exact and op_name(value.node) != "clone"]
-        return {value for value in changed if fake(value.node).dtype in HALVES}
-    # A maximum or a logsumexp must be that of the stored elements: backward passes compare the two, and subtract them.
-    selected: set[Value] = set()
-    for value in reversed(region.body):
-        if value in selected or (value.form and value.form.selects):
-            selected.update(value.operands)
-    stored = set(map(base_of, region.outputs))
-    return {value for value in stored & selected if fake(value.node).dtype in HALVES}
+def _rounded(text: str, dtype: torch.dtype) -> str:
+    return f"{_grouped(text)}.to({dtype}).float()"
+
+
+def _grouped(text: str) -> str:
+    """In brackets, if an operator or a method could otherwise take just a part of it."""
+    depth = 0
+    for character in text:
+        depth += (character in "([") - (character in ")]")
+        if depth == 0 and character in " -":
+            return f"({text})"
+    return text

@@ -1,0 +1,62 @@
+"""Gives dynamic sizes as nodes, so that Inductor evaluates them and an op takes plain integers."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+import sympy
+import torch
+from torch.fx import Graph, Node, Proxy
+from torch.fx.proxy import GraphAppendingTracer
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+from epifuse.torch._expressions import Unsupported
+from epifuse.torch._graph_edits import add_call
+from epifuse.torch._nodes import fake, identity, is_tensor
+
+aten = torch.ops.aten
+
+
+class Sizes:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._sources: dict[Hashable, tuple[Node, torch._ops.OpOverload | None, int]] = {}
+        for node in graph.find_nodes(op="placeholder"):
+            if isinstance(node.meta.get("val"), torch.SymInt):
+                self._sources[identity(node.meta["val"])] = node, None, 0
+            elif is_tensor(node) and fake(node).layout == torch.strided and not fake(node).is_nested:
+                for op, sizes in ((aten.sym_size.int, fake(node).shape), (aten.sym_stride.int, fake(node).stride())):
+                    for dim, size in enumerate(sizes):
+                        self._sources.setdefault(identity(size), (node, op, dim))
+
+    def require(self, size: torch.SymInt) -> None:
+        """That `node_for` can make it."""
+        self._recipe(size.node.expr)
+
+    def node_for(self, size: torch.SymInt, origin: Node) -> Node:
+        made: dict[Node, Node] = {}
+        recipe, result = self._recipe(size.node.expr)
+        for step in recipe.nodes:
+            if step.op == "placeholder":
+                source, op, dim = self._sources[step.meta["size"]]
+                made[step] = add_call(self._graph, origin, op, source, dim) if op else source
+            else:
+                made[step] = add_call(self._graph, origin, step.target, *torch.fx.map_arg(step.args, made.__getitem__))
+        return made[result]
+
+    def _recipe(self, size: sympy.Expr) -> tuple[Graph, Node]:
+        """A graph of its own that computes the size from those that the inputs have, and its last node."""
+        recipe = Graph()
+        tracer = GraphAppendingTracer(recipe)
+        known: dict[sympy.Expr, Proxy] = {}
+        for part in [size] if size in self._sources else size.free_symbols:
+            if part not in self._sources:
+                raise Unsupported(f"no input of the graph gives the size {part}")
+            known[part] = Proxy(recipe.placeholder(f"size{len(known)}"), tracer)
+            known[part].node.meta["size"] = part
+        try:
+            result = known[size] if size in known else sympy_interp(PythonReferenceAnalysis, known, size)
+        except (NotImplementedError, KeyError) as error:
+            raise Unsupported(f"the size {size} cannot be computed from the graph's inputs") from error
+        return recipe, result.node

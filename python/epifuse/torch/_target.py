@@ -1,0 +1,32 @@
+"""The GPU that a product is planned for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+_HOPPER = "sm_90a"
+
+
+@dataclass(frozen=True)
+class Target:
+    arch: str
+    """As the compiler takes it: empty for the device's own."""
+    device: int
+    is_gpu: bool
+    """If not, epifuse has no fast kernel for the device, and `arch` serves only to check programs."""
+    is_hopper: bool
+
+    @property
+    def uses_tf32(self) -> bool:
+        return self.is_gpu and torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def target_of(device: torch.device, arch: str | None) -> Target:
+    """`arch` names a GPU to plan for, wherever the tensors are."""
+    if arch:
+        return Target(arch, 0, is_gpu=True, is_hopper=arch.startswith("sm_90"))
+    if device.type == "cuda" and not torch.version.hip and (major := torch.cuda.get_device_capability(device)[0]) >= 8:
+        return Target("", device.index or 0, is_gpu=True, is_hopper=major == 9)
+    return Target(_HOPPER, 0, is_gpu=False, is_hopper=False)
