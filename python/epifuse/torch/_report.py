@@ -4,13 +4,21 @@ from __future__ import annotations
 
 import re
 import textwrap
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from traceback import FrameSummary
 
 import torch
 from torch.fx import Node
 
-_TORCH = Path(torch.__file__).parent
+OUR_FOLDERS = f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/", "<eval_with_key>"
+
+
+def source_line(stack: Iterable[FrameSummary]) -> str:
+    """The innermost line that is neither PyTorch's nor this package's, as `model.py:12`."""
+    frames = [frame for frame in stack if not frame.filename.startswith(OUR_FOLDERS)]
+    return f"{Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else ""
 
 
 def where_of(node: Node) -> str:
@@ -18,15 +26,19 @@ def where_of(node: Node) -> str:
 
     A node of a backward graph has the place of the forward op that it differentiates.
     """
+    # Where Inductor joins a backward product to a sum of gradients, only the transpose of B still has the module.
+    if "fwd_nn_module_stack" not in node.meta:
+        node = next((x for x in node.all_input_nodes[-1:] if "fwd_nn_module_stack" in x.meta), node)
     modules = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
     source, kind = next(reversed(modules.values()), ("", None))
     # Dynamo spells a path as the Python that reaches it: L['self']._modules['layers'][0].mlp
-    path = ".".join(word for word in re.findall(r"\w+", source)[2:] if word not in ("_modules", "_orig_mod"))
+    steps = re.findall(r"\w+", re.sub(r"^[LG](\['(self|__self__|fn)'\]|\['args'\]\[0\])?", "", source))
+    path = ".".join(step for step in steps if step not in ("_modules", "_orig_mod"))
     if path and getattr(kind, "__module__", "").startswith("torch.nn."):
         return path
     frames = re.findall(r'File "(.+)", line (\d+)', node.meta.get("stack_trace") or "")
-    lines = [f"{Path(file).name}:{line}" for file, line in frames if not Path(file).is_relative_to(_TORCH)]
-    return " ".join(filter(None, [path, *lines[-1:]])) or node.name
+    line = source_line(FrameSummary(file, int(number), "", lookup_line=False) for file, number in frames)
+    return f"{path} {line}".strip() or getattr(kind, "__name__", node.name)
 
 
 def shape_of(a: torch.Tensor, b: torch.Tensor) -> str:
@@ -63,22 +75,11 @@ class Decision:
     """Short names for what the program computes, such as `bias`, `gelu` and `sum`."""
     saved: float | None = None
     """The microseconds that fusing saves by the estimate, negative if it would cost. None without an estimate."""
+    backward: bool = False
+    """Whether it is in the backward pass. Only `explain` says."""
 
     def __str__(self) -> str:
         details = [f"absorbs {', '.join(self.absorbed)}"] if self.absorbed else []
         details += [*self.program.splitlines(), *(f"stops at {stop}" for stop in self.stops)]
         verdict = f"{self.matmul}: {'fused' if self.fused else 'left to Inductor'}, {self.reason}"
         return "\n".join([verdict, *(textwrap.indent(line, "    ") for line in details)])
-
-
-@dataclass(frozen=True)
-class Explanation:
-    """The matmuls of a model's forward and backward graphs. Printing it gives the whole report."""
-
-    decisions: tuple[Decision, ...]
-
-    def __str__(self) -> str:
-        fused = sum(decision.fused for decision in self.decisions)
-        return "\n\n".join([*map(str, self.decisions), f"{fused} of {len(self.decisions)} matmuls fused"])
-
-    __repr__ = __str__
