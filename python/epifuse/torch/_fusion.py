@@ -33,15 +33,17 @@ class Fusion:
     outputs: list[Node]
     target: Target
 
-    def estimate(self) -> _core.Estimate:
+    def check(self) -> None:
         """Raises what running the op would, short of compiling it."""
-        op, (arguments, keywords) = launcher(self.spec), self._call()
+        op, (arguments, _) = launcher(self.spec), self._call()
         for (name, dtype, shape), node in zip(op.fused._program.outputs(arguments, {}), self.outputs, strict=True):
             ours, wanted = getattr(torch, dtype), fake(node)
             is_alike = ours == wanted.dtype or (ours.is_floating_point and wanted.is_floating_point())
             if not is_alike or list(shape) != list(map(hint, wanted.shape)):
                 raise AssertionError(f"{name} is {dtype}{list(shape)}, unlike {node}, in\n{op.text}")
-        return op.fused._program.estimate(arguments, keywords, self.target.arch)
+
+    def estimate(self) -> _core.Estimate:
+        return launcher(self.spec).fused._program.estimate(*self._call(), self.target.arch)
 
     def compile(self) -> None:
         """Into the kernel cache, where the first call finds it."""

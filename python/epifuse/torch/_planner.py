@@ -27,7 +27,7 @@ from epifuse.torch._turns import order_products, shared_a
 from epifuse.torch._verdict import Verdict
 
 _LEAST_SAVING = 0.5  # microseconds; less is within the estimate's error
-_MOST_MEMBERS = 1000
+_MOST_MEMBERS = 300
 _MOST_SIDE_BY_SIDE = 6
 _RETRIED_MEMBERS = 400  # once refused regions had that many in all, each refusal halves, so planning takes linear time
 
@@ -91,7 +91,7 @@ class Planner:
             target, device = fusion.target, fake(products[0].node).device
             a = shared_a(products[0], self._flow)
             follows_fused_op |= a is not None and a in self._fused_a
-            saved = saving(region, estimate, target, follows_fused_op) if target.is_gpu else None
+            saved = saving(region, estimate, target, follows_fused_op) if estimate else None
         except Unsupported as obstacle:
             return Verdict(products, str(obstacle))
         except Exception as error:  # a bug of ours must cost one fusion, not the user's model
@@ -106,7 +106,7 @@ class Planner:
         reason = f"fusing {'saves' if saved > 0 else 'would cost'} about {abs(saved):.1f} us"
         return Verdict(products, reason, region, fusion, saved, saved > _LEAST_SAVING)
 
-    def _largest_region(self, products: Sequence[Value]) -> tuple[Region, Fusion, _core.Estimate]:
+    def _largest_region(self, products: Sequence[Value]) -> tuple[Region, Fusion, _core.Estimate | None]:
         """Gives up values for as long as the compiler refuses the program."""
         banned: dict[Value, str] = {}
         most, spent = _MOST_MEMBERS, 0
@@ -130,7 +130,7 @@ class Planner:
                 if spent > _RETRIED_MEMBERS:
                     most = min(most, len(reach.members)) // 2
 
-    def _checked(self, region: Region, printed: Printed) -> tuple[Fusion, _core.Estimate]:
+    def _checked(self, region: Region, printed: Printed) -> tuple[Fusion, _core.Estimate | None]:
         first = region.reach.first
         for size in [*printed.sizes, *(x for leaf in printed.tensors if leaf.op == "label" for x in leaf.shape)]:
             if isinstance(size, torch.SymInt):
@@ -138,8 +138,9 @@ class Planner:
         target = self._target_of(first)
         options = {"fast_accum": first.uses_fast_accum, "tf32": target.uses_tf32, **self._settings.program_options()}
         fusion = make_fusion(first.node, printed, [value.node for value in region.outputs], options, target)
-        estimate = fusion.estimate()
-        if not self._settings.force and is_slow_route(region, estimate):
+        fusion.check()
+        estimate = fusion.estimate() if target.is_gpu else None
+        if estimate and not self._settings.force and is_slow_route(region, estimate):
             raise Unsupported("it would run by a slow route")
         return fusion, estimate
 

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 
 import torch
 
-_HOPPER = "sm_90a"
-
 
 @dataclass(frozen=True)
 class Target:
@@ -15,7 +13,7 @@ class Target:
     """As the compiler takes it: empty for the device's own."""
     device: int
     is_gpu: bool
-    """If not, epifuse has no fast kernel for the device, and `arch` serves only to check programs."""
+    """Whether epifuse has kernels for the device."""
     is_hopper: bool
 
     @property
@@ -29,4 +27,4 @@ def target_of(device: torch.device, arch: str | None) -> Target:
         return Target(arch, 0, is_gpu=True, is_hopper=arch.startswith("sm_90"))
     if device.type == "cuda" and not torch.version.hip and (major := torch.cuda.get_device_capability(device)[0]) >= 8:
         return Target("", device.index or 0, is_gpu=True, is_hopper=major == 9)
-    return Target(_HOPPER, 0, is_gpu=False, is_hopper=False)
+    return Target("", 0, is_gpu=False, is_hopper=False)
