@@ -266,7 +266,7 @@ def test_input_of_another_framework_is_waited_for():
         torch.cuda._sleep(100_000_000)
         x.copy_(values)
         assert add(a, b, x).get().tolist() == WANT.tolist()
-    with pytest.raises(epifuse.OperandError, match="a's framework"):
+    with pytest.raises(epifuse.OperandError, match="first tensor's framework"):
         add(a, b, x, out=(x,))
 
 

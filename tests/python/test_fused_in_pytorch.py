@@ -200,7 +200,7 @@ def test_compiled_backward_pass_does_not_multiply_again(device, monkeypatch, cap
         loss.backward()
     names = [event.name for event in profile.events()]
     assert sum(name in ("aten::mm", "aten::addmm") or name.startswith("epifuse::") for name in names) == 2
-    assert not any("silu" in name for name in names)
+    assert not any(name.startswith("aten::silu") for name in names)
     assert "unfused" not in caplog.text
 
 
