@@ -9,8 +9,8 @@
 namespace epifuse::cli {
 
 struct PickedFunction {
-  /// The function and the statements that give the names it reads their values. All other lines are blank, so errors
-  /// point into the script.
+  /// The function and the statements that give the names it reads their values, with the script's other functions
+  /// written out where they are called. All other lines are blank, so errors point into the script.
   std::string text;
   /// The keyword arguments of its `@fuse(...)`, as written but for quotes: "tf32" gives "True".
   std::map<std::string, std::string> options;

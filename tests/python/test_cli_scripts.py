@@ -1,10 +1,12 @@
 """FILE.py:FUNCTION picks a function out of a script, which never runs."""
 
 import re
+import runpy
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from commands import epifuse
 from manual import ROOT
@@ -105,6 +107,64 @@ def test_flags_come_before_the_decorators_options():
 
 def test_a_function_needs_no_decorator():
     np.testing.assert_array_equal(result_of("script.py:g"), 24)
+
+
+HELPERS = """
+import torch
+
+GAIN = 2
+
+
+def scaled(x, by=GAIN, *, plus: float = 0):
+    '''Its x and y are not the caller's.'''
+    y = x * by
+    return y + plus
+
+
+GAIN = scaled(5)
+
+
+def halves(x): return x.chunk(2, dim=-1)
+
+
+def rotate_half(x):
+    first, second = halves(
+        x,
+    )
+    return torch.cat((-second, first), dim=-1)
+
+
+def f(accum):
+    x = y = accum + torch.arange(8)
+    z = scaled(rotate_half(x), plus=scaled(y, GAIN)) - rotate_half(x + 1).sum(dim=1, keepdim=True)
+    return z + x + y
+"""
+
+
+def test_helper_functions_mean_what_they_do_in_python():
+    Path("script.py").write_text(HELPERS)
+    np.testing.assert_array_equal(result_of("script.py:f"), runpy.run_path("script.py")["f"](torch.full((8, 8), 8.0)))
+
+
+@pytest.mark.parametrize(
+    ("helpers", "complaint"),
+    [
+        ("def g(x): return g(x)", "nested deeper than the limit"),
+        (
+            "".join(f"def g{'g' * i}(x): return gg{'g' * i}(x) + gg{'g' * i}(x)\n" for i in range(40))
+            + f"def {'g' * 41}(x): return x",
+            "expand beyond",
+        ),
+        ("def g(x):\n    if x.ndim: return x\n    return -x", "cannot use 'if'"),
+        ("def g(x, y): return x", "needs a value for 'y'"),
+        ("def g(*xs): return xs[0]", "no plain parameter"),
+        ("scale = 2\ndef g(x): return x * scale", "f has a scale of its own"),
+    ],
+    ids=range(6),
+)
+def test_a_helper_that_cannot_be_written_out_is_refused(helpers, complaint):
+    Path("script.py").write_text(f"{helpers}\ndef f(accum, scale=3): return g(accum)\n")
+    assert complaint in epifuse("run script.py:f ones.npy ones.npy", status=2)
 
 
 def test_a_script_saved_on_windows():
