@@ -203,7 +203,7 @@ class KernelCache : public Cache {
     const std::string name = testing::UnitTest::GetInstance()->current_test_info()->name();
     kernel_ = {.name = name, .source = "extern \"C\" __global__ void " + name + "(int* x) { *x = 1; }"};
     try {
-      nvrtc::library_path();
+      nvrtc::identity();
     } catch (const DeviceError& error) {
       GTEST_SKIP() << error.what();
     }
