@@ -101,10 +101,10 @@ Estimate estimate(const Compiler& compiler, std::string_view arch) {
   return compiler.estimate(gpu, untimed_label(compiler, gpu));
 }
 
-std::string explain(const Compiler& compiler, std::string_view arch) {
-  if (compiler.options().backend == Backend::Cutlass) return cutlass_kernel(compiler, arch).explain();
+std::string explain(const Compiler& compiler, std::string_view arch, ExplainFormat format) {
+  if (compiler.options().backend == Backend::Cutlass) return cutlass_kernel(compiler, arch).explain(format);
   const GpuFacts gpu = target_gpu(compiler, arch);
-  return compiler.explain(gpu, untimed_label(compiler, gpu));
+  return compiler.explain(gpu, untimed_label(compiler, gpu), format);
 }
 
 std::string emit(const Compiler& compiler, std::span<const Input> inputs, Target target, std::string_view arch) {

@@ -23,7 +23,7 @@ std::vector<std::string> configurations(const Compiler& compiler, std::string_vi
 std::vector<std::string> compiler_logs(const Compiler& compiler, std::string_view arch);
 /// Of the hopper or portable kernels, whatever the back end.
 Estimate estimate(const Compiler& compiler, std::string_view arch);
-std::string explain(const Compiler& compiler, std::string_view arch);
+std::string explain(const Compiler& compiler, std::string_view arch, ExplainFormat format = ExplainFormat::Text);
 /// `inputs` are the call's own, whose numbers may differ from those that the Compiler was made for.
 std::string emit(const Compiler& compiler, std::span<const Input> inputs, Target target, std::string_view arch);
 

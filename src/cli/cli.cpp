@@ -9,6 +9,7 @@
 #include <limits>
 #include <map>
 
+#include "api/backends.h"
 #include "cli/commands.h"
 #include "cli/input_error.h"
 #include "runtime/choice.h"
@@ -136,9 +137,13 @@ class CommandLine {
   }
 
   void add_explain() {
-    add_arch(add_command("explain", "Show the kernel, its tiles and the bytes that it moves", [this](const Call& call) {
-      fmt::print("{}", call.program().explain(call.layouts(), arch_));
-    }));
+    CLI::App& command = add_command(
+        "explain", "Show the kernel, its predicted time and the bytes that it moves", [this](const Call& call) {
+          const Compiler compiler(call.problem(call.layouts()), call.options());
+          fmt::print("{}", explain(compiler, arch_, as_json_ ? ExplainFormat::Json : ExplainFormat::Text));
+        });
+    command.add_flag("--json", as_json_, "Print the same facts as JSON");
+    add_arch(command);
   }
 
   void add_emit() {
@@ -219,6 +224,7 @@ class CommandLine {
   std::string output_;
   std::string arch_;
   bool check_ = false;
+  bool as_json_ = false;
   EmitSettings emit_;
   ExportSettings export_;
   double bench_seconds_ = 1;

@@ -65,9 +65,9 @@ Executable Compiler::build(const GpuFacts& gpu, const std::string& label) const 
   return print_kernels(make_plan(analysis, find_config(analysis, label)));
 }
 
-std::string Compiler::explain(const GpuFacts& gpu, const std::string& label) const {
+std::string Compiler::explain(const GpuFacts& gpu, const std::string& label, ExplainFormat format) const {
   const Analysis analysis = analyse(*problem_, *cells_, gpu, options_);
-  return explain_plan(make_plan(analysis, find_config(analysis, label)));
+  return explain_plan(make_plan(analysis, find_config(analysis, label)), format);
 }
 
 Estimate Compiler::estimate(const GpuFacts& gpu, const std::string& label) const {

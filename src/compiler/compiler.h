@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "emit/executable.h"
+#include "emit/explain.h"
 #include "epifuse/options.h"
 #include "ir/problem.h"
 #include "plan/estimate.h"
@@ -32,7 +33,8 @@ class Compiler {
 
   /// `label` is one of `configurations`, or empty for the first.
   [[nodiscard]] Executable build(const GpuFacts& gpu, const std::string& label = {}) const;
-  [[nodiscard]] std::string explain(const GpuFacts& gpu, const std::string& label = {}) const;
+  [[nodiscard]] std::string explain(const GpuFacts& gpu, const std::string& label = {},
+                                    ExplainFormat format = ExplainFormat::Text) const;
   [[nodiscard]] Estimate estimate(const GpuFacts& gpu, const std::string& label = {}) const;
 
  private:

@@ -4,13 +4,17 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 #include <set>
 
 #include "ir/types.h"
 #include "plan/estimate.h"
+#include "plan/plan.h"
 
 namespace epifuse {
 namespace {
+
+using Json = nlohmann::ordered_json;
 
 std::string in_units(std::int64_t bytes) {
   if (bytes < 1024) return fmt::format("{} B", bytes);
@@ -85,8 +89,8 @@ std::int64_t fused_bytes(const Plan& plan) {
 }
 
 std::string describe_operand(const OperandPlan& operand, char other_dim) {
-  if (!operand.repacks.empty()) return "repacked into the workspace";
-  return fmt::format("{}-major", operand.is_k_major ? 'K' : other_dim);
+  if (!operand.repacks.empty()) return "copied to the workspace";
+  return fmt::format("contiguous along {}", operand.is_k_major ? 'K' : other_dim);
 }
 
 std::string buffer_name(const Problem& problem, Buffer buffer) {
@@ -106,10 +110,9 @@ std::set<std::string> describe_accesses(const Problem& problem, const Segment& s
   for (const PlacedBox& box : staging.boxes) {
     const Transfer& transfer = *box.transfer;
     for (const int lane : transfer.lanes) staged.emplace(transfer.is_store, lane);
-    lines.insert(fmt::format("{} {} {}{}, at byte {} of a slot", transfer.is_store ? "stores" : "loads",
-                             buffer_name(problem, transfer.view.buffer),
-                             transfer.by_tma ? "by TMA" : "by coalesced writes",
-                             transfer.is_transposed ? ", transposed" : "", box.offset));
+    lines.insert(
+        fmt::format("{} {} {}{}", transfer.is_store ? "stores" : "loads", buffer_name(problem, transfer.view.buffer),
+                    transfer.by_tma ? "by TMA" : "by coalesced writes", transfer.is_transposed ? ", transposed" : ""));
   }
   for (CellId id = 0; id < std::ssize(segment.body.cells); ++id) {
     const Cell& cell = segment.body.cells[id];
@@ -125,63 +128,118 @@ std::set<std::string> describe_accesses(const Problem& problem, const Segment& s
     if (staged.contains({true, index})) continue;
     lines.insert(fmt::format("stores {} by plain writes", buffer_name(problem, segment.body.stores[index].buffer)));
   }
-  if (!segment.partials.empty()) lines.insert(fmt::format("reduces {} value(s) to partials", segment.partials.size()));
+  if (!segment.partials.empty())
+    lines.insert(
+        fmt::format("reduces {} value(s) within each tile, for a later kernel to finish", segment.partials.size()));
   return lines;
 }
 
-std::string describe_gemm(const Plan& plan, const GemmPlan& gemm) {
+Json gemm_facts(const Plan& plan, const GemmPlan& gemm) {
+  const Analysis& analysis = *plan.analysis;
   const Config& config = plan.config;
   const GemmLayout& layout = *gemm.layout;
-  const SharedLayout& shared = gemm.shared;
-  std::string text =
-      fmt::format("  operands       A {}, B {}\n", describe_operand(layout.a, 'M'), describe_operand(layout.b, 'N'));
-  text += fmt::format("  tiles          {} x {} x {} of {} x {}, on {} blocks of {} threads\n", layout.rows.outer_count,
-                      gemm.schedule.row_tiles, gemm.schedule.column_tiles, config.rows(), config.columns, gemm.blocks,
-                      gemm.threads);
-  text += fmt::format("  shared memory  {}: {} stages of {}, {} warps x {} slots of {}, {} of vectors\n",
-                      in_units(shared.bytes), config.stages, in_units(config.stage_bytes), config.warps(),
-                      gemm.staging.slots, in_units(gemm.staging.slot_bytes),
-                      in_units(std::int64_t{config.warpgroups} * gemm.staging.vector_bytes));
+  Json epilogues = Json::array();
   for (std::size_t i = 0; i < gemm.staging.segments.size(); ++i) {
     const Segment& segment = layout.lowered->segments[i];
     const AxisLayout& columns = layout.columns[i];
-    text += fmt::format("  epilogue       {} columns x {} tap(s){}, in chunks of {}, about {} instructions each\n",
-                        columns.outer_count * columns.inner_count, segment.taps.size(),
-                        segment.window_digit < 0 ? "" : fmt::format(", groups of {}", columns.inner_count),
-                        gemm.staging.segments[i].chunk_columns, layout.traffic[i].cost);
-    for (const std::string& line :
-         describe_accesses(*plan.analysis->problem, segment, layout.traffic[i], gemm.staging.segments[i])) {
-      text += fmt::format("                   {}\n", line);
-    }
+    epilogues.push_back(
+        {{"columns", columns.outer_count * columns.inner_count},
+         {"product_columns_each", segment.taps.size()},
+         {"reduced_group", segment.window_digit < 0 ? Json() : Json(columns.inner_count)},
+         {"instructions", layout.traffic[i].cost},
+         {"accesses", describe_accesses(*analysis.problem, segment, layout.traffic[i], gemm.staging.segments[i])}});
+  }
+  return {{"backend", analysis.skeleton().name},
+          {"configuration", label_of(analysis, config)},
+          {"a", describe_operand(layout.a, 'M')},
+          {"b", describe_operand(layout.b, 'N')},
+          {"tile", {config.rows(), config.columns}},
+          {"tiles", {layout.rows.outer_count, gemm.schedule.row_tiles, gemm.schedule.column_tiles}},
+          {"blocks", gemm.blocks},
+          {"threads", gemm.threads},
+          {"shared_bytes", gemm.shared.bytes},
+          {"stages", config.stages},
+          {"stage_bytes", config.stage_bytes},
+          {"epilogues", epilogues}};
+}
+
+Json plan_facts(const Plan& plan) {
+  const Problem& problem = *plan.analysis->problem;
+  Json gemms = Json::array();
+  for (const GemmPlan& gemm : plan.gemms) gemms.push_back(gemm_facts(plan, gemm));
+  Json outputs = Json::array();
+  for (std::size_t i = 0; i < problem.outputs.size(); ++i) {
+    const Tensor& output = problem.outputs[i];
+    outputs.push_back(
+        {{"name", problem.graph.outputs[i].name}, {"dtype", name_of(output.dtype)}, {"shape", output.shape}});
+  }
+  const Estimate estimate = estimate_plan(plan);
+  const Movement unfused = unfused_movement(problem);
+  return {{"product", describe(problem.product)},
+          {"gpu", plan.analysis->gpu.name},
+          {"arch", plan.analysis->gpu.arch()},
+          {"gemms", gemms},
+          {"outputs", outputs},
+          {"workspace_bytes", plan.workspace_bytes},
+          {"bytes_moved", fused_bytes(plan)},
+          {"kernels", estimate.kernels},
+          {"unfused_bytes_moved", unfused.bytes},
+          {"unfused_kernels", unfused.kernels},
+          {"buffers_saved", std::max(0, unfused.kernels - static_cast<int>(outputs.size()))},
+          {"predicted_us", estimate.microseconds},
+          {"bare_product_us", estimate.product_microseconds}};
+}
+
+/// A string without its quotes, or a number.
+std::string plain(const Json& value) { return value.is_string() ? value.get<std::string>() : value.dump(); }
+
+/// A line under `label`, with `values` in the holes of `pattern`.
+template <class... Values>
+std::string row(std::string_view label, std::string_view pattern, const Values&... values) {
+  return fmt::format("  {:15}{}\n", label, fmt::format(fmt::runtime(pattern), plain(values)...));
+}
+
+std::string gemm_text(const Json& gemm) {
+  const Json& tiles = gemm["tiles"];
+  std::string text = row("kernel", "{} {}", gemm["backend"], gemm["configuration"]);
+  text += row("operands", "A {}, B {}", gemm["a"], gemm["b"]);
+  text += row("tiles", "{}{} down by {} across, each {} x {}, on {} blocks of {} threads",
+              tiles[0] == 1 ? "" : plain(tiles[0]) + " batches of ", tiles[1], tiles[2], gemm["tile"][0],
+              gemm["tile"][1], gemm["blocks"], gemm["threads"]);
+  text += row("shared memory", "{} a block, with {} stages of {}", in_units(gemm["shared_bytes"]), gemm["stages"],
+              in_units(gemm["stage_bytes"]));
+  for (const Json& epilogue : gemm["epilogues"]) {
+    const Json& sources = epilogue["product_columns_each"];
+    const Json& group = epilogue["reduced_group"];
+    text += row("epilogue", "{} columns{}{}, about {} instructions an element", epilogue["columns"],
+                sources == 1 ? "" : ", each from " + plain(sources) + " of the product's",
+                group.is_null() ? "" : ", reduced in groups of " + plain(group), epilogue["instructions"]);
+    for (const Json& access : epilogue["accesses"]) text += row("", "  {}", access);
   }
   return text;
+}
+
+std::string plan_text(const Json& facts) {
+  std::string text = fmt::format("{} on {} ({})\n", plain(facts["product"]), plain(facts["gpu"]), plain(facts["arch"]));
+  for (const Json& gemm : facts["gemms"]) text += gemm_text(gemm);
+  for (const Json& output : facts["outputs"]) {
+    text += row("output", "{}: {}[{}]", output["name"], output["dtype"],
+                fmt::to_string(fmt::join(output["shape"].get<Shape>(), ", ")));
+  }
+  const auto time = [&](const char* key) { return fmt::format("{:.1f} us", facts[key].get<double>()); };
+  text += row("workspace", "{}", in_units(facts["workspace_bytes"]));
+  text += row("bytes moved", "{} in {} kernel(s); unfused, {} in {}", in_units(facts["bytes_moved"]), facts["kernels"],
+              in_units(facts["unfused_bytes_moved"]), facts["unfused_kernels"]);
+  text += row("buffers saved", "{}", facts["buffers_saved"]);
+  return text +
+         row("predicted", "{} at an H100's rates; the bare product, {}", time("predicted_us"), time("bare_product_us"));
 }
 
 }  // namespace
 
-std::string explain_plan(const Plan& plan) {
-  const Analysis& analysis = *plan.analysis;
-  std::string text =
-      fmt::format("{} on {} ({})\n", describe(analysis.problem->product), analysis.gpu.name, analysis.gpu.arch());
-  for (const GemmPlan& gemm : plan.gemms) {
-    text += fmt::format("  kernel         {} {}\n", analysis.skeleton().name, label_of(analysis, plan.config));
-    text += describe_gemm(plan, gemm);
-  }
-  for (std::size_t i = 0; i < analysis.problem->outputs.size(); ++i) {
-    const Tensor& output = analysis.problem->outputs[i];
-    text += fmt::format("  output         {}: {}\n", analysis.problem->graph.outputs[i].name,
-                        describe(output.dtype, output.shape));
-  }
-  const Estimate estimate = estimate_plan(plan);
-  const Movement unfused = unfused_movement(*analysis.problem);
-  const auto outputs = static_cast<int>(analysis.problem->outputs.size());
-  text += fmt::format("  workspace      {}\n", in_units(plan.workspace_bytes));
-  text += fmt::format("  bytes moved    {} in {} kernel(s); unfused, {} in {}\n", in_units(fused_bytes(plan)),
-                      estimate.kernels, in_units(unfused.bytes), unfused.kernels);
-  text += fmt::format("  buffers saved  {}\n", std::max(0, unfused.kernels - outputs));
-  text += fmt::format("  predicted      {:.1f} us at an H100's rates; the bare product, {:.1f} us\n",
-                      estimate.microseconds, estimate.product_microseconds);
-  return text;
+std::string explain_plan(const Plan& plan, ExplainFormat format) {
+  const Json facts = plan_facts(plan);
+  return format == ExplainFormat::Json ? facts.dump(2) + "\n" : plan_text(facts);
 }
 
 }  // namespace epifuse

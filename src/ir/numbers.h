@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <utility>
 #include <vector>
@@ -11,6 +12,9 @@
 #include "ir/ops.h"
 
 namespace epifuse {
+
+/// The product's sizes, as bits. All batch dims count as one.
+enum Extent : std::uint8_t { kExtentM = 1, kExtentN = 2, kExtentBatch = 4, kExtentK = 8 };
 
 struct NumberStep {
   enum class Kind : std::uint8_t {
@@ -24,6 +28,8 @@ struct NumberStep {
   int input = 0;
   Op op = Op::Add;
   std::vector<int> operands;
+  /// For a size, the Extents that its dim runs along, or 0 if that cannot be told.
+  std::optional<unsigned> extents;
 };
 
 struct NumberProgram {

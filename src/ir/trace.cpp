@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "epifuse/error.h"
+#include "ir/extents.h"
 #include "ir/passes.h"
 #include "ir/tracer/functions.h"
 #include "ir/tracer/names.h"
@@ -48,6 +49,7 @@ class Interpreter {
     add_outputs(result, &expression(last.value.root), out_dtype.value_or(default_out_dtype()));
     if (graph_.outputs.empty()) builder_.fail("the function returns no tensor");
     name_outputs();
+    label_sizes(graph_, builder_.scalars().sizes());
   }
 
  private:

@@ -2,13 +2,10 @@
 #ifndef EPIFUSE_CUTLASS_SUPPORT_CUH
 #define EPIFUSE_CUTLASS_SUPPORT_CUH
 
+#include "cutlass_names.cuh"
 #include "math.cuh"
 
 namespace epifuse::device {
-
-namespace fusion = cutlass::epilogue::fusion;
-
-inline constexpr auto kRound = cutlass::FloatRoundStyle::round_to_nearest;
 
 /// Values pass between visitors as float, which holds a bool or a narrow integer exactly.
 template <class T>
@@ -36,14 +33,6 @@ struct LogAddExp : Elementwise<LogAddExp<T>> {
     return maximum(x, y) + ::log1pf(::expf(-gap));
   }
 };
-
-// Strides along M, N and the batch.
-using RowMajor = cute::Stride<int64_t, cute::_1, int64_t>;
-using ColumnMajor = cute::Stride<cute::_1, int64_t, int64_t>;
-using RowVector = cute::Stride<cute::_0, cute::_1, int64_t>;
-using ColumnVector = cute::Stride<cute::_1, cute::_0, int64_t>;
-using Scalar = cute::Stride<cute::_0, cute::_0, int64_t>;
-using AnyStrides = cute::Stride<int64_t, int64_t, int64_t>;
 
 template <class T>
 __host__ __device__ T* pointer(const epifuse_tensor& tensor) {
@@ -80,6 +69,9 @@ bool fits(const epifuse_tensor& tensor, int64_t rows, int64_t columns) {
   });
   return good;
 }
+
+/// Whether an output has an element for each step along an axis, or just one if the kernel reduces that axis.
+inline bool spans(int64_t stride, int64_t size, bool is_reduced) { return size == 1 || (stride == 0) == is_reduced; }
 
 template <class T>
 EPIFUSE_DEVICE T& element(const epifuse_tensor& tensor, int64_t m, int64_t n, int64_t batch) {

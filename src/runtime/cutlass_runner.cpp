@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <bit>
 #include <fstream>
 #include <numeric>
@@ -51,7 +52,7 @@ CutlassRunner::CutlassRunner(evt::Kernel kernel, const Gpu& gpu, int max_sms)
 void CutlassRunner::run(Bindings call, Allocator& allocator, cu::Stream stream) const {
   const DeviceScope scope(gpu_);
   const RelaxedCaptureScope relaxed;  // the library's first call starts its CUDA runtime
-  const std::vector<std::int64_t> arguments = pack(call);
+  const std::vector<std::int64_t> arguments = pack(call, stream);
   std::size_t bytes = 0;
   check(entries_.workspace_bytes(arguments.data(), &bytes));
   check(entries_.launch(arguments.data(), bytes > 0 ? allocator.workspace(bytes) : nullptr, bytes, stream));
@@ -76,7 +77,7 @@ const CutlassRunner::Entries& CutlassRunner::load(const evt::Kernel& kernel, con
 }
 
 /// The struct that the source declares, a field to a word.
-std::vector<std::int64_t> CutlassRunner::pack(const Bindings& call) const {
+std::vector<std::int64_t> CutlassRunner::pack(const Bindings& call, cu::Stream stream) const {
   const evt::Epilogue& epilogue = kernel_.epilogue();
   std::vector<std::int64_t> words = {epilogue.sizes[evt::kM], epilogue.sizes[evt::kN], epilogue.k,
                                      epilogue.sizes[evt::kBatch]};
@@ -88,10 +89,10 @@ std::vector<std::int64_t> CutlassRunner::pack(const Bindings& call) const {
   add_tensor(epilogue.b);
   for (const evt::Access& access : epilogue.accesses) add_tensor(access);
   for (const evt::NumberField& field : epilogue.numbers) {
-    store_number(&words.emplace_back(), is_floating(field.dtype) ? DType::Float64 : DType::Int64,
-                 cast(call.numbers[field.index], field.dtype));
+    if (!field.is_computed) store_number(&words.emplace_back(), field.dtype, call.numbers[field.index]);
   }
-  words.insert(words.end(), {widest_swizzle(kernel_), max_sms_});
+  const int sms = green_context_sms(stream).value_or(max_sms_);
+  words.insert(words.end(), {widest_swizzle(kernel_), max_sms_ > 0 ? std::min(max_sms_, sms) : sms});
   return words;
 }
 

@@ -27,7 +27,7 @@ class CutlassRunner final : public Runner {
   };
 
   static const Entries& load(const evt::Kernel& kernel, const Gpu& gpu);
-  [[nodiscard]] std::vector<std::int64_t> pack(const Bindings& call) const;
+  [[nodiscard]] std::vector<std::int64_t> pack(const Bindings& call, cu::Stream stream) const;
   void check(int status) const;
 
   evt::Kernel kernel_;

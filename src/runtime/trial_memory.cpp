@@ -15,12 +15,12 @@ constexpr std::int64_t kStretches = 8;
 constexpr std::int64_t kStretchElements = 4096;
 
 /// The bytes from a tensor's lowest element to the end of its highest.
-struct Extent {
+struct MemoryRange {
   std::byte* start = nullptr;
   std::int64_t bytes = 0;
 };
 
-Extent extent_of(const Tensor& tensor) {
+MemoryRange range_of(const Tensor& tensor) {
   if (element_count(tensor.shape) == 0) return {static_cast<std::byte*>(tensor.data), 0};
   std::int64_t lowest = 0;
   std::int64_t highest = 0;
@@ -34,7 +34,7 @@ Extent extent_of(const Tensor& tensor) {
 std::int64_t room_for(const std::vector<Tensor*>& tensors) {
   std::int64_t bytes = 0;
   for (const Tensor* tensor : tensors) {
-    bytes += round_up(extent_of(*tensor).bytes, kAllocationAlignment) + kAllocationAlignment;
+    bytes += round_up(range_of(*tensor).bytes, kAllocationAlignment) + kAllocationAlignment;
   }
   return bytes;
 }
@@ -65,7 +65,7 @@ void TrialMemory::add_cold_sets(std::int64_t l2_bytes, int most_sets) {
   const std::vector<Tensor*> originals = tensors_in(sets_[0]);
   std::int64_t read = 1;
   for (const Tensor* tensor : originals) {
-    read += std::min(extent_of(*tensor).bytes, element_count(tensor->shape) * bytes_of(tensor->dtype));
+    read += std::min(range_of(*tensor).bytes, element_count(tensor->shape) * bytes_of(tensor->dtype));
   }
   const std::int64_t affordable = 1 + static_cast<std::int64_t>(free_device_bytes()) / 2 / room_for(originals);
   const std::int64_t count = std::min({ceil_div(kColdFactor * l2_bytes, read), affordable, std::int64_t{most_sets}});
@@ -80,23 +80,23 @@ Bindings TrialMemory::bindings(int set) const { return {sets_[set], outputs_, nu
 
 void TrialMemory::poison_outputs() const {
   for (const Tensor& output : outputs_) {
-    const Extent extent = extent_of(output);
-    fill_on_device(extent.start, 0xff, extent.bytes, stream_);
+    const MemoryRange range = range_of(output);
+    fill_on_device(range.start, 0xff, range.bytes, stream_);
   }
 }
 
 Samples TrialMemory::sample_outputs() const {
   Samples samples;
   for (const Tensor& output : outputs_) {
-    const Extent extent = extent_of(output);
+    const MemoryRange range = range_of(output);
     const std::int64_t size = bytes_of(output.dtype);
-    const std::int64_t elements = extent.bytes / size;
+    const std::int64_t elements = range.bytes / size;
     const std::int64_t stretches = elements > kStretches * kStretchElements ? kStretches : 1;
     const std::int64_t length = stretches > 1 ? kStretchElements : elements;
     std::vector<std::byte> bytes(stretches * length * size);
     for (std::int64_t i = 0; i < stretches; ++i) {
       const std::int64_t first = (elements - length) * i / (kStretches - 1);
-      copy_to_host(bytes.data() + i * length * size, extent.start + first * size, length * size, stream_);
+      copy_to_host(bytes.data() + i * length * size, range.start + first * size, length * size, stream_);
     }
     Sample sample{output.dtype, std::vector<double>(stretches * length)};
     convert({bytes.data(), output.dtype}, {sample.values.data(), DType::Float64}, stretches * length);
@@ -112,11 +112,11 @@ std::byte* TrialMemory::allocate(std::int64_t bytes) {
 void TrialMemory::move_to_scratch(const std::vector<Tensor*>& tensors, bool copy) {
   std::byte* next = allocate(room_for(tensors));
   for (Tensor* tensor : tensors) {
-    const Extent extent = extent_of(*tensor);
-    std::byte* const start = next + reinterpret_cast<std::uintptr_t>(extent.start) % kAllocationAlignment;
-    if (copy) copy_on_device(start, extent.start, extent.bytes, stream_);
+    const MemoryRange range = range_of(*tensor);
+    std::byte* const start = next + reinterpret_cast<std::uintptr_t>(range.start) % kAllocationAlignment;
+    if (copy) copy_on_device(start, range.start, range.bytes, stream_);
     next += room_for({tensor});
-    tensor->data = start + (static_cast<std::byte*>(tensor->data) - extent.start);
+    tensor->data = start + (static_cast<std::byte*>(tensor->data) - range.start);
   }
 }
 

@@ -223,6 +223,25 @@ def test_info_needs_no_gpu():
     assert os.environ["EPIFUSE_CACHE_DIR"] in said
 
 
+def keys_in(facts):
+    children = facts.values() if isinstance(facts, dict) else facts if isinstance(facts, list) else []
+    return set(facts if isinstance(facts, dict) else []).union(*map(keys_in, children))
+
+
+def test_explain_as_json_has_the_texts_facts_and_the_manuals_keys():
+    call = "explain mlp.py bf16:4096x1024 bf16:1024x2048:T bias=bf16:2048"
+    facts, text = json.loads(epifuse(f"{call} --json")), epifuse(call)
+    assert facts["outputs"][0] == {"name": "h", "dtype": "bfloat16", "shape": [4096, 2048]}
+    assert facts["predicted_us"] > facts["bare_product_us"] > 2 * 4096 * 2048 * 1024 / 1e9  # a petaflop a second
+    assert f"{facts['predicted_us']:.1f} us" in text
+    assert facts["gemms"][0]["configuration"] in text
+    page = (manual.ROOT / "docs/cli.md").read_text()
+    labels = set(re.findall(r"^  (\w+(?: \w+)?)  ", text, re.MULTILINE))
+    evident = {"product", "gpu", "arch", "name", "dtype", "shape"}
+    assert {word for word in keys_in(facts) - evident | labels if f"`{word}`" not in page} == set()
+    assert json.loads(epifuse(f"{call} --json --backend cutlass"))["gemms"][0]["backend"] == "cutlass"
+
+
 def test_explain_and_emit_make_no_data():
     vast = "mlp.py bf16:1000000x65536 bf16:65536x65536:T bias=bf16:65536"
     assert "sm_90a" in epifuse(f"explain {vast}", preexec_fn=within_256_mib)

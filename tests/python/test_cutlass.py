@@ -215,6 +215,43 @@ def test_visitors_alone():
     assert visitors_of(alone) == visitors_of(whole)
     assert "fusion_arguments(const" in alone
     assert not re.search("CollectiveBuilder|extern", alone)
+    assert alone.index("using Fusion") < alone.index("EPIFUSE_DEVICE") < len(alone) / 4
+
+
+@pytest.mark.parametrize(
+    ("b", "comment"), [("f16:64x32", "row-major [K, N], {1, *, *}"), ("f16:64x32:T", "column-major [K, N], {*, 1, *}")]
+)
+def test_the_struct_tells_bs_layout(b, comment):
+    assert f"epifuse_tensor b;  // float16, {comment}" in emit(PLAIN, f"f16:64x64 {b}")
+
+
+def computed_numbers(source, calls, folder):
+    """What the source's own host code makes of each initialiser: its numbers, or None if it refuses."""
+    struct = re.search(r"#ifndef EPIFUSE_TENSOR.*?\} epifuse_gemm_arguments;", source, re.DOTALL)[0]
+    completed = re.search(r"struct Completed.*?using Arguments = \w+;", source, re.DOTALL)[0]
+    shown = " << ' ' << ".join(f"x.{name}" for name in re.findall(r" (computed\w*) = 0;", completed))
+    show = f"void show(Arguments x) {{ x.is_valid ? std::cout << {shown} << '\\n' : std::cout << '\\n'; }}"
+    main = "".join(f"show(epifuse_gemm_arguments{{{call}}});" for call in calls)
+    headers = "".join(f"#include <{name}>\n" for name in ("cmath", "cstdint", "iostream"))
+    text = f"{headers}{struct}\n{completed}\n{show}\nint main() {{ {main} }}"
+    commands.run("c++", "-std=c++20", "-xc++", "-", "-o", folder / "show", input=text)
+    return [sorted(map(float, line.split())) or None for line in commands.run(folder / "show").stdout.splitlines()]
+
+
+def test_the_entry_computes_counts_and_other_numbers(tmp_path):
+    program = """def f(x, w, bias, s):
+        y = (x @ w.T + bias) * x.shape[-1] ** -0.5 * (len(bias) // s) + s
+        return y.T.mean(-1), y.flatten().mean()"""
+    source = emit(program, "x=f16:64x64 w=f16:64x64 bias=f16:64 s=2")
+    assert source.count("int64_t in_s") == 1
+    calls = [f".m = 10, .n = 48, .k = 16, .batch = 1, .in_s = {s}" for s in (5, 0)]
+    assert computed_numbers(source, calls, tmp_path) == [[0.25, 9, 10, 480], None]
+
+
+def test_a_size_that_the_entry_cannot_tell_is_held_to_the_examples(tmp_path):
+    source = emit("def f(accum): return accum / len(accum)", "f16:2x3x64x64 f16:64x64")
+    calls = [f".m = 10, .n = 48, .k = 16, .batch = {batch}" for batch in (6, 12)]
+    assert computed_numbers(source, calls, tmp_path) == [[2], None]
 
 
 class Arguments(ctypes.Structure):
@@ -249,6 +286,7 @@ def test_a_source_builds_and_its_entry_checks_its_arguments(tmp_path, monkeypatc
     assert "Invalid Problem" in complaint(m=2**31)
     for changes in [{"z0": (18, N, 1, 0)}, {"y": (16, N + 1, 1, 0)}, {"b": (16, 1, N, 0)}, {"a": (0, K, 1, 0)}]:
         assert "Invalid Layout" in complaint(**changes)
+    assert "Invalid Layout" in complaint(batch=2)  # whose results would overwrite one another
 
 
 def test_every_visitor_compiles_with_no_float_atomics(tmp_path, monkeypatch):

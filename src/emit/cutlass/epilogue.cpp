@@ -7,6 +7,7 @@
 #include <map>
 #include <set>
 
+#include "emit/cutlass/number_fields.h"
 #include "epifuse/error.h"
 #include "ir/types.h"
 
@@ -76,7 +77,10 @@ Access operand_access(const Factor& tensor, int outer, const std::string& field)
 class Flattener {
  public:
   Flattener(const Problem& problem, std::span<const std::string> parameters)
-      : problem_(problem), graph_(problem.graph), parameters_(parameters) {}
+      : problem_(problem),
+        graph_(problem.graph),
+        parameters_(parameters),
+        numbers_(problem, parameters, epilogue_, [this](std::string_view wish) { return unique_field(wish); }) {}
 
   Epilogue flatten() {
     describe_product();
@@ -165,7 +169,7 @@ class Flattener {
                                  placement, "in_" + parameters_[node.index]);
         break;
       case NodeKind::Number:
-        value.index = add_number(node);
+        value.index = numbers_.add(node);
         break;
       case NodeKind::Pointwise:
       case NodeKind::Cast:
@@ -228,17 +232,6 @@ class Flattener {
     return static_cast<int>(epilogue_.accesses.size()) - 1;
   }
 
-  int add_number(const Node& node) {
-    std::vector<NumberField>& numbers = epilogue_.numbers;
-    const auto same = [&](const NumberField& known) { return known.index == node.index && known.dtype == node.dtype; };
-    if (std::ranges::none_of(numbers, same)) {
-      const NumberStep& step = graph_.numbers.steps[node.index];
-      const bool is_input = step.kind == NumberStep::Kind::Argument;
-      numbers.push_back({node.index, node.dtype, unique_field(is_input ? "in_" + parameters_[step.input] : "derived")});
-    }
-    return static_cast<int>(std::ranges::find_if(numbers, same) - numbers.begin());
-  }
-
   NodeId add(Node value) {
     value.shape.clear();
     epilogue_.values.push_back(std::move(value));
@@ -274,6 +267,7 @@ class Flattener {
   std::map<std::pair<NodeId, Placement>, NodeId> values_;
   std::set<std::string> fields_;
   Epilogue epilogue_;
+  NumberFields numbers_;
 };
 
 }  // namespace

@@ -28,8 +28,11 @@ struct Access {
 struct NumberField {
   /// Among the graph's numbers.
   int index = 0;
+  /// The field is a double if this is floating, and else an int64_t.
   DType dtype = DType::Float32;
   std::string field;
+  /// By the entry, so that it is not in the caller's struct.
+  bool is_computed = false;
 };
 
 struct Store {
@@ -46,6 +49,8 @@ struct Epilogue {
   Access b;
   std::vector<Access> accesses;
   std::vector<NumberField> numbers;
+  /// C++ statements that set the computed numbers from the other fields, or return false.
+  std::string computation;
   /// All are live, operands come first, and none is a view or has a shape. An Input's `index` is among `accesses` and
   /// a Number's among `numbers`. A Reduce's `dims` are Axes, never kBatch alone.
   std::vector<Node> values;

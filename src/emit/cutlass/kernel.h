@@ -10,6 +10,7 @@
 #include "emit/cutlass/config.h"
 #include "emit/cutlass/epilogue.h"
 #include "emit/cutlass/routes.h"
+#include "emit/explain.h"
 
 namespace epifuse::evt {
 
@@ -30,11 +31,13 @@ class Kernel {
   /// A comment with the entry's arguments at the problem's own layouts. `numbers` is the graph's, evaluated.
   [[nodiscard]] std::string example(std::span<const Number> numbers, std::string_view symbol = kDefaultSymbol) const;
   /// The configuration, and how each tensor moves.
-  [[nodiscard]] std::string explain() const;
+  [[nodiscard]] std::string explain(ExplainFormat format) const;
 
  private:
+  /// `layout` is a format string that names the parts it wants, in its order.
+  [[nodiscard]] std::string print(std::string_view layout, std::string_view symbol) const;
   [[nodiscard]] std::string preamble(std::string_view symbol) const;
-  [[nodiscard]] std::string fusion() const;
+  [[nodiscard]] std::string completed_arguments(std::string_view symbol) const;
 
   Epilogue epilogue_;
   Config config_;

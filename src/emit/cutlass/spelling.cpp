@@ -121,6 +121,12 @@ std::string Functors::of(Reduction reduction) {
             DType::Float32);
 }
 
+std::string Functors::declarations() const {
+  std::string text;
+  for (const auto& [name, definition] : definitions_) text += fmt::format("template <class T> struct {};\n", name);
+  return text;
+}
+
 std::string Functors::definitions() const {
   std::string text;
   for (const auto& [name, definition] : definitions_) text += definition;

@@ -34,6 +34,7 @@ class Functors {
   std::string of(const Node& value, DType operand);
   std::string of(Reduction reduction);
 
+  [[nodiscard]] std::string declarations() const;
   [[nodiscard]] std::string definitions() const;
 
  private:

@@ -12,10 +12,9 @@ constexpr std::string_view kSource = R"cuda(// A GEMM with a fused epilogue, for
 //
 // The kernel follows epifuse's functions, from "namespace epifuse::device::{symbol}_kernel" on.
 {preamble}
+{support}
 namespace epifuse::device::{symbol}_kernel {{
-
-using Arguments = ::{symbol}_arguments;
-{configuration}{fusion}{gemm}
+{arguments}{configuration}{staging}{functors}{types}{fusion}{gemm}
 }}  // namespace epifuse::device::{symbol}_kernel
 
 // Each returns 0, or a cutlass::Status that {symbol}_error puts into words. The GPU is the current one.
@@ -45,19 +44,29 @@ constexpr std::string_view kVisitorsAlone = R"cuda(// Visitors for a CUTLASS ker
 // Declare two types above this: `TileShape`, and `Descriptor`, the kernel's
 // cutlass::epilogue::collective::detail::EpilogueDescriptor. Then give the epilogue's builder
 // `{symbol}_visitors::Fusion`, and its arguments `{symbol}_visitors::fusion_arguments(args, scratch)` as `thread`.
+// Launch only if `{symbol}_visitors::Arguments(args).is_valid`.
 // C is {c}.
 // D is {d}.
 {preamble}
+{vocabulary}
 namespace epifuse::device::{symbol}_kernel {{
+{staging}{declarations}
+{types}
+}}  // namespace epifuse::device::{symbol}_kernel
 
-using Arguments = ::{symbol}_arguments;
-{fusion}}}  // namespace epifuse::device::{symbol}_kernel
+// The visitors end here. Their functors and `fusion_arguments` are at the end, after the functions that those call.
+
+{support}
+namespace epifuse::device::{symbol}_kernel {{
+{arguments}
+{functors}{fusion}}}  // namespace epifuse::device::{symbol}_kernel
 
 namespace {symbol}_visitors = epifuse::device::{symbol}_kernel;
 )cuda";
 
 /// Every field is 8 bytes wide, which is what lets the back end fill in the struct.
-constexpr std::string_view kPreamble = R"cuda(#include <cstddef>
+constexpr std::string_view kPreamble = R"cuda(#include <cmath>
+#include <cstddef>
 #include <cstdint>
 
 #include <cutlass/cutlass.h>
@@ -78,14 +87,30 @@ typedef struct {{
 }} epifuse_tensor;
 #endif
 
-// The first stride of a ColumnMajor or ColumnVector is 1, as is the second of a RowMajor or RowVector.
+// Each tensor's comment gives its type and its strides. A * is a stride that the caller chooses.
 typedef struct {{
   int64_t m, n, k, batch;
 {fields}  int64_t swizzle;  // the most tiles across a band of the raster: 1, 2, 4 or 8; 0 is 1
-  int64_t max_sms;  // 0 is every multiprocessor
+  int64_t max_sms;  // 0 is every SM
 }} {symbol}_arguments;
+)cuda";
 
-{support})cuda";
+constexpr std::string_view kArguments = R"cuda(
+/// The caller's arguments, with the numbers that the program computes from them.
+struct Completed : ::{symbol}_arguments {{
+{fields}  /// False where Python's arithmetic would raise an error, or for sizes that this source does not serve.
+  bool is_valid;
+
+  Completed(const ::{symbol}_arguments& given) : ::{symbol}_arguments(given) {{ is_valid = compute(); }}
+  bool compute();
+}};
+
+inline bool Completed::compute() {{
+{computation}  return true;
+}}
+
+using Arguments = Completed;
+)cuda";
 
 constexpr std::string_view kConfiguration = R"cuda(
 using ElementA = {a};
@@ -108,18 +133,20 @@ using Descriptor = cutlass::epilogue::collective::detail::EpilogueDescriptor<
     TileShape, Subtile, ElementC, {staged_d}, EpilogueSchedule>;
 )cuda";
 
-constexpr std::string_view kFusion = R"cuda(
+constexpr std::string_view kStaging = R"cuda(
 /// Shared memory for a tensor that a visitor moves by TMA.
 template <class Element, class Stride>
-struct Staging {{
+struct Staging {
   using Loads = cutlass::epilogue::collective::detail::AuxLoadDescriptor<Descriptor, Stride, Element>;
   using Stores = cutlass::epilogue::collective::detail::AuxStoreDescriptor<Descriptor, Stride, Element>;
   using Layout = typename Loads::SmemLayoutAtom;
   using Load = typename Loads::CopyOpS2R;
   using Store = typename Stores::CopyOpR2S;
-}};
+};
 
-{functors}{types}{root}
+)cuda";
+
+constexpr std::string_view kFusion = R"cuda({root}
 /// `scratch` holds this many vectors, for reductions that have work left after the GEMM.
 inline constexpr int kScratchVectors = {vectors};
 __host__ __device__ inline int64_t vector_floats(const Arguments& args) {{
@@ -160,7 +187,7 @@ static_assert(Kernel::SharedStorageSize <= 227 * 1024);
 inline bool sizes_fit(const Arguments& args) {{
   const auto is_size = [](int64_t size) {{ return size > 0 && size <= INT32_MAX; }};
   return is_size(args.m) && is_size(args.n) && is_size(args.k) && is_size(args.batch) && args.swizzle >= 0 &&
-         args.swizzle <= 8 && args.max_sms >= 0;
+         args.swizzle <= 8 && args.max_sms >= 0 && args.is_valid;
 }}
 
 inline bool layouts_fit(const Arguments& args) {{

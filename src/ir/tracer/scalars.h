@@ -22,6 +22,8 @@ class Scalars {
   Scalar apply(Op op, const std::vector<Scalar>& operands);
   /// The value, for a use that shapes the graph: the trace then holds only for these values of its arguments.
   Number pin(const Scalar& scalar);
+  /// The step of each size that was read, by node and dim.
+  [[nodiscard]] const std::map<std::pair<NodeId, int>, int>& sizes() const { return sizes_; }
 
  private:
   int add(NumberStep step);
