@@ -79,9 +79,12 @@ class SlackGraph {
   /// A share of |A| @ |B|, and what the operands' own slacks add once they are rounded.
   Slack product_slack(const Node& node, const std::vector<Slack>& operands) {
     const auto multiply = [&](NodeId a, NodeId b) {
+      std::vector<NodeId> both = node.operands;
+      both[0] = a;
+      both[1] = b;
       return add({.kind = NodeKind::MatMul,
                   .shape = node.shape,
-                  .operands = {a, b},
+                  .operands = both,
                   .factor_types = {DType::Float32, DType::Float32}});
     };
     std::array<NodeId, 2> sizes{};

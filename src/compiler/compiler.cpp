@@ -36,6 +36,7 @@ Executable print_kernels(const Plan& plan) {
     for (const OperandPlan* operand : {&gemm.layout->a, &gemm.layout->b}) {
       if (!operand->repacks.empty()) launches.push_back(print_repacks(plan, *operand, name("repack")));
     }
+    if (gemm.layout->rows.is_ragged) launches.push_back(print_tile_list(plan, gemm, name("tiles")));
     launches.push_back(print_gemm(plan, gemm, name("gemm")));
   }
   for (const auto& sweeps : plan.analysis->cells->after) launches.push_back(print_sweeps(plan, sweeps, name("finish")));

@@ -65,6 +65,28 @@ Array gather(const Graph& graph, const Node& node, const Array& from, const Arra
   return result;
 }
 
+Array product(const Graph& graph, const Node& node, const std::vector<Array>& operands) {
+  const Array a = rounded(operands[0], node.factor_types[0]);
+  const Array b = rounded(operands[1], node.factor_types[1]);
+  const Ragged axis = ragged_axis(node);
+  if (axis == Ragged::None) return multiply(a, b);
+
+  const std::int64_t size = axis == Ragged::Rows ? a.shape[0] : a.shape.back();
+  const Array offsets = copy_as(operands[2], DType::Int64);
+  const auto* const first = static_cast<const std::int64_t*>(offsets.data);
+  const Shape ends(first, first + offsets.shape[0]);
+  for (std::size_t group = 0; group < ends.size(); ++group) {
+    if (const std::int64_t start = group > 0 ? ends[group - 1] : 0; ends[group] < start || ends[group] > size) {
+      throw OperandError(graph.source->report(
+          node.location,
+          fmt::format("offs[{}] is {}, but must lie between its group's start, {}, and {}, which is {}", group,
+                      ends[group], start, axis == Ragged::Rows ? "the number of rows" : "the inner size", size),
+          "offs holds the end of each group: the cumulative sum of their sizes."));
+    }
+  }
+  return multiply_groups(a, b, axis, ends);
+}
+
 struct Interpreter {
   const Graph& graph;
   std::span<const Input> inputs;
@@ -75,7 +97,7 @@ struct Interpreter {
       case NodeKind::Block:
         throw std::logic_error("the CPU interprets products as they are written");
       case NodeKind::MatMul:
-        return multiply(rounded(operands[0], node.factor_types[0]), rounded(operands[1], node.factor_types[1]));
+        return product(graph, node, operands);
       case NodeKind::Gather:
         return gather(graph, node, operands[0], operands[1]);
       case NodeKind::Input:
@@ -136,11 +158,11 @@ void interpret(const Graph& graph, std::span<const Input> inputs, std::span<cons
     const std::vector<Array> results = Interpreter{graph, inputs, numbers}.results();
     for (std::size_t index = 0; index < results.size(); ++index) copy(results[index], outputs[index]);
   } catch (const std::bad_alloc&) {
-    const Node& product = *std::ranges::find(graph.nodes, NodeKind::MatMul, &Node::kind);
+    const Node& first = *std::ranges::find(graph.nodes, NodeKind::MatMul, &Node::kind);
     throw DeviceError(
         fmt::format("out of host memory: the CPU back end holds whole intermediate values, such as the product, {}. "
                     "Call it on fewer rows at a time, or on a GPU.",
-                    describe(product.dtype, product.shape)));
+                    describe(first.dtype, first.shape)));
   }
 }
 

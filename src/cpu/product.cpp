@@ -2,8 +2,10 @@
 
 #include <Eigen/Core>
 #include <algorithm>
+#include <cstddef>
 
 #include "cpu/parallel.h"
+#include "cpu/views.h"
 #include "ir/types.h"
 
 namespace epifuse::cpu {
@@ -78,16 +80,17 @@ void multiply_block(const Tensor& left, const Tensor& right, const Array& result
   }
 }
 
-}  // namespace
+/// `shape` has the batches that A lacks.
+Array allocate_product(const Tensor& a, const Tensor& b, Shape shape = {}) {
+  shape.insert(shape.end(), a.shape.begin(), a.shape.end());
+  shape.back() = b.shape.back();
+  return allocate(a.dtype == DType::Int8 ? DType::Int32 : DType::Float32, shape);
+}
 
-Array multiply(const Tensor& a, const Tensor& b) {
+void multiply_into(const Array& result, const Tensor& a, const Tensor& b) {
   const std::int64_t m = a.shape.rbegin()[1];
   const std::int64_t n = b.shape.back();
-  Shape shape = a.shape;
-  shape.back() = n;
-  Array result = allocate(a.dtype == DType::Int8 ? DType::Int32 : DType::Float32, shape);
-
-  const std::int64_t batches = element_count({shape.begin(), shape.end() - 2});
+  const std::int64_t batches = element_count({a.shape.begin(), a.shape.end() - 2});
   const std::int64_t down = ceil_div(m, kBlock);
   const std::int64_t across = ceil_div(n, kBlock);
   const std::int64_t block_work = std::min(m, kBlock) * std::min(n, kBlock) * a.shape.back();
@@ -97,6 +100,32 @@ Array multiply(const Tensor& a, const Tensor& b) {
                    multiply_block(a, b, result, at / across / down, at / across % down * kBlock, at % across * kBlock);
                  }
                });
+}
+
+}  // namespace
+
+Array multiply(const Tensor& a, const Tensor& b) {
+  Array result = allocate_product(a, b);
+  multiply_into(result, a, b);
+  return result;
+}
+
+Array multiply_groups(const Array& a, const Array& b, Ragged axis, const Shape& ends) {
+  Array result = allocate_product(a, b, axis == Ragged::K ? Shape{std::ssize(ends)} : Shape{});
+  std::int64_t start = 0;
+  for (std::int64_t group = 0; group < std::ssize(ends); start = ends[group++]) {
+    const auto own = [&](const Array& batches) { return slice(batches, 0, group, 1, 1); };
+    const auto cut = [&](const Array& whole, int dim) { return slice(whole, dim, start, 1, ends[group] - start); };
+    if (axis == Ragged::Rows) {
+      multiply_into(cut(result, 0), cut(a, 0), own(b));
+    } else {
+      multiply_into(own(result), cut(a, 1), cut(b, 0));
+    }
+  }
+  if (axis == Ragged::Rows) {
+    const Array rest = slice(result, 0, start, 1, result.shape[0] - start);
+    std::fill_n(static_cast<std::byte*>(rest.data), element_count(rest.shape) * bytes_of(rest.dtype), std::byte{});
+  }
   return result;
 }
 

@@ -5,6 +5,11 @@
 #include "ir/types.h"
 
 namespace epifuse {
+namespace {
+
+MapUser user_of(const PlacedBox& box) { return box.transfer->is_store ? MapUser::Store : MapUser::Load; }
+
+}  // namespace
 
 std::string store_label(const Body& body, int store) {
   return identifier(body.cells[body.stores[store].value].name, store) + "_out";
@@ -19,15 +24,13 @@ std::string BoxPrinter::map(const PlacedBox& box) {
   const Transfer& transfer = *box.transfer;
   const int inner =
       transfer.is_transposed ? kFragmentSide : staging_.chunk_columns * static_cast<int>(transfer.lanes.size());
-  return tensor_map(scope_, MapUser::Epilogue, label(box), transfer.view,
+  return tensor_map(scope_, user_of(box), label(box), transfer.view,
                     std::min(inner, kSwizzleBytes / bytes_of(transfer.view.dtype)),
                     transfer.is_transposed ? staging_.chunk_columns : kFragmentSide);
 }
 
 std::string BoxPrinter::origin(const PlacedBox& box) {
-  const std::string inside = box_origin(scope_, label(box), box.transfer->view);
-  return fmt::format("row.valid && column.valid ? {} : {}", inside,
-                     origin_outside(scope_, label(box), box.transfer->view));
+  return box_origin(scope_, user_of(box), label(box), box.transfer->view);
 }
 
 std::string BoxPrinter::streams() {

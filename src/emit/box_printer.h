@@ -33,7 +33,6 @@ class BoxPrinter {
   /// Whether a slot is refilled during the next chunk, which gives its outputs time to leave.
   [[nodiscard]] bool refills_late() const;
   std::string map(const PlacedBox& box);
-  /// Where the box at `row` and `column` starts. Past an edge that is outside the tensor, so nothing is moved.
   std::string origin(const PlacedBox& box);
   std::string streams();
   void print_copy(Code& code, const PlacedBox& box);

@@ -1,10 +1,12 @@
 #include <fmt/ranges.h>
 
 #include "emit/epilogue_printer.h"
+#include "emit/group_printer.h"
 #include "emit/kernel_frame.h"
 #include "emit/kernel_printers.h"
 #include "emit/stretch_printer.h"
 #include "ir/types.h"
+#include "plan/groups.h"
 
 namespace epifuse {
 namespace {
@@ -47,8 +49,9 @@ std::string wgmma_macro(const Plan& plan, const GemmLayout& layout) {
 }
 
 /// The classes that a main loop is made of, each with the name that the skeleton knows it by.
-std::vector<std::pair<std::string_view, DeviceClass>> seams_of(const MainLoop& main_loop) {
-  std::vector<std::pair<std::string_view, DeviceClass>> seams = {{"Scheduler", main_loop.scheduler},
+std::vector<std::pair<std::string_view, DeviceClass>> seams_of(const Analysis& analysis) {
+  const MainLoop& main_loop = *analysis.main_loop;
+  std::vector<std::pair<std::string_view, DeviceClass>> seams = {{"Scheduler", scheduler_for(analysis.ragged())},
                                                                  {"Multiplier", main_loop.multiplier}};
   if (main_loop.skeleton.is_warp_specialised) seams.emplace_back("Producer", main_loop.producer);
   return seams;
@@ -58,7 +61,7 @@ std::string preamble(const Plan& plan, const GemmPlan& gemm) {
   const MainLoop& main_loop = *plan.analysis->main_loop;
   std::string text = main_loop.widest_wgmma > 0 ? wgmma_macro(plan, *gemm.layout) : "";
   text += fmt::format("#include \"{}.cuh\"\n#include \"reduce.cuh\"\n", main_loop.skeleton.name);
-  for (const auto& [alias, seam] : seams_of(main_loop)) text += fmt::format("#include \"{}\"\n", seam.header);
+  for (const auto& [alias, seam] : seams_of(*plan.analysis)) text += fmt::format("#include \"{}\"\n", seam.header);
   return text;
 }
 
@@ -77,6 +80,8 @@ void print_constants(Code& code, const Plan& plan, const GemmPlan& gemm) {
             config.is_ping_pong, config.splits > 1);
   code.line("static constexpr int kClusterRows = {}, kClusterColumns = {};", config.cluster_rows,
             config.cluster_columns);
+  code.line("static constexpr bool kSkipsIdleWarpgroups = {};",
+            layout.rows.is_ragged && config.warpgroups_in_tile() > 1 && !runs_empty_tiles(layout));
   code.line("static constexpr bool kSlotsUseTma = {};", gemm.staging.uses_tma);
   code.line("static constexpr bool kLetsNextKernelStart = {};", !analysis.leaves_sms_free());
   code.line("static constexpr int kStepK = {}, kProducerRegisters = {}, kConsumerRegisters = {};", analysis.step_k,
@@ -106,6 +111,7 @@ void add_schedule(Parameters& parameters, const Plan& plan, const GemmPlan& gemm
   parameters.count("items", schedule.items);
   parameters.count("whole_items", schedule.whole_items);
   parameters.count("splits", plan.config.splits);
+  if (plan.analysis->ragged() != Ragged::None) add_groups(parameters, plan, gemm);
   if (plan.config.splits > 1) {
     parameters.pointer("split_sums", "void", gemm.split_sums);
     parameters.pointer("split_counters", "u64", gemm.split_counters);
@@ -164,8 +170,7 @@ KernelLaunch print_gemm(const Plan& plan, const GemmPlan& gemm, const std::strin
   Code code;
   parameters.finish(code, launch);
   code.line("\nstruct Kernel {{\nusing Params = {}_code::Params;", name);
-  for (const auto& [alias, seam] : seams_of(*plan.analysis->main_loop))
-    code.line("using {} = {}<Kernel>;", alias, seam.name);
+  for (const auto& [alias, seam] : seams_of(*plan.analysis)) code.line("using {} = {}<Kernel>;", alias, seam.name);
   print_constants(code, plan, gemm);
   code.line("\nstruct Stretches;\nstruct Rows;");
   for (std::size_t i = 0; i < gemm.staging.segments.size(); ++i) code.line("struct Segment{};", i);

@@ -31,12 +31,27 @@ std::string digit_values(SegmentScope& scope, const std::vector<int>& digits, co
 }
 
 std::string outer_count(SegmentScope& scope, const std::string& label, const BoxView& view) {
-  return view.outer.terms.empty() ? "1"
-                                  : scope.parameters.count(scope.cells.field_name(label) + "_outers", view.outer_count);
+  return view.outer.terms.empty() && view.group_step == 0
+             ? "1"
+             : scope.parameters.count(scope.cells.field_name(label) + "_outers", view.outer_count);
 }
 
 std::string coordinate(SegmentScope& scope, const std::string& label, const Affine& position) {
   return position.terms.empty() ? "0" : fmt::format("int({})", scope.cells.terms(label, position, Steps::Narrow));
+}
+
+/// Whether the map's boxes are clipped at a group's end. Its middle dim is then one box long, and its outer dim has the
+/// same stride, and so can put that dim's end anywhere.
+bool clips_at_group_end(const SegmentScope& scope, MapUser user) {
+  const Ragged ragged = scope.plan.analysis->ragged();
+  return (ragged == Ragged::Rows && user == MapUser::Store) || (ragged == Ragged::K && user == MapUser::MainLoop);
+}
+
+/// What the tile's group adds to a source, in steps of `unit`, as an addend to print.
+std::string group_addend(SegmentScope& scope, const std::string& label, const BoxView& source, std::int64_t unit) {
+  if (source.group_step == 0) return "";
+  return " + tile.group * " +
+         scope.parameters.wide(scope.cells.field_name(label) + "_group_step", source.group_step * unit);
 }
 
 /// Prints the return of one source's box at `row` and `column`. `at` is the one of these that it follows.
@@ -44,21 +59,32 @@ void print_source(Code& code, SegmentScope& scope, const std::string& label, con
                   const BoxView& source, int box_mn, std::string_view at) {
   const BoxDim& dim = operand.mn_dim(source);
   const std::string first = coordinate(scope, label + "_mn", dim.position);
+  // Rows past the last group are zeros times zeros.
+  const Ragged ragged = scope.plan.analysis->ragged();
+  const std::string is_absent =
+      fmt::format("!{}.valid{}", at, ragged == Ragged::Rows ? " || tile.group == p.groups" : "");
   if (scope.plan.analysis->skeleton().has_tma) {
     const int step = scope.plan.analysis->step_k;
     const std::string map = tensor_map(scope, MapUser::MainLoop, label, source, operand.is_k_major ? step : box_mn,
                                        operand.is_k_major ? box_mn : step);
-    code.line("if (!{}.valid) return {{&{}, 0, int({})}};", at, map, outer_count(scope, label, source));
-    code.line("return {{&{}, {}, {}}};", map, first, coordinate(scope, label + "_outer", source.outer));
+    const bool is_clipped = clips_at_group_end(scope, MapUser::MainLoop);
+    code.line("if ({}) return {{&{}, 0, int({})}};", is_absent, map,
+              is_clipped ? "p.ragged_size" : outer_count(scope, label, source));
+    const std::string outer = is_clipped ? "tile.start" : coordinate(scope, label + "_outer", source.outer);
+    code.line("return {{&{}, {}, int({}{})}};", map, first, outer, group_addend(scope, label, source, 1));
     return;
   }
   const Affine start = dim.position * dim.stride + source.outer * source.outer_stride + source.offset;
   const std::string base = scope.cells.address(label, source.buffer, source.dtype, {source.offset, {}}, Steps::Wide);
   const std::string stride =
       scope.parameters.wide(scope.cells.field_name(label) + "_stride", source.middle.stride * bytes_of(source.dtype));
-  code.line("if (!{}.valid) return {{reinterpret_cast<const char*>({}), {}, 1}};", at, base, stride);
-  code.line("return {{reinterpret_cast<const char*>({}), {}, {} - {}}};",
-            scope.cells.address(label, source.buffer, source.dtype, start, Steps::Wide), stride,
+  code.line("if ({}) return {{reinterpret_cast<const char*>({}), {}, {:d}}};", is_absent, base, stride,
+            ragged != Ragged::Rows);
+  const std::string to_group = ragged == Ragged::K
+                                   ? " + tile.start * " + stride
+                                   : group_addend(scope, label, source, source.outer_stride * bytes_of(source.dtype));
+  code.line("return {{reinterpret_cast<const char*>({}){}, {}, {} - {}}};",
+            scope.cells.address(label, source.buffer, source.dtype, start, Steps::Wide), to_group, stride,
             scope.parameters.count(scope.cells.field_name(label) + "_mn_count", dim.count), first);
 }
 
@@ -107,10 +133,11 @@ void print_rows(Code& code, SegmentScope& scope) {
   code.add("struct Row {\nbool valid;\nu32 inner;");
   print_digit_fields(code, axis);
   code.add("};\n\nEPIFUSE_DEVICE Row locate_row(const Params& p, const Tile& tile, u32 offset) {");
-  code.line("const u32 position = tile.row * Kernel::kTileRows + offset;");
+  code.line("const u32 position = {} + offset;", axis.is_ragged ? "tile.start" : "tile.row * Kernel::kTileRows");
   code.line("const u32 inner = smaller(position, p.rows - 1);");
   const std::string outer = digit_values(scope, axis.outer, "tile.batch");
-  code.line("return {{position < p.rows, inner{}{}}};", outer, digit_values(scope, axis.inner, "inner"));
+  code.line("return {{position < {}, inner{}{}}};", axis.is_ragged ? "tile.end" : "p.rows", outer,
+            digit_values(scope, axis.inner, "inner"));
   code.close();
 }
 
@@ -189,17 +216,25 @@ std::string tensor_map(SegmentScope& scope, MapUser user, const std::string& lab
       .box = {inner, middle},
       .swizzle_bytes = inner * bytes > kAlignment ? inner * bytes : 0,
       .l2_promotion_bytes = is_operand ? 256 : 128};
+  if (clips_at_group_end(scope, user)) {
+    // A store cannot have a negative coordinate, so its map starts a box early. A load's map must start in its tensor.
+    const int early = user == MapUser::Store ? middle : 0;
+    spec.base.byte_offset -= early * spec.byte_strides[0];
+    spec.sizes = {view.inner.count, middle, view.middle.count + (early > 0 ? 1 : 0)};
+    spec.byte_strides[1] = spec.byte_strides[0];
+  }
   return scope.parameters.map(scope.cells.field_name(label) + "_map", spec);
 }
 
-std::string box_origin(SegmentScope& scope, const std::string& label, const BoxView& view) {
+std::string box_origin(SegmentScope& scope, MapUser user, const std::string& label, const BoxView& view) {
   const std::string x = coordinate(scope, label + "_x", view.inner.position);
+  if (clips_at_group_end(scope, user)) {
+    return fmt::format("clipped_to_group({}, row.inner, row.valid && column.valid ? tile.end - row.inner : 0)", x);
+  }
   const std::string y = coordinate(scope, label + "_y", view.middle.position);
-  return fmt::format("BoxOrigin{{{}, {}, {}}}", x, y, coordinate(scope, label + "_z", view.outer));
-}
-
-std::string origin_outside(SegmentScope& scope, const std::string& label, const BoxView& view) {
-  return fmt::format("BoxOrigin{{0, 0, int({})}}", outer_count(scope, label, view));
+  const std::string z = coordinate(scope, label + "_z", view.outer);
+  return fmt::format("row.valid && column.valid ? BoxOrigin{{{}, {}, {}}} : BoxOrigin{{0, 0, int({})}}", x, y, z,
+                     outer_count(scope, label, view));
 }
 
 }  // namespace epifuse

@@ -35,13 +35,12 @@ void print_columns(Code& code, SegmentScope& scope);
 void print_a_boxes(Code& code, SegmentScope& scope);
 void print_b_boxes(Code& code, SegmentScope& scope);
 
-enum class MapUser : std::uint8_t { MainLoop, Epilogue };
+enum class MapUser : std::uint8_t { MainLoop, Load, Store };
 
 /// The map for a view whose boxes are `inner` by `middle` elements.
 std::string tensor_map(SegmentScope& scope, MapUser user, const std::string& label, const BoxView& view, int inner,
                        int middle);
-/// The origin of the box at `row` and `column`, and one that is wholly out of bounds.
-std::string box_origin(SegmentScope& scope, const std::string& label, const BoxView& view);
-std::string origin_outside(SegmentScope& scope, const std::string& label, const BoxView& view);
+/// Where the epilogue's box at `row` and `column` starts. Past an edge that is outside the tensor, so nothing is moved.
+std::string box_origin(SegmentScope& scope, MapUser user, const std::string& label, const BoxView& view);
 
 }  // namespace epifuse

@@ -55,7 +55,8 @@ void print_stretches(Code& code, const Analysis& analysis, Parameters& parameter
     for (const Stretch& stretch : product.stretches) {
       depths.push_back(parameters.count(fmt::format("k{}", depths.size()), multiplied_k(stretch.k())));
     }
-    code.line("EPIFUSE_DEVICE static u32 k(const Params& p, int stretch) {{");
+    code.line("EPIFUSE_DEVICE static u32 k(const Params& p, const Tile& tile, int stretch) {{");
+    if (product.ragged == Ragged::K) depths = {"tile.end - tile.start"};
     print_choice(code, "stretch", depths);
   }
   if (product.stretches.size() > 1) {

@@ -35,7 +35,8 @@ enum class NodeKind : std::uint8_t {
   Permute,    ///< dim i is the operand's dim `dims[i]`
   Slice,      ///< along `dims[0]`, element i is the operand's `start + i * step`, with `step` positive
   Cat,        ///< the operands, of one type, joined along `dims[0]`
-  MatMul,     ///< [batch..., M, K] by [batch..., K, N], each rounded to its `factor_types` entry; see `fast_accum`
+  MatMul,     ///< [batch..., M, K] by [batch..., K, N], each rounded to its `factor_types` entry; see `fast_accum`.
+              ///< A third operand, an int32 vector, has the ends of groups: see Ragged
   Gather,     ///< along `dims[0]`, the elements that operand 1, an int64 vector, names; a negative index, which must
               ///< be at least `start`, counts from the end
 };

@@ -10,6 +10,11 @@
 
 namespace epifuse {
 
+Ragged ragged_axis(const Node& product) {
+  if (product.operands.size() < 3) return Ragged::None;
+  return product.shape.size() == 2 ? Ragged::Rows : Ragged::K;
+}
+
 std::uintptr_t Factor::address() const { return reinterpret_cast<std::uintptr_t>(data) + offset * bytes_of(dtype); }
 
 const Factor& Stretch::any_b() const {
@@ -37,18 +42,23 @@ std::vector<const Factor*> Product::factors() const {
       if (b) all.push_back(&*b);
     }
   }
+  if (ragged != Ragged::None) all.push_back(&ends);
+  if (gathered) all.insert(all.end(), {&gathered->table, &gathered->indices});
   return all;
 }
 
 bool Product::multiplies(Buffer buffer) const { return std::ranges::count(factors(), buffer, &Factor::buffer) > 0; }
 
-bool Product::is_plain() const { return stretches.size() == 1 && blocks() == 1 && computed.empty(); }
+bool Product::is_plain() const { return factors().size() == 2 && computed.empty(); }
 
 const Stretch& plain_stretch(const Product& product, std::string_view user) {
   if (product.is_plain()) return product.stretches[0];
+  const char* const excess = product.ragged != Ragged::None ? "has a grouped one"
+                             : product.factors().size() > 2 ? "has several"
+                                                            : "computes an operand";
   throw OperandError(
-      fmt::format("{} takes a single product of two inputs, or of views of them, but this program {}: {}", user,
-                  product.factors().size() > 2 ? "has several" : "computes an operand", describe(product)));
+      fmt::format("{} takes a single product of two inputs, or of views of them, but this program {}: {}", user, excess,
+                  describe(product)));
 }
 
 std::string describe(const Product& product) {
@@ -61,7 +71,9 @@ std::string describe(const Product& product) {
     stretches.push_back(fmt::format("{} @ {}", describe(stretch.a.dtype, stretch.a.shape),
                                     blocks.size() > 1 ? fmt::format("({})", joined) : joined));
   }
-  return fmt::format("{}", fmt::join(stretches, " + "));
+  const std::string sum = fmt::format("{}", fmt::join(stretches, " + "));
+  if (product.ragged == Ragged::None) return sum;
+  return fmt::format("{} in {} groups of {}", sum, product.groups(), product.ragged == Ragged::Rows ? "rows" : "K");
 }
 
 }  // namespace epifuse

@@ -19,6 +19,16 @@ namespace epifuse {
 /// The widest tile, and so the most columns of the product that can meet in one.
 constexpr int kWidestTile = 256;
 
+/// What a grouped product cuts into groups, whose ends are known only on the device.
+enum class Ragged : std::uint8_t {
+  None,
+  Rows,  ///< [M, K] by [groups, K, N]: each group of rows has a B of its own, and rows past the last group are zero
+  K,     ///< [M, K] by [K, N], giving [groups, M, N]: each batch sums over its own group of K
+};
+
+/// For a MatMul.
+Ragged ragged_axis(const Node& product);
+
 /// An A, [batch..., M, K], or a B, [batch..., K, N], with stride 0 where a batch broadcasts. `data` is its buffer's.
 struct Factor : Tensor {
   /// An input, or the Workspace buffer that is numbered as in `Product::computed`.
@@ -70,6 +80,14 @@ struct Subtotal {
   [[nodiscard]] bool is_scaled() const;
 };
 
+/// An A whose rows are picked from a table. It is a computed factor too, for the main loops that cannot pick them.
+struct GatheredRows {
+  Factor table;
+  /// An int32 or int64 vector, each of whose elements must be at least `least`. A negative one counts from the end.
+  Factor indices;
+  std::int64_t least = 0;
+};
+
 struct Product {
   /// [batch..., M].
   Shape rows;
@@ -81,16 +99,22 @@ struct Product {
   std::vector<ComputedFactor> computed;
   /// Every product allows what `Options::fast_accum` does.
   bool fast_accum = false;
+  Ragged ragged = Ragged::None;
+  /// If it is ragged: one past each group's last row or k, as an int32 vector.
+  Factor ends;
+  /// Only for ragged rows with one stretch.
+  std::optional<GatheredRows> gathered;
 
   [[nodiscard]] std::int64_t m() const { return rows.back(); }
   [[nodiscard]] std::int64_t n() const { return block_starts.back(); }
   [[nodiscard]] std::int64_t k() const;
+  [[nodiscard]] std::int64_t groups() const { return ends.shape[0]; }
   [[nodiscard]] DType a_type() const { return stretches[0].a.dtype; }
   [[nodiscard]] DType b_type() const { return stretches[0].any_b().dtype; }
 
   [[nodiscard]] int blocks() const { return static_cast<int>(block_starts.size()) - 1; }
   [[nodiscard]] int block_at(std::int64_t column) const;
-  /// Each stretch's A, and then its Bs.
+  /// Each stretch's A and then its Bs, and last what else the main loop may read.
   [[nodiscard]] std::vector<const Factor*> factors() const;
   [[nodiscard]] bool multiplies(Buffer buffer) const;
 

@@ -1,7 +1,7 @@
 // The Hopper GEMM: persistent and warp-specialised.
 //
 // A producer feeds a ring of stages. The consumer warpgroups either share each tile, or take tiles in turn, so that
-// one's epilogue runs beside the other's main loop. A main loop's row in plan/main_loops.cpp names three classes:
+// one's epilogue runs beside the other's main loop. plan/main_loops.cpp names three classes:
 // `Scheduler` says which tiles, `Producer` fills their stages, and `Multiplier` multiplies those.
 #ifndef EPIFUSE_HOPPER_CUH
 #define EPIFUSE_HOPPER_CUH
@@ -45,6 +45,12 @@ EPIFUSE_DEVICE void consume(const typename Kernel::Params& p, Place<Kernel> plac
   while (scheduler.has_tile(p)) {
     const Tile tile = next;
     scheduler.advance();
+    // A warpgroup whose rows all lie past its group's end leaves the tensor cores to the others.
+    if (Kernel::kSkipsIdleWarpgroups && tile.start + place.warpgroup() * Kernel::kAtoms * kAtomRows >= tile.end) {
+      locate_next(false);
+      ring.pass_on(tile.steps, place.lane);
+      continue;
+    }
     Kernel::with_segment(p, tile, [&]<class Segment>(Segment) {
       const auto multiply = [&]<class Feed>(Sums<Kernel>& sums, const Feed& feed, auto prepare) {
         // A split of a tile does not know yet whether it will run the epilogue.

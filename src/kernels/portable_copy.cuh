@@ -91,7 +91,7 @@ struct CopyRing {
   EPIFUSE_DEVICE CopyRing(const typename Kernel::Params& p, const Tile& tile, int stretch, Steps steps)
       : a(p, tile, stretch, steps.first_k),
         b(p, tile, stretch, steps.first_k),
-        k_left(smaller(Kernel::Stretches::k(p, stretch) - steps.first_k, steps.count * Kernel::kStepK)) {
+        k_left(smaller(Kernel::Stretches::k(p, tile, stretch) - steps.first_k, steps.count * Kernel::kStepK)) {
 #pragma unroll 1
     for (int stage = 1; stage < Kernel::kStages; ++stage) {
 #pragma unroll

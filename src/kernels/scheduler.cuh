@@ -64,6 +64,9 @@ struct StaticScheduler {
   /// The tile's steps, without the cost of locating it. It may be asked past the last tile.
   EPIFUSE_DEVICE u32 steps(const Params& p) const { return share_of_k<Kernel>(p, item).steps; }
   EPIFUSE_DEVICE void advance() { item += clusters(); }
+
+  /// Where TMA finds the tile's step at element `k` of a stretch.
+  EPIFUSE_DEVICE static StepOrigin step_origin(const Tile&, int k) { return {k, 0}; }
 };
 
 }  // namespace epifuse::device

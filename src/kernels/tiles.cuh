@@ -29,6 +29,10 @@ struct Tile {
   /// If K is split: this tile's place among the split ones, and which split of K this is. Otherwise `split_tile` is -1.
   int split_tile;
   u32 split;
+  /// In a grouped product: the tile's group, where the tile starts along the ragged axis, and where the group ends.
+  u32 group;
+  u32 start;
+  u32 end;
 };
 
 /// A thread's place among those that multiply.
@@ -67,8 +71,14 @@ struct MappedBox {
   int outer;
 };
 
-/// The same, for plain accesses. `stride` counts the bytes from one m or n to the next if the operand is K-major, and
-/// else from one k to the next; it and `first` are multiples of 16. Only `count` of M or N, at least one, may be read.
+/// A step's coordinate along K, and what it adds to each MappedBox's `outer`.
+struct StepOrigin {
+  int k;
+  u32 outer;
+};
+
+/// A box for plain accesses. `stride` counts the bytes from one m or n to the next if the operand is K-major, and
+/// else from one k to the next; it and `first` are multiples of 16. Only `count` of M or N may be read.
 struct PlainBox {
   const char* first;
   i64 stride;

@@ -24,13 +24,14 @@ struct OperandLoader {
     for (int i = 0; i < kOwnBoxes; ++i) boxes[i] = Operand::box(p, tile, stretch, first + i * kSharers);
   }
 
-  EPIFUSE_DEVICE void load(u32 destination, int k, u32 barrier) const {
+  EPIFUSE_DEVICE void load(u32 destination, StepOrigin step, u32 barrier) const {
 #pragma unroll
     for (int i = 0; i < kOwnBoxes; ++i) {
       const int index = first + i * kSharers;
       if (Operand::kBoxes % kSharers != 0 && index == Operand::kBoxes) break;
-      const auto [map, mn, outer] = boxes[i];
-      const BoxOrigin at = kKMajor ? BoxOrigin{k, mn, outer} : BoxOrigin{mn, k, outer};
+      const auto [map, mn, first_outer] = boxes[i];
+      const int outer = first_outer + step.outer;
+      const BoxOrigin at = kKMajor ? BoxOrigin{step.k, mn, outer} : BoxOrigin{mn, step.k, outer};
       if constexpr (kSharers > 1) {
         tma_load_multicast(destination + index * kBoxBytes, *map, at, barrier, 0b11);
       } else {
@@ -64,7 +65,7 @@ struct TmaProducer {
         if (stretch == 0) before_loads();
 #pragma unroll 1
         for (u32 step = 0; step < steps.count; ++step, ring.advance()) {
-          const int k = steps.first_k + step * Kernel::kStepK;
+          const StepOrigin k = Kernel::Scheduler::step_origin(tile, steps.first_k + step * Kernel::kStepK);
           ring.await_empty();
           barrier_expect(ring.full(ring.stage), a.kBytes + b.kBytes);
           a.load(ring.a(), k, ring.full(ring.stage));

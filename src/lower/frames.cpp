@@ -43,7 +43,7 @@ bool Frame::has_rows_of(const Frame& other) const {
   return row == other.row && std::equal(digits.begin(), digits.begin() + row_digits(), other.digits.begin());
 }
 
-Frames::Frames(const Product& product) {
+Frames::Frames(const Product& product) : ragged_(product.ragged) {
   const Shape& rows = product.rows;
   if (element_count(rows) == 0) return;
 
@@ -59,7 +59,8 @@ Frames::Frames(const Product& product) {
   std::size_t outer = 0;
   for (std::size_t dim = 0; dim < rows.size(); ++dim) {
     if (rows[dim] == 1) continue;
-    const bool joins = !frame.digits.empty() && frame.digits.back().size * rows[dim] <= kMostTiledRows &&
+    const bool joins = ragged_ == Ragged::None && !frame.digits.empty() &&
+                       frame.digits.back().size * rows[dim] <= kMostTiledRows &&
                        std::ranges::all_of(strides, [&](const Shape& s) { return s[outer] == s[dim] * rows[dim]; });
     if (!joins) frame.digits.push_back({Axis::Row, 1});
     frame.digits.back().size *= rows[dim];
@@ -82,7 +83,13 @@ void Frames::spend_refinement() {
   if (++refinements_ > kMostRefinements) throw Inexpressible{};
 }
 
+void Frames::check_groups(Axis axis, bool is_cut) const {
+  // Offsets count all the rows. With ragged K, the operands' tensor maps have no dim left for another digit.
+  if (ragged_ == Ragged::K || (ragged_ == Ragged::Rows && axis == Axis::Row && is_cut)) throw Inexpressible{};
+}
+
 void Frames::split(int frame, int digit, std::int64_t inner) {
+  check_groups(frames_[frame].digits[digit].axis, false);
   spend_refinement();
   const Frame before = frames_[frame];
   const Digit whole = before.digits[digit];
@@ -101,6 +108,7 @@ void Frames::split(int frame, int digit, std::int64_t inner) {
 }
 
 void Frames::cut(int frame, int digit, std::int64_t at) {
+  check_groups(frames_[frame].digits[digit].axis, true);
   spend_refinement();
   if (size() >= kMostFrames) throw Inexpressible{};
   const Frame whole = frames_[frame];

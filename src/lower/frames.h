@@ -50,8 +50,11 @@ class Frames {
 
  private:
   void spend_refinement();
+  /// Throws Inexpressible if the groups would no longer find their tiles.
+  void check_groups(Axis axis, bool is_cut) const;
 
   std::vector<Frame> frames_;
+  Ragged ragged_;
   int refinements_ = 0;
 };
 

@@ -26,8 +26,9 @@ Affine a_address(const Product& product, const Frame& frame, const Factor& a) {
   return row_address(product, frame, a.strides) + a.offset;
 }
 
-/// Where a frame's batch starts in a B.
+/// Where a frame's batch starts in a B. A group of rows is no digit: the planner adds it.
 Affine b_address(const Product& product, const Frame& frame, const Factor& b) {
+  if (product.ragged == Ragged::Rows) return {b.offset};
   Shape strides = b.strides;
   strides[strides.size() - 2] = 0;
   return row_address(product, frame, strides) + b.offset;
@@ -58,6 +59,7 @@ void add_b_addresses(const Product& product, const Frame& frame, Segment& segmen
 
 Gemm start_gemm(const Product& product, const Frame& frame, int first_tiled) {
   Gemm gemm{{}, first_tiled, frame.row_digits()};
+  gemm.has_b_for_each_batch = product.ragged == Ragged::K;
   for (const Stretch& stretch : product.stretches) gemm.a_addresses.push_back(a_address(product, frame, stretch.a));
   for (int digit = 0; digit < first_tiled; ++digit) {
     gemm.has_b_for_each_batch = gemm.has_b_for_each_batch || moves_b(product, frame, digit);
@@ -95,6 +97,7 @@ int first_digit_reduced_with_rows(const Segment& segment, int row_digits) {
 }  // namespace
 
 int first_tileable_digit(const Product& product, const Frame& frame) {
+  if (product.ragged != Ragged::None) return product.ragged == Ragged::K && product.groups() > 1 ? 1 : 0;
   const int last = frame.row_digits() - 1;
   int first = last + 1;
   for (std::int64_t rows = 1; first > 0; --first) {

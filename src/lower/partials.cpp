@@ -41,8 +41,9 @@ std::vector<Partial> find_partials(const Problem& problem, NodeId reduce, const 
   const Node& node = problem.graph.nodes[reduce];
   const bool over_columns = std::ranges::none_of(
       patches, [&](const ReducedPatch& patch) { return uses_axis(frames[patch.frame], patch.result, Axis::Column); });
+  const bool may_cut_tiles = !over_columns && problem.product.ragged == Ragged::None;
   const bool over_rows = std::ranges::all_of(patches, [&](const ReducedPatch& patch) {
-    return can_reduce_rows(problem.product, frames[patch.frame], patch, !over_columns);
+    return can_reduce_rows(problem.product, frames[patch.frame], patch, may_cut_tiles);
   });
   if (!over_rows && !over_columns) return {};
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ir/types.h"
+#include "plan/groups.h"
 
 namespace epifuse {
 
@@ -14,7 +15,7 @@ Analysis analyse(const Problem& problem, const Cells& cells, const GpuFacts& gpu
   analysis.sms = options.max_sms > 0 ? std::min(options.max_sms, gpu.sms) : gpu.sms;
   Options allowed = options;
   allowed.fast_accum = options.fast_accum || product.fast_accum;
-  analysis.main_loop = &choose_main_loop(product.a_type(), gpu, allowed);
+  analysis.main_loop = &choose_main_loop(product, gpu, allowed);
   analysis.is_tf32 = product.a_type() == DType::Float32 && options.tf32;
   analysis.temporaries = cells.temporaries;
 
@@ -25,8 +26,10 @@ Analysis analyse(const Problem& problem, const Cells& cells, const GpuFacts& gpu
     analysis.steps += ceil_div(multiplied_k(stretch.k()), analysis.step_k);
     analysis.stretch_ends.push_back(analysis.steps);
   }
-  for (const Gemm& lowered : cells.gemms) {
+  if (product.ragged == Ragged::K) analysis.steps = mean_steps_of_a_group(product, analysis.step_k);
+  for (const Gemm& lowered : analysis.cells->gemms) {
     GemmLayout& layout = analysis.gemms.emplace_back(GemmLayout{&lowered, row_layout(lowered)});
+    layout.rows.is_ragged = product.ragged == Ragged::Rows;
     for (const Segment& segment : lowered.segments) {
       layout.columns.push_back(column_layout(segment));
       layout.traffic.push_back(analyse_traffic(problem, segment, layout.rows, layout.columns.back(), has_tma));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 #include "epifuse/options.h"
@@ -33,7 +34,9 @@ struct Analysis {
   int sms = 0;
   const MainLoop* main_loop = nullptr;
   bool is_tf32 = false;
-  /// The main loop takes `steps` steps of `step_k` elements of K.
+  /// If the main loop gathers A's rows, `cells` are these, which lack the sweep that would.
+  std::shared_ptr<const Cells> pruned_cells;
+  /// The main loop takes `steps` steps of `step_k` elements of K. With ragged K, a mean group does.
   int step_k = 0;
   std::int64_t steps = 0;
   /// One past each stretch's last step. A stretch starts a step of its own, and zeros fill its last.
@@ -43,6 +46,7 @@ struct Analysis {
   std::vector<Temporary> temporaries;
 
   [[nodiscard]] const Skeleton& skeleton() const { return main_loop->skeleton; }
+  [[nodiscard]] Ragged ragged() const { return problem->product.ragged; }
   /// Whether the options leave SMs to other work, on which no block of ours may run or wait.
   [[nodiscard]] bool leaves_sms_free() const { return sms < gpu.sms; }
   /// The bytes of a row of A, or a column of B, in one step.

@@ -22,6 +22,8 @@ struct AxisLayout {
   std::int64_t inner_count = 1;
   /// `inner_count` rounded up to whole fragments. 0 for rows, and for columns that are all inner and have no window.
   std::int64_t pitch = 0;
+  /// Whether a tile may start and end at any position, as with groups of rows.
+  bool is_ragged = false;
 
   [[nodiscard]] std::int64_t length() const { return pitch == 0 ? inner_count : outer_count * pitch; }
 };
@@ -52,6 +54,8 @@ struct BoxView {
   Affine outer;
   std::int64_t outer_stride = 0;
   std::int64_t outer_count = 1;
+  /// What each group of rows adds to `outer`.
+  std::int64_t group_step = 0;
 };
 
 /// `address` has only digits for variables.

@@ -104,7 +104,7 @@ std::vector<int> stage_counts(const Analysis& analysis, Config config) {
 
 /// 1, and the most splits that the last wave has room for, and half of that.
 std::set<int> split_counts(const Analysis& analysis, const Config& config) {
-  if (analysis.gemms.size() != 1) return {1};
+  if (analysis.gemms.size() != 1 || analysis.ragged() != Ragged::None) return {1};
   const Schedule schedule = make_schedule(analysis, analysis.gemms[0], config);
   const std::int64_t left_over = schedule.items % schedule.workers;
   if (left_over == 0 || schedule.items > kMostWavesWorthSplitting * schedule.workers) return {1};

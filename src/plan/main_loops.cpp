@@ -36,13 +36,11 @@ constexpr auto kPortableTiles = std::to_array<TileShape>({
 constexpr Skeleton kHopper{.name = "hopper", .has_tma = true, .is_warp_specialised = true};
 constexpr Skeleton kPortable{.name = "portable"};
 
-constexpr DeviceClass kStaticScheduler{"scheduler.cuh", "StaticScheduler"};
 constexpr DeviceClass kTmaProducer{"tma_producer.cuh", "TmaProducer"};
 
 constexpr auto kMainLoops = std::to_array<MainLoop>({
     {.skeleton = kHopper,
      .takes = [](DType dtype, const Options& options) { return is_fp8(dtype) && !options.fast_accum; },
-     .scheduler = kStaticScheduler,
      .producer = kTmaProducer,
      .multiplier = {"wgmma_multipliers.cuh", "PromotingMultiplier"},
      .tiles = kPromotedTiles,
@@ -51,21 +49,18 @@ constexpr auto kMainLoops = std::to_array<MainLoop>({
      .slowness = 1.18},
     {.skeleton = kHopper,
      .takes = suits_tensor_cores,
-     .scheduler = kStaticScheduler,
      .producer = kTmaProducer,
      .multiplier = {"wgmma_multipliers.cuh", "WgmmaMultiplier"},
      .tiles = kWgmmaTiles,
      .widest_wgmma = 256},
     {.skeleton = kPortable,
      .takes = suits_tensor_cores,
-     .scheduler = kStaticScheduler,
      .multiplier = {"portable.cuh", "MmaMultiplier"},
      .tiles = kPortableTiles,
      .widens_fp8 = true,
      .slowness = 1.35},
     {.skeleton = kPortable,
      .takes = [](DType /*dtype*/, const Options& /*options*/) { return true; },
-     .scheduler = kStaticScheduler,
      .multiplier = {"portable.cuh", "FmaMultiplier"},
      .tiles = kPortableTiles,
      .slowness = 8.1},
@@ -73,15 +68,21 @@ constexpr auto kMainLoops = std::to_array<MainLoop>({
 
 }  // namespace
 
-const MainLoop& choose_main_loop(DType dtype, const GpuFacts& gpu, const Options& options) {
+const MainLoop& choose_main_loop(const Product& product, const GpuFacts& gpu, const Options& options) {
   if (options.backend == Backend::Hopper && gpu.capability != 90) {
     throw DeviceError(
         fmt::format("the hopper back end needs an sm_90a GPU, and this is {}: use backend \"auto\"", gpu.arch()));
   }
   const bool allows_wgmma = gpu.capability == 90 && options.backend != Backend::Portable;
   return *std::ranges::find_if(kMainLoops, [&](const MainLoop& main_loop) {
-    return (allows_wgmma || main_loop.widest_wgmma == 0) && main_loop.takes(dtype, options);
+    return (allows_wgmma || main_loop.widest_wgmma == 0) && main_loop.takes(product.a_type(), options) &&
+           (product.gathered || !main_loop.gathers_rows);
   });
+}
+
+DeviceClass scheduler_for(Ragged ragged) {
+  if (ragged == Ragged::None) return {"scheduler.cuh", "StaticScheduler"};
+  return {"group_schedulers.cuh", ragged == Ragged::Rows ? "RaggedRowsScheduler" : "RaggedKScheduler"};
 }
 
 DType multiplied_type(const MainLoop& main_loop, DType dtype) {

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "epifuse/options.h"
+#include "ir/product.h"
 #include "plan/gpu.h"
 
 namespace epifuse {
@@ -49,9 +50,10 @@ struct MainLoop {
   Skeleton skeleton;
   /// Whether it can multiply operands of this type. The first row that can is taken.
   bool (*takes)(DType dtype, const Options& options) = nullptr;
+  /// Whether its producer picks A's rows from a table. It then takes only products that have one.
+  bool gathers_rows = false;
 
-  /// Which tiles, how a stage is filled, and how it is multiplied. Only a warp-specialised skeleton has a producer.
-  DeviceClass scheduler;
+  /// How a stage is filled, and how it is multiplied. Only a warp-specialised skeleton has a producer.
   DeviceClass producer;
   DeviceClass multiplier;
 
@@ -69,7 +71,10 @@ struct MainLoop {
 };
 
 /// Throws a DeviceError if the options ask for a back end that the GPU lacks.
-const MainLoop& choose_main_loop(DType dtype, const GpuFacts& gpu, const Options& options);
+const MainLoop& choose_main_loop(const Product& product, const GpuFacts& gpu, const Options& options);
+
+/// Which tiles a block takes. Every main loop works with each scheduler.
+DeviceClass scheduler_for(Ragged ragged);
 
 /// The type that `main_loop` multiplies an operand in.
 DType multiplied_type(const MainLoop& main_loop, DType dtype);

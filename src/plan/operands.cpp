@@ -1,9 +1,12 @@
 #include "plan/operands.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <numeric>
 #include <optional>
 
+#include "epifuse/error.h"
 #include "ir/types.h"
 
 namespace epifuse {
@@ -36,8 +39,17 @@ class OperandPlanner {
 
   /// All of an operand's sources share a majorness. Unless all can be read in place, it is K-major.
   OperandPlan plan(const std::vector<Wanted>& wanted) {
-    if (auto plan = all_in_place(wanted, true)) return *plan;
-    if (auto plan = bytes_of(dtype_) == 2 ? all_in_place(wanted, false) : std::nullopt) return *plan;
+    // Groups start anywhere, and a box only on 16 bytes, so their axis cannot be the contiguous one.
+    const Ragged ragged = problem_.product.ragged;
+    const bool may_be_mn_major = bytes_of(dtype_) == 2 && (is_b_ || ragged != Ragged::Rows);
+    if (auto plan = ragged != Ragged::K ? all_in_place(wanted, true) : std::nullopt) return *plan;
+    if (auto plan = may_be_mn_major ? all_in_place(wanted, false) : std::nullopt) return *plan;
+    if (ragged == Ragged::K) {
+      throw OperandError(
+          fmt::format("on a GPU, groups of K need operands of float16, bfloat16 or float8, and at most four "
+                      "products that meet in an element, but this is {}",
+                      describe(problem_.product)));
+    }
     OperandPlan plan{dtype_};
     for (const Wanted& one : wanted) {
       OperandSources& own = plan.by_segment.emplace_back();
@@ -57,6 +69,27 @@ class OperandPlanner {
     const int back = is_b_ ? 2 : 1;
     const std::int64_t k = factor.shape.end()[-back];
     return {k > 1 ? factor.strides.end()[-back] : 0, k};
+  }
+
+  /// The segment's digits, and last one that numbers the groups of rows.
+  [[nodiscard]] std::vector<Digit> digits_of(const Wanted& wanted) const {
+    std::vector<Digit> digits = wanted.segment.digits;
+    digits.push_back({Axis::Row, problem_.product.ragged == Ragged::Rows ? problem_.product.groups() : 1});
+    return digits;
+  }
+
+  [[nodiscard]] Affine address_of(const std::vector<Digit>& digits, const Origin& origin) const {
+    if (!origin.address) return {origin.factor->offset};
+    if (!is_b_ || digits.back().size == 1 || origin.factor->strides[0] == 0) return *origin.address;
+    return *origin.address + Affine::of(static_cast<int>(digits.size()) - 1, origin.factor->strides[0]);
+  }
+
+  /// A tile knows its group, which is no digit of a row or a column.
+  static BoxView with_group_apart(const std::vector<Digit>& digits, BoxView view) {
+    const int group = static_cast<int>(digits.size()) - 1;
+    view.group_step = view.outer.step_of(group);
+    std::erase_if(view.outer.terms, [&](const AffineTerm& term) { return term.variable == group; });
+    return view;
   }
 
   /// Whether the taps are the even and the odd columns of contiguous parts of their factors. Sums are scaled tap by
@@ -79,12 +112,12 @@ class OperandPlanner {
     const Factor& factor = *origin.factor;
     const BoxDim k = k_dim(factor);
     if (factor.dtype != dtype_ || element_count(factor.shape) == 0) return std::nullopt;
-    const std::vector<Digit>& digits = wanted.segment.digits;
+    const std::vector<Digit> digits = digits_of(wanted);
     const BoxDim mn = origin.address ? with_lanes(coalesce(digits, wanted.axis, *origin.address), lanes) : BoxDim{};
     if (mn.box_divisor % (is_k_major ? kFragmentSide : kMnMajorBoxSide) != 0) return std::nullopt;
-    const BoxView view = make_view(digits, factor.buffer, dtype_, origin.address.value_or(Affine{factor.offset}),
-                                   is_k_major ? k : mn, is_k_major ? mn : k);
-    return is_tma_addressable(problem_, view) ? std::optional(view) : std::nullopt;
+    const BoxView view =
+        make_view(digits, factor.buffer, dtype_, address_of(digits, origin), is_k_major ? k : mn, is_k_major ? mn : k);
+    return is_tma_addressable(problem_, view) ? std::optional(with_group_apart(digits, view)) : std::nullopt;
   }
 
   [[nodiscard]] std::optional<OperandPlan> all_in_place(const std::vector<Wanted>& wanted, bool is_k_major) const {
@@ -109,9 +142,9 @@ class OperandPlanner {
 
   /// Gives the copy, in a new temporary.
   BoxView repack(const Wanted& wanted, const Origin& origin, std::vector<Repack>& repacks) {
-    const std::vector<Digit>& digits = wanted.segment.digits;
+    const std::vector<Digit> digits = digits_of(wanted);
     const Factor& factor = *origin.factor;
-    const Affine address = origin.address.value_or(Affine{factor.offset});
+    const Affine address = address_of(digits, origin);
     // Batches that broadcast are not copied. Digits along the tile are, even if their stride is 0.
     std::vector<int> along = is_b_ ? wanted.axis.outer : std::vector<int>{};
     along.insert(along.end(), wanted.axis.inner.begin(), wanted.axis.inner.end());
@@ -137,8 +170,9 @@ class OperandPlanner {
     }
     temporaries_.push_back({dtype_, element_count(copy.sizes) * copy.pitch});
     repacks.push_back(copy);
-    return make_view(digits, copy.destination, dtype_, row * copy.pitch, {1, multiplied_k(k.count)},
-                     origin.address ? coalesce(digits, wanted.axis, row * copy.pitch) : BoxDim{});
+    const BoxDim mn = origin.address ? coalesce(digits, wanted.axis, row * copy.pitch) : BoxDim{};
+    return with_group_apart(
+        digits, make_view(digits, copy.destination, dtype_, row * copy.pitch, {1, multiplied_k(k.count)}, mn));
   }
 
   const Problem& problem_;

@@ -45,7 +45,11 @@ GemmPlan plan_gemm(Plan& plan, const GemmLayout& layout) {
   const Analysis& analysis = *plan.analysis;
   const Config& config = plan.config;
   GemmPlan gemm{&layout, make_schedule(analysis, layout, config), plan_staging(analysis, layout, config)};
-  if (gemm.schedule.items > std::numeric_limits<std::int32_t>::max()) {
+  const std::int64_t most_cluster_rows = gemm.schedule.most_row_tiles / config.cluster_rows;
+  const std::int64_t most_items = layout.rows.is_ragged
+                                      ? most_cluster_rows * ceil_div(gemm.schedule.column_tiles, config.cluster_columns)
+                                      : gemm.schedule.items;
+  if (most_items > std::numeric_limits<std::int32_t>::max()) {
     throw OperandError("the product has more than 2^31 tiles: split its batches over several calls");
   }
   const bool has_tma = analysis.skeleton().has_tma;
@@ -62,10 +66,14 @@ GemmPlan plan_gemm(Plan& plan, const GemmLayout& layout) {
   const bool is_roomy = can_spare_registers_for_producer(analysis, config);
   gemm.producer_registers = is_roomy ? 40 : 24;
   gemm.consumer_registers = config.most_registers() - (is_roomy ? 8 : 0);
-  gemm.blocks = static_cast<int>(std::min(gemm.schedule.items, gemm.schedule.workers)) * config.cluster();
+  gemm.blocks = static_cast<int>(std::min(most_items, gemm.schedule.workers)) * config.cluster();
   const std::int64_t splits = (gemm.schedule.items - gemm.schedule.whole_items) * config.cluster();
   gemm.split_sums = take_workspace(plan, splits * config.rows() * config.columns * 4);
   gemm.split_counters = take_workspace(plan, splits / config.splits * config.warpgroups_in_tile() * 8);
+  if (layout.rows.is_ragged) {
+    gemm.item_count = take_workspace(plan, 4);
+    gemm.bands = take_workspace(plan, 16 * most_cluster_rows);
+  }
   return gemm;
 }
 
@@ -79,7 +87,7 @@ void number_slots(Plan& plan, const GemmPlan& gemm, std::map<std::pair<int, int>
       std::int64_t count =
           partial.over_columns ? gemm.schedule.segment_starts[i + 1] - gemm.schedule.segment_starts[i] : 1;
       numbering.row_step = count;
-      if (partial.over_rows) count *= gemm.schedule.row_tiles * plan.config.warpgroups_in_tile() * kWarpgroupWarps;
+      if (partial.over_rows) count *= gemm.schedule.most_row_tiles * plan.config.warpgroups_in_tile() * kWarpgroupWarps;
       for (const int digit : partial.reduced_digits) {
         const bool is_column = segment.digits[digit].axis == Axis::Column;
         if (is_column ? partial.over_columns : partial.over_rows && digit >= lowered.first_tiled) continue;

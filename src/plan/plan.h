@@ -37,6 +37,9 @@ struct GemmPlan {
   /// For split K, in the workspace.
   Address split_sums;
   Address split_counters;
+  /// For ragged rows, in the workspace: the count of work items, and a Band for each row of clusters.
+  Address item_count;
+  Address bands;
 };
 
 /// A partial's slot is `first` + `digits` + `row_step` for each warp's rows above + 1 for each tile to the left.

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "ir/types.h"
+#include "plan/groups.h"
 
 namespace epifuse {
 namespace {
@@ -55,7 +56,9 @@ void choose_order(const Analysis& analysis, const GemmLayout& layout, const Conf
   const std::int64_t a_rows = std::min(std::int64_t{config.cluster_rows} * config.rows(), layout.rows.inner_count);
   const std::int64_t b_columns = std::int64_t{config.cluster_columns} * config.columns;
   // With a B for each batch, no supertile has anything to gain from the next batch.
-  const std::int64_t batches = layout.lowered->has_b_for_each_batch ? layout.rows.outer_count : 1;
+  const std::int64_t batches = layout.rows.is_ragged                  ? used_groups(analysis.problem->product)
+                               : layout.lowered->has_b_for_each_batch ? layout.rows.outer_count
+                                                                      : 1;
   const Side a{rows / batches, static_cast<double>(a_rows * analysis.steps * analysis.step_bytes(layout.a))};
   const Side b{columns, static_cast<double>(b_columns * analysis.steps * analysis.step_bytes(layout.b))};
   const auto l2_bytes = static_cast<double>(analysis.gpu.l2_bytes);
@@ -99,10 +102,13 @@ Schedule make_schedule(const Analysis& analysis, const GemmLayout& layout, const
     schedule.segment_starts.push_back(schedule.column_tiles);
   }
   schedule.cluster_rows = ceil_div(schedule.row_tiles, config.cluster_rows);
+  schedule.most_row_tiles = schedule.row_tiles;
+  if (layout.rows.is_ragged) count_ragged_tiles(analysis.problem->product, config, schedule);
   const std::int64_t rows = layout.rows.outer_count * schedule.cluster_rows;
   const std::int64_t columns = ceil_div(schedule.column_tiles, config.cluster_columns);
   schedule.workers = analysis.sms * config.blocks_per_sm / config.cluster();
   choose_order(analysis, layout, config, rows, columns, schedule);
+  if (layout.rows.is_ragged) order_ragged_tiles(analysis, layout, config, schedule);
 
   const std::int64_t split = config.splits > 1 ? rows * columns % schedule.workers : 0;
   schedule.whole_items = rows * columns - split;

@@ -9,13 +9,15 @@
 namespace epifuse {
 
 struct Schedule {
-  /// In one batch, and over all segments.
+  /// In one batch, and over all segments. With ragged rows, these and `items` are what even groups would need.
   std::int64_t row_tiles = 0;
   std::int64_t column_tiles = 0;
   /// Where each segment's tiles start, and last `column_tiles`.
   std::vector<std::int64_t> segment_starts;
   /// The rows of clusters in one batch.
   std::int64_t cluster_rows = 0;
+  /// What no offsets can make `row_tiles` exceed.
+  std::int64_t most_row_tiles = 0;
 
   /// The raster: clusters are walked in supertiles, `supertile_width` of the `raster_extent` rows (or else columns) at
   /// a time.

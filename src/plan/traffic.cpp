@@ -124,6 +124,12 @@ class TrafficAnalyser {
         static_cast<int>(std::gcd(inner_bytes, inner_alignment(problem_, transfer.view))) / bytes_of(dtype);
     transfer.by_tma = has_tma_ && is_tma_addressable(problem_, transfer.view) && inner_bytes % kAlignment == 0 &&
                       down.box_divisor % kFragmentSide == 0 && across.box_divisor % kFragmentSide == 0;
+    if (rows_.is_ragged) {
+      // A box starts at any row. A store needs its map's outer dim to be clipped at the group's end.
+      transfer.by_tma = transfer.by_tma && !transfer.is_transposed && down.box_divisor == 0 &&
+                        !(is_store && !transfer.view.outer.terms.empty());
+      if (transfer.is_transposed) transfer.copy_width = 1;
+    }
     return is_store || transfer.by_tma ? std::optional(transfer) : std::nullopt;
   }
 

@@ -64,6 +64,12 @@ inline bool shape_follows(const Node& node, const Node& operand) {
 inline bool product_is_sound(const Node& node, const std::vector<Node>& nodes) {
   Shape a = nodes[node.operands.at(0)].shape;
   Shape b = nodes[node.operands.at(1)].shape;
+  if (node.operands.size() == 3) {
+    const Shape& ends = nodes[node.operands[2]].shape;
+    return a.size() == 2 && ends.size() == 1 && a[1] == b.rbegin()[1] &&
+           (b.size() == 2 ? node.shape == Shape{ends[0], a[0], b[1]}
+                          : b[0] == ends[0] && node.shape == Shape{a[0], b[2]});
+  }
   if (a.size() < 2 || a.size() != b.size() || a.back() != b.rbegin()[1]) return false;
   a.back() = b.back();
   b.rbegin()[1] = a.rbegin()[1];

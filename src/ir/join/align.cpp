@@ -7,6 +7,7 @@
 #include <set>
 #include <utility>
 
+#include "ir/product.h"
 #include "ir/types.h"
 #include "lang/limits.h"
 
@@ -69,7 +70,9 @@ class Aligner {
     return element_count({shape.begin(), shape.end() - 2}) == 1 ? std::optional(unexpanded) : std::nullopt;
   }
 
-  [[nodiscard]] bool shares_b(const Node& product) const { return matrix_of(from_, product.operands[1]).has_value(); }
+  [[nodiscard]] bool shares_b(const Node& product) const {
+    return ragged_axis(product) == Ragged::None && matrix_of(from_, product.operands[1]).has_value();
+  }
 
   void check(const Node& product) const {
     const auto described = [&](const Node& node) {
@@ -85,6 +88,10 @@ class Aligner {
     if (product.factor_types != model_->factor_types) {
       refuse("their types differ", "Cast the operands of one to the other's types, or make two calls.");
     }
+    const Ragged axis = ragged_axis(product);
+    if (axis != ragged_axis(*model_) || (axis != Ragged::None && product.operands[2] != model_->operands[2])) {
+      refuse("they are not cut into the same groups", "Make two calls, and pass the first's result to the second.");
+    }
     const Shape rows = rows_of(product);
     if (rows != rows_of(*model_) && !(shares_b(product) && element_count(rows) == element_count(rows_of(*model_)))) {
       refuse("their rows or batches differ", "Make two calls, and pass the first's result to the second.");
@@ -96,7 +103,21 @@ class Aligner {
     return graph_.add({.kind = kind, .dtype = graph_.nodes[of].dtype, .shape = shape, .operands = {of}});
   }
 
+  /// A group of K may start anywhere, so K must not be contiguous, and the tensor cores allow that only for 16 bits.
+  /// float16 holds both kinds of fp8 exactly.
+  Node with_wide_factors(Node product) {
+    for (std::size_t side = 0; side < 2 && is_fp8(product.factor_types.at(side)); ++side) {
+      const DType narrow = std::exchange(product.factor_types.at(side), DType::Float16);
+      NodeId& operand = product.operands[side];
+      if (views_an_input(operand)) continue;
+      operand = graph_.add(
+          {.kind = NodeKind::Cast, .shape = graph_.nodes[operand].shape, .operands = {operand}, .target = narrow});
+    }
+    return product;
+  }
+
   NodeId align(Node product) {
+    if (ragged_axis(product) == Ragged::K) return graph_.add(with_wide_factors(std::move(product)));
     const Shape written = product.shape;
     if (const Shape rows = rows_of(*model_); rows != rows_of(product)) {
       const auto shaped = [](Shape shape, std::int64_t height, std::int64_t width) {
@@ -119,8 +140,9 @@ class Aligner {
 
   NodeId split_along_k(const Node& product) {
     const int last = static_cast<int>(product.shape.size()) - 1;
+    const int b_k = static_cast<int>(graph_.nodes[product.operands[1]].shape.size()) - 2;
     const std::vector<Piece> a = pieces_of(product.operands[0], last);
-    const std::vector<Piece> b = pieces_of(product.operands[1], last - 1);
+    const std::vector<Piece> b = pieces_of(product.operands[1], b_k);
     std::set<std::int64_t> ends = {graph_.nodes[product.operands[0]].shape.back()};
     for (const Piece& piece : a) ends.insert(piece.start);
     for (const Piece& piece : b) ends.insert(piece.start);
@@ -133,7 +155,8 @@ class Aligner {
     for (const std::int64_t end : ends) {
       Node part = product;
       part.name.clear();
-      part.operands = {cut(a, last, start, end), cut(b, last - 1, start, end)};
+      part.operands[0] = cut(a, last, start, end);
+      part.operands[1] = cut(b, b_k, start, end);
       const NodeId addend = graph_.add(std::move(part));
       total = start == 0 ? addend
                          : graph_.add({.kind = NodeKind::Pointwise,

@@ -5,6 +5,7 @@
 
 #include "ir/problem.h"
 #include "ir/types.h"
+#include "lang/limits.h"
 
 namespace epifuse {
 namespace {
@@ -69,12 +70,6 @@ class FactorFinder {
     return found;
   }
 
- private:
-  /// Whether storing the operand does all that the node does. A cast to e5m2 also makes an input's infinities finite.
-  [[nodiscard]] bool only_rounds(const Node& node) const {
-    return node.kind == NodeKind::Cast && node.target == dtype_ && dtype_ != DType::Float8E5M2;
-  }
-
   /// The dim `from_end` is contiguous, and padded so that TMA can step along the others.
   [[nodiscard]] Found compute(NodeId id, int from_end) const {
     const Shape& shape = graph_.nodes[id].shape;
@@ -85,6 +80,12 @@ class FactorFinder {
     if (from_end == 2) std::swap(strides.rbegin()[0], strides.rbegin()[1]);
     return {{{nullptr, dtype_, shape, strides}, {Buffer::Kind::Workspace}},
             ComputedFactor{id, dtype_, strides, element_count(padded)}};
+  }
+
+ private:
+  /// Whether storing the operand does all that the node does. A cast to e5m2 also makes an input's infinities finite.
+  [[nodiscard]] bool only_rounds(const Node& node) const {
+    return node.kind == NodeKind::Cast && node.target == dtype_ && dtype_ != DType::Float8E5M2;
   }
 
   const Graph& graph_;
@@ -99,10 +100,19 @@ bool is_line_major(const Factor& factor, int k_from_end) {
          factor.address() % kAlignment == 0;
 }
 
+/// The factor, with the number of its place in `computed` if it needs one.
+Factor numbered(FactorFinder::Found found, std::vector<ComputedFactor>& computed) {
+  if (const std::optional<ComputedFactor>& value = found.computed) {
+    found.factor.buffer.index = static_cast<int>(std::ranges::find(computed, *value) - computed.begin());
+    if (found.factor.buffer.index == std::ssize(computed)) computed.push_back(*value);
+  }
+  return std::move(found.factor);
+}
+
 }  // namespace
 
 std::vector<Factor> find_factors(const Graph& graph, std::span<const Input> inputs, const std::vector<NodeId>& operands,
-                                 DType dtype, int k_from_end, std::vector<ComputedFactor>& computed) {
+                                 DType dtype, int k_from_end, bool is_k_ragged, std::vector<ComputedFactor>& computed) {
   const FactorFinder finder(graph, inputs, dtype);
   std::vector<FactorFinder::Found> all;
   double line_major = 0;
@@ -117,14 +127,40 @@ std::vector<Factor> find_factors(const Graph& graph, std::span<const Input> inpu
   const bool copies_others = line_major > kSweepSlowness * others;
   std::vector<Factor> factors;
   for (std::size_t i = 0; i < all.size(); ++i) {
-    if (copies_others && !is_line_major(all[i].factor, k_from_end)) all[i] = finder.copy(operands[i], 3 - k_from_end);
-    Factor& factor = factors.emplace_back(std::move(all[i].factor));
-    if (const std::optional<ComputedFactor>& value = all[i].computed) {
-      factor.buffer.index = static_cast<int>(std::ranges::find(computed, *value) - computed.begin());
-      if (factor.buffer.index == std::ssize(computed)) computed.push_back(*value);
+    const Factor& factor = all[i].factor;
+    if (is_k_ragged) {
+      // No repack can follow, so what TMA cannot address is copied too.
+      const bool overlaps = factor.strides.end()[-k_from_end] < factor.shape.end()[k_from_end - 3];
+      if (overlaps || !is_line_major(factor, k_from_end)) all[i] = finder.compute(operands[i], 3 - k_from_end);
+    } else if (copies_others && !is_line_major(factor, k_from_end)) {
+      all[i] = finder.copy(operands[i], 3 - k_from_end);
     }
+    factors.push_back(numbered(std::move(all[i]), computed));
   }
   return factors;
+}
+
+Factor find_vector(const Graph& graph, std::span<const Input> inputs, NodeId vector,
+                   std::vector<ComputedFactor>& computed) {
+  return numbered(FactorFinder(graph, inputs, graph.nodes[vector].dtype).find(vector), computed);
+}
+
+std::optional<GatheredRows> find_gathered_rows(const Graph& graph, std::span<const Input> inputs, NodeId a, DType dtype,
+                                               std::vector<ComputedFactor>& computed) {
+  const Node& gather = graph.nodes[a];
+  if (gather.kind != NodeKind::Gather || gather.dims[0] != 0) return std::nullopt;
+  const auto [table, to_compute] = FactorFinder(graph, inputs, dtype).find(gather.operands[0]);
+  const auto is_aligned = [&](std::int64_t elements) { return elements * bytes_of(dtype) % kAlignment == 0; };
+  if (to_compute || element_count(table.shape) == 0 || table.shape[0] >= kSizeLimit || table.strides[1] != 1 ||
+      !is_aligned(table.strides[0]) || !is_aligned(table.shape[1]) || table.address() % kAlignment != 0) {
+    return std::nullopt;
+  }
+  NodeId indices = gather.operands[1];
+  if (const Node& node = graph.nodes[indices];
+      node.kind == NodeKind::Cast && graph.nodes[node.operands[0]].dtype == DType::Int32) {
+    indices = node.operands[0];
+  }
+  return GatheredRows{table, find_vector(graph, inputs, indices, computed), gather.start};
 }
 
 }  // namespace epifuse

@@ -1,6 +1,7 @@
 // The last step of `join_products`: where in memory each operand is.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -10,8 +11,17 @@
 namespace epifuse {
 
 /// The operands on one side of the products, all As or all Bs, in order. A view of an input is read in place, and any
-/// other value is added to `computed`. `k_from_end` is 1 for As and 2 for Bs.
+/// other value is added to `computed`. `k_from_end` is 1 for As and 2 for Bs. With `is_k_ragged`, factors of 16 bits
+/// are made contiguous along M or N.
 std::vector<Factor> find_factors(const Graph& graph, std::span<const Input> inputs, const std::vector<NodeId>& operands,
-                                 DType dtype, int k_from_end, std::vector<ComputedFactor>& computed);
+                                 DType dtype, int k_from_end, bool is_k_ragged, std::vector<ComputedFactor>& computed);
+
+/// The same for a vector of integers.
+Factor find_vector(const Graph& graph, std::span<const Input> inputs, NodeId vector,
+                   std::vector<ComputedFactor>& computed);
+
+/// What the matrix `a` picks its rows from, if that is an input whose rows can be copied 16 bytes at a time.
+std::optional<GatheredRows> find_gathered_rows(const Graph& graph, std::span<const Input> inputs, NodeId a, DType dtype,
+                                               std::vector<ComputedFactor>& computed);
 
 }  // namespace epifuse

@@ -54,6 +54,11 @@ std::vector<Subtotal> order_by_scalings(std::vector<StretchNodes>& stretches) {
   return subtotals;
 }
 
+void broadcast_over(std::int64_t batches, Factor& factor) {
+  factor.shape.insert(factor.shape.begin(), batches);
+  factor.strides.insert(factor.strides.begin(), 0);
+}
+
 void add_stretches(const Graph& graph, std::span<const Input> inputs, const std::vector<StretchNodes>& stretches,
                    std::array<DType, 2> types, Product& product) {
   std::vector<NodeId> a_nodes;
@@ -64,8 +69,13 @@ void add_stretches(const Graph& graph, std::span<const Input> inputs, const std:
       if (b) b_nodes.push_back(*b);
     }
   }
-  const std::vector<Factor> as = find_factors(graph, inputs, a_nodes, types[0], 1, product.computed);
-  const std::vector<Factor> bs = find_factors(graph, inputs, b_nodes, types[1], 2, product.computed);
+  const bool is_k_ragged = product.ragged == Ragged::K;
+  std::vector<Factor> as = find_factors(graph, inputs, a_nodes, types[0], 1, is_k_ragged, product.computed);
+  std::vector<Factor> bs = find_factors(graph, inputs, b_nodes, types[1], 2, is_k_ragged, product.computed);
+  if (is_k_ragged) {
+    for (Factor& a : as) broadcast_over(product.rows[0], a);
+    for (Factor& b : bs) broadcast_over(product.rows[0], b);
+  }
   auto next_b = bs.begin();
   for (std::size_t i = 0; i < stretches.size(); ++i) {
     Stretch& stretch = product.stretches.emplace_back(Stretch{as[i]});
@@ -90,6 +100,7 @@ BlockSums find_blocks(const Graph& written) {
       if (product.scale) roots.push_back(&*product.scale);
     }
   }
+  for (NodeId& operand : sums.model.operands) roots.push_back(&operand);
   simplify(sums.graph, roots);
   return sums;
 }
@@ -97,17 +108,22 @@ BlockSums find_blocks(const Graph& written) {
 }  // namespace
 
 Joined join_products(const Graph& written, std::span<const Input> inputs) {
-  auto [graph, blocks] = find_blocks(written);
+  auto [graph, blocks, model] = find_blocks(written);
   Product product{.fast_accum = std::ranges::all_of(
                       written.nodes, [](const Node& node) { return !is_product(node) || node.fast_accum; })};
-  product.rows = graph.nodes[blocks[0][0].a].shape;
+  product.ragged = ragged_axis(model);
+  product.rows = model.shape;
   product.rows.pop_back();
   for (const std::vector<ScaledProduct>& block : blocks) {
     product.block_starts.push_back(product.n() + graph.nodes[block[0].b].shape.back());
   }
   std::vector<StretchNodes> stretches = share_stretches(blocks);
   product.subtotals = order_by_scalings(stretches);
-  add_stretches(graph, inputs, stretches, std::ranges::find_if(written.nodes, is_product)->factor_types, product);
+  add_stretches(graph, inputs, stretches, model.factor_types, product);
+  if (product.ragged != Ragged::None) product.ends = find_vector(graph, inputs, model.operands[2], product.computed);
+  if (product.ragged == Ragged::Rows && stretches.size() == 1) {
+    product.gathered = find_gathered_rows(graph, inputs, stretches[0].a, product.a_type(), product.computed);
+  }
 
   if (product.k() >= kSizeLimit) {
     throw OperandError(fmt::format("the products' inner sizes add up to {}, and must stay below 2^31", product.k()));

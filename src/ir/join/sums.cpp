@@ -124,7 +124,10 @@ class SumFinder {
   Sum sum_at(NodeId id) {
     const Node& node = from_.nodes[id];
     const std::vector<NodeId>& operands = node.operands;
-    if (node.kind == NodeKind::MatMul) return {node.shape, {{copies_[operands[0]], copies_[operands[1]]}}};
+    if (node.kind == NodeKind::MatMul) {
+      result_.model = with_copied_operands(id);
+      return {node.shape, {{copies_[operands[0]], copies_[operands[1]]}}};
+    }
     if (is_op(node, Op::Neg)) return scaled(node, take(operands[0]), Op::Neg);
     if (is_op(node, Op::Mul) || is_op(node, Op::Div)) {
       const int inside = facts_[operands[0]].is_inside ? 0 : 1;

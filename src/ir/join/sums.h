@@ -19,6 +19,8 @@ struct BlockSums {
   Graph graph;
   /// What each Block is the sum of.
   std::vector<std::vector<ScaledProduct>> blocks;
+  /// One of the products, with operands in `graph`. All have its types, and its groups if it has any.
+  Node model;
 };
 
 /// Puts a Block in the place of each sum of products that nothing else reads, and of each other MatMul. The products

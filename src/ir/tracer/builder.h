@@ -63,6 +63,8 @@ class Builder {
   Traced gather(const Traced& x, int dim, const Traced& indices, bool wraps);
   /// PyTorch's `a @ b`.
   Traced matmul(const Traced& a, const Traced& b, bool fast_accum = false);
+  /// PyTorch's `grouped_mm`, with `ends` for its `offs`.
+  Traced grouped_matmul(const Traced& a, const Traced& b, const Traced& ends, bool fast_accum);
 
   // The callers of these have checked the arguments against the shape.
   Traced reshape(const Traced& x, const Shape& shape);
@@ -89,6 +91,9 @@ class Builder {
   Traced power(const Term& base, const Term& exponent);
   Traced pointwise(Op op, const std::vector<Term>& operands);
   [[nodiscard]] DType operand_type(Op op, const std::vector<Term>& operands) const;
+  /// `operands` are as the node has them.
+  Traced add_product(const Traced& a, const Traced& b, const Shape& shape, const std::vector<Traced>& operands,
+                     bool fast_accum);
   void check_factors(const Traced& a, const Traced& b) const;
   [[noreturn]] void refuse_product(const Traced& a, const Traced& b, std::string_view reason) const;
   [[nodiscard]] Shape broadcast(const std::vector<Traced>& tensors) const;

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "ir/tracer/functions.h"
 #include "ir/types.h"
@@ -113,28 +114,102 @@ const Value& only_item(const Call& call, std::size_t slot) {
   return items[0];
 }
 
+/// A scale, and whether the recipe after it is TensorWise rather than RowWise.
+std::pair<Traced, bool> scale_and_recipe(const Call& call, int side) {
+  const auto* scale = only_item(call, 2 + 2 * side).as<Traced>();
+  const auto* recipe = only_item(call, 3 + 2 * side).as<Symbol>();
+  if (scale == nullptr) call.refuse(2 + 2 * side, "a tensor");
+  const bool by_tensor = recipe != nullptr && recipe->path.ends_with(".TensorWise");
+  if (!by_tensor && (recipe == nullptr || !recipe->path.ends_with(".RowWise"))) {
+    call.refuse(3 + 2 * side, "ScalingType.TensorWise or ScalingType.RowWise");
+  }
+  return {*scale, by_tensor};
+}
+
+void refuse_given(const Call& call, std::initializer_list<std::size_t> slots) {
+  for (const std::size_t slot : slots) {
+    if (call.has(slot) && !call.items(slot).empty()) call.refuse(slot, "left out");
+  }
+}
+
 Value scaled_mm(const Call& call) {
   Builder& b = call.builder();
   Traced product = strict_product(call, 0, 2, call.flag(11));
-  for (const std::size_t slot : {6, 7, 10}) {
-    if (call.has(slot) && !call.items(slot).empty()) call.refuse(slot, "left out");
-  }
+  refuse_given(call, {6, 7, 10});
   for (const int side : {0, 1}) {
-    const auto* scale = only_item(call, 2 + 2 * side).as<Traced>();
-    const auto* recipe = only_item(call, 3 + 2 * side).as<Symbol>();
-    if (scale == nullptr) call.refuse(2 + 2 * side, "a tensor");
-    const bool by_tensor = recipe != nullptr && recipe->path.ends_with(".TensorWise");
-    if (!by_tensor && (recipe == nullptr || !recipe->path.ends_with(".RowWise"))) {
-      call.refuse(3 + 2 * side, "ScalingType.TensorWise or ScalingType.RowWise");
+    const auto [scale, by_tensor] = scale_and_recipe(call, side);
+    if (const std::int64_t count = by_tensor ? 1 : product.shape[side]; element_count(scale.shape) != count) {
+      b.mismatch(fmt::format("{} needs a scale_{} of {} element(s), but its shape is {}",
+                             describe(only_item(call, 3 + 2 * side)), "ab"[side], count, describe(scale.shape)),
+                 {scale});
     }
-    if (const std::int64_t count = by_tensor ? 1 : product.shape[side]; element_count(scale->shape) != count) {
-      b.mismatch(fmt::format("{} needs a scale_{} of {} element(s), but its shape is {}", describe(Value(*recipe)),
-                             "ab"[side], count, describe(scale->shape)),
-                 {*scale});
-    }
-    product = scaled(call, product, *scale, side);
+    product = scaled(call, product, scale, side);
   }
   return typed(call, with_bias(call, product, 8), 9);
+}
+
+// The product of the first two arguments, in the groups that the argument `offs` ends, or else in batches.
+Traced grouped_product(const Call& call, std::size_t offs, bool fast_accum = false) {
+  if (call.has(offs))
+    return call.builder().grouped_matmul(call.tensor(0), call.tensor(1), call.tensor(offs), fast_accum);
+  if (call.tensor(0).rank() != 3 || call.tensor(1).rank() != 3)
+    call.refuse(offs, "a tensor, unless both operands are 3-D");
+  return strict_product(call, 0, 3, fast_accum);
+}
+
+Value grouped_mm(const Call& call) { return typed(call, with_bias(call, grouped_product(call, 2), 3), 4); }
+
+// How many groups end at or before each row: its group's number, or for a row past the last the count of groups.
+Traced group_of_each_row(Builder& b, const Traced& ends, std::int64_t rows) {
+  const Traced is_past = b.apply(Op::LessEqual, {ends, b.reshape(b.arange(rows), {rows, 1})});
+  return b.reduce(Reduction::Sum, b.convert(is_past, DType::Int32), {1});
+}
+
+// A grouped product times a scale for each row of A, and for each column of each B. What is in no group stays zero,
+// whatever its scales hold.
+Traced scaled_in_groups(const Call& call, std::size_t offs, bool fast_accum, Traced scale_a, Traced scale_b) {
+  Builder& b = call.builder();
+  const Traced product = grouped_product(call, offs, fast_accum);
+  const std::int64_t groups = call.has(offs) ? call.tensor(offs).shape[0] : product.shape[0];
+  const auto shaped = [&](const Traced& scale, char side, const Shape& shape) {
+    if (element_count(scale.shape) != element_count(shape)) {
+      b.mismatch(fmt::format("{}() needs a scale_{} of {} elements, for scales by row, but its shape is {}",
+                             call.name(), side, element_count(shape), describe(scale.shape)),
+                 {scale});
+    }
+    return b.reshape(scale, shape);
+  };
+  Shape rows = product.shape;
+  const std::int64_t n = std::exchange(rows.back(), 1);
+  scale_a = shaped(scale_a, 'a', rows);
+  scale_b = shaped(scale_b, 'b', product.rank() == 2 ? Shape{groups, n} : Shape{groups, 1, n});
+  const auto times_scales = [&] { return b.apply(Op::Mul, {b.apply(Op::Mul, {product, scale_a}), scale_b}); };
+  if (!call.has(offs)) return times_scales();
+
+  const Traced ends = call.tensor(offs);
+  if (product.rank() == 3) {
+    const Traced starts = b.slice(b.cat({b.fill({std::int64_t{0}}, DType::Int32, {1}), ends}, 0), 0, 0, 1, groups);
+    return b.apply(Op::Where, {b.reshape(b.apply(Op::Less, {starts, ends}), {groups, 1, 1}), times_scales(), product});
+  }
+  const Traced group = b.convert(group_of_each_row(b, ends, rows[0]), DType::Int64);
+  const Traced is_in_a_group = b.apply(Op::Less, {group, count_of(b, ends, {0})});
+  scale_b = b.gather(scale_b, 0, b.reshape(b.apply(Op::Where, {is_in_a_group, group, 0}), {rows[0]}), false);
+  return b.apply(Op::Where, {is_in_a_group, times_scales(), product});
+}
+
+Value private_scaled_grouped_mm(const Call& call) {
+  if (call.has(6)) call.builder().fail("scale_result is not supported", "Scale the result, and then cast it.");
+  return typed(call, with_bias(call, scaled_in_groups(call, 4, call.flag(8), call.tensor(2), call.tensor(3)), 5), 7);
+}
+
+Value scaled_grouped_mm(const Call& call) {
+  refuse_given(call, {6, 7, 11});
+  const auto scale = [&](int side) {
+    const auto [by_row, by_tensor] = scale_and_recipe(call, side);
+    if (by_tensor) call.refuse(3 + 2 * side, "ScalingType.RowWise");
+    return by_row;
+  };
+  return typed(call, with_bias(call, scaled_in_groups(call, 9, call.flag(12), scale(0), scale(1)), 8), 10);
 }
 
 constexpr auto kRows = std::to_array<FunctionRow>({
@@ -151,6 +226,15 @@ constexpr auto kRows = std::to_array<FunctionRow>({
      scaled_mm},
     {"_scaled_mm", "input, mat2, scale_a, scale_b, bias=None, scale_result=None, out_dtype=None, use_fast_accum=False",
      private_scaled_mm},
+    {"grouped_mm", "mat_a, mat_b, *, offs=None, bias=None, out_dtype=None", grouped_mm},
+    {"_grouped_mm", "input, mat2, offs=None, bias=None, out_dtype=None", grouped_mm},
+    {"scaled_grouped_mm",
+     "mat_a, mat_b, scale_a, scale_recipe_a, scale_b, scale_recipe_b, swizzle_a=None, swizzle_b=None, bias=None, "
+     "offs=None, output_dtype=None, contraction_dim=None, use_fast_accum=False",
+     scaled_grouped_mm},
+    {"_scaled_grouped_mm",
+     "input, mat2, scale_a, scale_b, offs=None, bias=None, scale_result=None, out_dtype=None, use_fast_accum=False",
+     private_scaled_grouped_mm},
 });
 
 }  // namespace
@@ -176,22 +260,34 @@ void Builder::check_factors(const Traced& a, const Traced& b) const {
                    "both must be float16, bfloat16, float32 or int8, or each one of float8_e4m3fn and float8_e5m2");
   }
   if (a.shape.empty() || b.shape.empty()) refuse_product(a, b, "each needs at least one dim");
+  const std::int64_t k = b.shape.rbegin()[b.rank() > 1 ? 1 : 0];
+  if (a.shape.back() != k) refuse_product(a, b, fmt::format("the inner sizes, {} and {}, differ", a.shape.back(), k));
+  if (std::max({a.shape.rbegin()[a.rank() > 1 ? 1 : 0], b.shape.back(), k}) >= kSizeLimit) {
+    refuse_product(a, b, fmt::format("M, N and K must each be below 2^31 ({})", kSizeLimit));
+  }
+}
+
+Traced Builder::add_product(const Traced& a, const Traced& b, const Shape& shape, const std::vector<Traced>& operands,
+                            bool fast_accum) {
+  if (++products_ > kMaxProducts) fail(fmt::format("the program has more products than the limit of {}", kMaxProducts));
+  Node node{.kind = NodeKind::MatMul,
+            .dtype = is_floating(a.eager) ? DType::Float32 : DType::Int32,
+            .shape = shape,
+            .factor_types = {a.eager, b.eager},
+            .fast_accum = fast_accum};
+  for (const Traced& operand : operands) node.operands.push_back(read(operand));
+  Traced product = add(std::move(node));
+  product.origin.kind = Origin::Kind::Elements;
+  return product;
 }
 
 Traced Builder::matmul(const Traced& a, const Traced& b, bool fast_accum) {
   check_factors(a, b);
-  if (++products_ > kMaxProducts) fail(fmt::format("the program has more products than the limit of {}", kMaxProducts));
   const Traced left = a.rank() == 1 ? unsqueeze(*this, a, 0) : a;
   const Traced right = b.rank() == 1 ? unsqueeze(*this, b, 1) : b;
   const std::int64_t m = left.shape.rbegin()[1];
   const std::int64_t k = left.shape.back();
   const std::int64_t n = right.shape.back();
-  if (k != right.shape.rbegin()[1]) {
-    refuse_product(a, b, fmt::format("the inner sizes, {} and {}, differ", k, right.shape.rbegin()[1]));
-  }
-  if (std::max({m, n, k}) >= kSizeLimit) {
-    refuse_product(a, b, fmt::format("M, N and K must each be below 2^31 ({})", kSizeLimit));
-  }
   Shape batch;
   for (int from_end = std::max(left.rank(), right.rank()); from_end > 2; --from_end) {
     const auto size = [&](const Traced& x) { return from_end > x.rank() ? 1 : x.shape[x.rank() - from_end]; };
@@ -207,16 +303,39 @@ Traced Builder::matmul(const Traced& a, const Traced& b, bool fast_accum) {
   };
   if (has_too_many_elements(batch_of(m, n))) refuse_product(a, b, "the product must have at most 2^59 elements");
 
-  Traced product = add({.kind = NodeKind::MatMul,
-                        .dtype = is_floating(a.eager) ? DType::Float32 : DType::Int32,
-                        .shape = batch_of(m, n),
-                        .operands = {read(expand(left, batch_of(m, k))), read(expand(right, batch_of(k, n)))},
-                        .factor_types = {a.eager, b.eager},
-                        .fast_accum = fast_accum});
-  product.origin.kind = Origin::Kind::Elements;
+  const Traced product =
+      add_product(a, b, batch_of(m, n), {expand(left, batch_of(m, k)), expand(right, batch_of(k, n))}, fast_accum);
   if (a.rank() > 1) batch.push_back(m);
   if (b.rank() > 1) batch.push_back(n);
   return reshape(product, batch);
+}
+
+Traced Builder::grouped_matmul(const Traced& a, const Traced& b, const Traced& ends, bool fast_accum) {
+  check_factors(a, b);
+  if (product_behind_[ends.node] >= 0) {
+    fail("offs depends on a product, which cannot be known in the same kernel",
+         "Make two calls, and pass the offsets to the second.");
+  }
+  if (ends.rank() != 1 || ends.nominal != DType::Int32 || ends.shape[0] == 0 || ends.shape[0] >= kSizeLimit) {
+    mismatch(fmt::format("offs must be an int32 vector with the end of each group, but it is {}",
+                         epifuse::describe(ends.nominal, ends.shape)),
+             {ends});
+  }
+  if (a.rank() != 2 || b.rank() < 2 || b.rank() > 3) {
+    refuse_product(a, b,
+                   "with offs, the first must be 2-D, and the second 3-D for groups of rows or 2-D for groups of K");
+  }
+  const std::int64_t groups = ends.shape[0];
+  const std::int64_t m = a.shape[0];
+  const std::int64_t k = a.shape[1];
+  const std::int64_t n = b.shape.back();
+  if (b.rank() == 3) {
+    if (b.shape[0] != groups) refuse_product(a, b, fmt::format("offs has {} groups, and not {}", groups, b.shape[0]));
+    return add_product(a, b, {m, n}, {a, b, ends}, fast_accum);
+  }
+  // With no K there is nothing to cut, and no memory for a kernel to address.
+  if (k == 0) return matmul(expand(a, {groups, m, k}), b, fast_accum);
+  return add_product(a, b, {groups, m, n}, {a, b, ends}, fast_accum);
 }
 
 bool is_scaling_type(std::string_view path) {

@@ -1,0 +1,55 @@
+#include "emit/group_printer.h"
+
+#include "emit/kernel_frame.h"
+#include "emit/kernel_printers.h"
+#include "ir/types.h"
+#include "plan/groups.h"
+
+namespace epifuse {
+namespace {
+
+/// As in kernels/groups.cuh.
+constexpr int kTileListThreads = 256;
+
+void add_ends(Parameters& parameters, const Plan& plan) {
+  const Product& product = plan.analysis->problem->product;
+  parameters.pointer("ends", "i32", plan.locate(product.ends.buffer, DType::Int32, product.ends.offset));
+  parameters.wide("ends_stride", product.ends.strides[0]);
+  parameters.count("ragged_size", product.ragged == Ragged::Rows ? product.m() : product.k());
+}
+
+void add_tile_list(Parameters& parameters, const Plan& plan, const GemmPlan& gemm) {
+  parameters.pointer("item_count", "u32", gemm.item_count);
+  parameters.pointer("bands", "Band", gemm.bands);
+  parameters.count("cluster_columns", ceil_div(gemm.schedule.column_tiles, plan.config.cluster_columns));
+}
+
+}  // namespace
+
+void add_groups(Parameters& parameters, const Plan& plan, const GemmPlan& gemm) {
+  parameters.count("groups", plan.analysis->problem->product.groups());
+  if (gemm.layout->rows.is_ragged) {
+    add_tile_list(parameters, plan, gemm);
+  } else {
+    add_ends(parameters, plan);
+  }
+}
+
+KernelLaunch print_tile_list(const Plan& plan, const GemmPlan& gemm, const std::string& name) {
+  const Config& config = plan.config;
+  KernelLaunch launch{.name = name, .blocks = 1, .threads = kTileListThreads};
+  Parameters parameters;
+  add_groups(parameters, plan, gemm);
+  add_ends(parameters, plan);
+  parameters.count("supertile_width", gemm.schedule.supertile_width);
+  parameters.count("height", std::int64_t{config.rows()} * config.cluster_rows);
+  parameters.count("fewest_bands",
+                   runs_empty_tiles(*gemm.layout) ? gemm.schedule.most_row_tiles / config.cluster_rows : 0);
+  parameters.count("most_bands", gemm.schedule.most_row_tiles / config.cluster_rows);
+  Code code;
+  code.line("list_tiles(p);");
+  assemble_jobs(launch, *plan.analysis, parameters, "groups.cuh", code);
+  return launch;
+}
+
+}  // namespace epifuse
