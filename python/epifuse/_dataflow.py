@@ -14,7 +14,7 @@ AUTOCAST_PRODUCTS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("addmm", "baddbmm"), ("input", "mat1 batch1", "mat2 batch2")),
 }
 PRODUCTS = AUTOCAST_PRODUCTS | dict.fromkeys(
-    ("_int_mm", "scaled_mm", "_scaled_mm"),
+    ("_int_mm", "scaled_mm", "_scaled_mm", "grouped_mm", "_grouped_mm", "scaled_grouped_mm", "_scaled_grouped_mm"),
     ("input mat_a", "mat2 mat_b"),
 )
 

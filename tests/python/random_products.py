@@ -29,6 +29,8 @@ MOST_INPUTS = 20  # past these, the program adds only the inputs that it must
 
 
 class Writer:
+    functions = {}  # noqa: RUF012  what its programs call, beside PyTorch's own
+
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.kind = self.pick(bf16, bf16, bf16, bf16, f16, f16, f32, i8, e4m3)
@@ -143,9 +145,12 @@ class Writer:
             return f"{x} + {self.input(i32(5, n))}[{self.input(i64(*self.rows, data=[4, 0, -2]))}]"
         return self.pick(*forms)
 
-    def program(self):
+    def lefts(self):
         depths = [self.pick(*DEPTHS) for _ in range(self.pick(1, 1, 2, 2, 2, 3))]
-        lefts = [(self.assign(self.operand((*self.rows, k), -1)), k) for k in depths]
+        return [(self.assign(self.operand((*self.rows, k), -1)), k) for k in depths]
+
+    def program(self):
+        lefts = self.lefts()
         results = []
         for _ in range(self.pick(1, 1, 2, 3)):
             n = self.pick(*WIDTHS)
@@ -174,13 +179,13 @@ def build(spec, device):
     return buffer.to(device).as_strided(spec.shape, strides, 256 + spec.offset)
 
 
-def check(seed, device="cpu", backend="auto"):
+def check(seed, device="cpu", backend="auto", writer_type=Writer):
     """With a GPU's back end, the seed also picks one of the configurations on offer."""
     torch.manual_seed(seed)
-    writer = Writer(seed)
+    writer = writer_type(seed)
     text = writer.program()
     arguments = [build(spec, device) for spec in writer.inputs.values()]
-    scope = {"torch": torch, "F": F, "relu": torch.relu}
+    scope = {"torch": torch, "F": F, "relu": torch.relu, **writer.functions}
     exec(text, scope)
     wanted = scope["products"](*(reference.widen(x) if isinstance(x, torch.Tensor) else x for x in arguments))
 
@@ -202,16 +207,18 @@ def gpu_backend(seed):
     return "portable" if seed % 4 == 3 else "hopper"
 
 
-def failure(seed, device):
+def failure(seed, device, writer_type):
     try:
-        check(seed, "cuda" if device == "cuda" else "cpu", "auto" if device == "cpu" else gpu_backend(seed))
+        check(
+            seed, "cuda" if device == "cuda" else "cpu", "auto" if device == "cpu" else gpu_backend(seed), writer_type
+        )
     except Exception as error:
         return f"FAIL seed {seed}: {type(error).__name__}: {error}"
     return ""
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def main(writer_type=Writer, description=__doc__):
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", choices=["cpu", "cuda", "twin"], default="cpu")
     parser.add_argument("--first", metavar="SEED", type=int, default=0)
     parser.add_argument("--count", type=int, default=300)
@@ -226,7 +233,8 @@ def main():
     # Forked before CUDA starts, so that PyTorch is imported once.
     with multiprocessing.get_context("fork").Pool(flags.jobs) as pool:
         seeds = range(flags.first, flags.first + flags.count)
-        for reason in filter(None, pool.imap_unordered(functools.partial(failure, device=flags.device), seeds)):
+        one = functools.partial(failure, device=flags.device, writer_type=writer_type)
+        for reason in filter(None, pool.imap_unordered(one, seeds)):
             failed += 1
             print(reason, flush=True)
     print(f"{flags.count - failed} passed, {failed} failed")

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from epifuse._pytorch import functions
+from epifuse._pytorch import functions, groups
 
 NARROW = (torch.float16, torch.bfloat16)
 
@@ -29,6 +29,9 @@ class Products:
             "linear": self._linear,
             "scaled_mm": self._scaled_mm,
             "_scaled_mm": self._private_scaled_mm,
+            **dict.fromkeys(("grouped_mm", "_grouped_mm"), self._grouped_mm),
+            "scaled_grouped_mm": self._scaled_grouped_mm,
+            "_scaled_grouped_mm": self._private_scaled_grouped_mm,
         }
         return spellings[name]
 
@@ -88,3 +91,56 @@ class Products:
     ) -> Tensor:
         scale_a, scale_b = (x if isinstance(x, Tensor) else x[0] for x in (scale_a, scale_b))
         return self._private_scaled_mm(a, b, scale_a, scale_b, bias, out_dtype=output_dtype)
+
+    def _grouped_mm(
+        self, a: Tensor, b: Tensor, offs: Tensor | None = None, bias: Any = None, out_dtype: torch.dtype | None = None
+    ) -> Tensor:
+        if offs is None:
+            return self._finished(self._mm(a, b), bias, out_dtype)
+        if a.is_floating_point() and not self._keeps(a, b):
+            a, b = self._wide(a), self._wide(b)
+        multiply = groups.multiply_rows if b.ndim == 3 else groups.multiply_along_k
+        return self._finished(multiply(self._mm, a, b, offs), bias, out_dtype)
+
+    def _private_scaled_grouped_mm(
+        self,
+        a: Tensor,
+        b: Tensor,
+        scale_a: Tensor,
+        scale_b: Tensor,
+        offs: Tensor | None = None,
+        bias: Any = None,
+        scale_result: None = None,
+        out_dtype: torch.dtype | None = None,
+        use_fast_accum: bool = False,
+    ) -> Tensor:
+        product = self._wide(self._grouped_mm(a, b, offs))
+        scale_a = self._wide(scale_a).reshape(*product.shape[:-1], 1)
+        scale_b = self._wide(scale_b).reshape(len(product if offs is None else offs), 1, product.shape[-1])
+        if offs is not None:
+            if product.ndim == 2:
+                group = groups.group_of_each(len(product), offs)
+                scale_b, is_in_a_group = scale_b[group.clamp(max=len(offs) - 1), 0], (group < len(offs))[:, None]
+            else:
+                is_in_a_group = (groups.starts_of(offs) < offs)[:, None, None]
+            scale_a, scale_b = scale_a.where(is_in_a_group, 1), scale_b.where(is_in_a_group, 1)
+        return self._finished(product * scale_a * scale_b, bias, out_dtype)
+
+    def _scaled_grouped_mm(
+        self,
+        a: Tensor,
+        b: Tensor,
+        scale_a: Any,
+        scale_recipe_a: Any,
+        scale_b: Any,
+        scale_recipe_b: Any,
+        swizzle_a: Any = None,
+        swizzle_b: Any = None,
+        bias: Any = None,
+        offs: Tensor | None = None,
+        output_dtype: torch.dtype | None = None,
+        contraction_dim: Any = None,
+        use_fast_accum: bool = False,
+    ) -> Tensor:
+        scale_a, scale_b = (x if isinstance(x, Tensor) else x[0] for x in (scale_a, scale_b))
+        return self._private_scaled_grouped_mm(a, b, scale_a, scale_b, offs, bias, out_dtype=output_dtype)
