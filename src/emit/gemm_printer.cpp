@@ -159,7 +159,7 @@ KernelLaunch print_gemm(const Plan& plan, const GemmPlan& gemm, const std::strin
   members.add("");
   print_stretches(members, *plan.analysis, parameters);
   members.line("\nstruct Kernel::Rows {{");
-  print_a_boxes(members, first);
+  if (!plan.analysis->main_loop->gathers_rows) print_a_boxes(members, first);
   members.line("}};");
   for (std::size_t i = 0; i < gemm.staging.segments.size(); ++i) {
     SegmentScope scope(plan, gemm, i, parameters);

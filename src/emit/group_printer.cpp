@@ -24,10 +24,23 @@ void add_tile_list(Parameters& parameters, const Plan& plan, const GemmPlan& gem
   parameters.count("cluster_columns", ceil_div(gemm.schedule.column_tiles, plan.config.cluster_columns));
 }
 
+void add_table(Parameters& parameters, const Plan& plan, const GatheredRows& gathered) {
+  const auto& [table, indices, least] = gathered;
+  parameters.pointer("table", "char", plan.locate(table.buffer, table.dtype, table.offset));
+  parameters.count("table_rows", table.shape[0]);
+  parameters.count("table_row_bytes", table.shape[1] * bytes_of(table.dtype));
+  parameters.count("table_pitch", table.strides[0] * bytes_of(table.dtype));
+  parameters.pointer("indices", cuda_type(indices.dtype), plan.locate(indices.buffer, indices.dtype, indices.offset));
+  parameters.wide("indices_stride", indices.strides[0]);
+  parameters.wide("least_index", least);
+}
+
 }  // namespace
 
 void add_groups(Parameters& parameters, const Plan& plan, const GemmPlan& gemm) {
-  parameters.count("groups", plan.analysis->problem->product.groups());
+  const Product& product = plan.analysis->problem->product;
+  parameters.count("groups", product.groups());
+  if (product.gathered && plan.analysis->main_loop->gathers_rows) add_table(parameters, plan, *product.gathered);
   if (gemm.layout->rows.is_ragged) {
     add_tile_list(parameters, plan, gemm);
   } else {
@@ -39,7 +52,8 @@ KernelLaunch print_tile_list(const Plan& plan, const GemmPlan& gemm, const std::
   const Config& config = plan.config;
   KernelLaunch launch{.name = name, .blocks = 1, .threads = kTileListThreads};
   Parameters parameters;
-  add_groups(parameters, plan, gemm);
+  parameters.count("groups", plan.analysis->problem->product.groups());
+  add_tile_list(parameters, plan, gemm);
   add_ends(parameters, plan);
   parameters.count("supertile_width", gemm.schedule.supertile_width);
   parameters.count("height", std::int64_t{config.rows()} * config.cluster_rows);

@@ -21,8 +21,10 @@ EPIFUSE_DEVICE void produce(const typename Kernel::Params& p) {
       if (scheduler.is_at_start()) wait_for_previous_kernel(Kernel::kLetsNextKernelStart);
     });
   }
-  // The other block still arrives on this one's barriers: outlive its last arrival.
-  for (int i = 0; Kernel::kCluster > 1 && i < Kernel::kStages; ++i, ring.advance()) ring.await_empty();
+  // The other block still arrives on this one's barriers: outlive its last arrival. Threads that copy outlive their
+  // copies.
+  constexpr bool kLingers = Kernel::kCluster > 1 || Kernel::Producer::kThreads > 1;
+  for (int i = 0; kLingers && i < Kernel::kStages; ++i, ring.advance()) ring.await_empty();
 }
 
 template <class Kernel>

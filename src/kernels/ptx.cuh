@@ -185,6 +185,11 @@ EPIFUSE_DEVICE void barrier_arrive(u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+/// Arrives once all of this thread's `copy_async`s so far have landed.
+EPIFUSE_DEVICE void copy_async_arrive(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
 /// Arrives on the barrier at this address in block `rank` of the cluster.
 EPIFUSE_DEVICE void barrier_arrive_on(u32 barrier, int rank) {
   asm volatile(

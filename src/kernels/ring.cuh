@@ -18,7 +18,10 @@ struct Ring {
   EPIFUSE_DEVICE u32 b() const { return a() + Kernel::kABytes; }
 
   EPIFUSE_DEVICE void await_empty() const { barrier_wait(empty(stage), phase ^ 1); }
-  EPIFUSE_DEVICE void await_full() const { barrier_wait(full(stage), phase); }
+  EPIFUSE_DEVICE void await_full() const {
+    barrier_wait(full(stage), phase);
+    if constexpr (Kernel::Producer::kNeedsProxyFence) fence_async_shared();
+  }
 
   EPIFUSE_DEVICE void advance() {
     if (++stage == Kernel::kStages) {

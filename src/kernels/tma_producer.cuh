@@ -47,6 +47,8 @@ struct TmaProducer {
   static constexpr int kThreads = 1;
   /// The arrivals that make a stage full.
   static constexpr int kArrivals = 1;
+  /// Whether it writes stages in a way that wgmma sees only after a fence.
+  static constexpr bool kNeedsProxyFence = false;
 
   /// Fills a stage for each of the tile's steps. Calls `before_loads` before it reads global memory.
   template <class BeforeLoads>

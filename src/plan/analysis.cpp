@@ -17,7 +17,11 @@ Analysis analyse(const Problem& problem, const Cells& cells, const GpuFacts& gpu
   allowed.fast_accum = options.fast_accum || product.fast_accum;
   analysis.main_loop = &choose_main_loop(product, gpu, allowed);
   analysis.is_tf32 = product.a_type() == DType::Float32 && options.tf32;
-  analysis.temporaries = cells.temporaries;
+  if (analysis.main_loop->gathers_rows) {
+    analysis.pruned_cells = std::make_shared<const Cells>(without_gathering_sweep(product, cells));
+    analysis.cells = analysis.pruned_cells.get();
+  }
+  analysis.temporaries = analysis.cells->temporaries;
 
   const auto multiplied = [&](DType dtype) { return multiplied_type(*analysis.main_loop, dtype); };
   const bool has_tma = analysis.skeleton().has_tma;

@@ -117,7 +117,8 @@ std::vector<Config> with_clusters(const Analysis& analysis, Config config) {
   if (!analysis.skeleton().has_tma || config.blocks_per_sm > 1 || analysis.gemms.empty()) return {config};
   const Schedule alone = make_schedule(analysis, analysis.gemms[0], config);
   const int most_rows = alone.row_tiles > 1 ? 2 : 1;
-  const int most_columns = alone.column_tiles > 1 && config.loaded_rows == config.rows() ? 2 : 1;
+  const bool can_share_a = config.loaded_rows == config.rows() && !analysis.main_loop->gathers_rows;
+  const int most_columns = alone.column_tiles > 1 && can_share_a ? 2 : 1;
   std::vector<Config> configs;
   for (config.cluster_columns = 1; config.cluster_columns <= most_columns; ++config.cluster_columns) {
     for (config.cluster_rows = 1; config.cluster_rows <= most_rows; ++config.cluster_rows) {

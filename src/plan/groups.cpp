@@ -54,6 +54,16 @@ bool runs_empty_tiles(const GemmLayout& layout) {
   });
 }
 
+Cells without_gathering_sweep(const Product& product, Cells cells) {
+  const Buffer a = product.stretches[0].a.buffer;
+  for (std::vector<Sweep>& kernel : cells.before) {
+    std::erase_if(kernel, [&](const Sweep& sweep) { return sweep.body.stores[0].buffer == a; });
+  }
+  std::erase_if(cells.before, [](const std::vector<Sweep>& kernel) { return kernel.empty(); });
+  cells.temporaries[a.index].elements = 0;
+  return cells;
+}
+
 std::int64_t mean_steps_of_a_group(const Product& product, int step_k) {
   if (product.stretches.size() > 1) {
     throw OperandError(fmt::format(

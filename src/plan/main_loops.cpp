@@ -12,6 +12,7 @@ namespace epifuse {
 namespace {
 
 bool suits_tensor_cores(DType dtype, const Options& options) { return dtype != DType::Float32 || options.tf32; }
+bool needs_promotion(DType dtype, const Options& options) { return is_fp8(dtype) && !options.fast_accum; }
 
 // clang-format off
 // Warpgroups, atoms, columns, ping-pong, blocks on one SM.
@@ -27,6 +28,14 @@ constexpr auto kPromotedTiles = std::to_array<TileShape>({
     {2, 2, 128}, {2, 1, 256}, {2, 1, 192}, {2, 1, 160}, {2, 1, 128}, {2, 1, 64},
     {1, 1, 256}, {1, 1, 128}, {1, 1, 64}, {1, 1, 32},
 });
+// A producer that gathers takes registers from the consumers, and needs one for each 16 rows.
+constexpr auto kGatheringTiles = std::to_array<TileShape>({
+    {2, 2, 128, true}, {2, 1, 256, true}, {2, 1, 128, true}, {3, 1, 192}, {3, 1, 128},
+    {2, 1, 256}, {2, 1, 192}, {2, 1, 128}, {2, 1, 64}, {1, 1, 256}, {1, 1, 128}, {1, 1, 64}, {1, 1, 32},
+});
+constexpr auto kPromotedGatheringTiles = std::to_array<TileShape>({
+    {2, 1, 160}, {2, 1, 128}, {2, 1, 64}, {1, 1, 256}, {1, 1, 128}, {1, 1, 64}, {1, 1, 32},
+});
 constexpr auto kPortableTiles = std::to_array<TileShape>({
     {2, 2, 128}, {1, 2, 128, false, 2}, {2, 1, 128}, {1, 2, 64, false, 2}, {1, 1, 64, false, 2},
     {1, 1, 32, false, 2}, {2, 1, 256}, {1, 1, 256},
@@ -37,12 +46,32 @@ constexpr Skeleton kHopper{.name = "hopper", .has_tma = true, .is_warp_specialis
 constexpr Skeleton kPortable{.name = "portable"};
 
 constexpr DeviceClass kTmaProducer{"tma_producer.cuh", "TmaProducer"};
+constexpr DeviceClass kGatherProducer{"gather_producer.cuh", "GatherProducer"};
+constexpr DeviceClass kWgmmaMultiplier{"wgmma_multipliers.cuh", "WgmmaMultiplier"};
+constexpr DeviceClass kPromotingMultiplier{"wgmma_multipliers.cuh", "PromotingMultiplier"};
 
 constexpr auto kMainLoops = std::to_array<MainLoop>({
     {.skeleton = kHopper,
-     .takes = [](DType dtype, const Options& options) { return is_fp8(dtype) && !options.fast_accum; },
+     .takes = needs_promotion,
+     .gathers_rows = true,
+     .producer = kGatherProducer,
+     .multiplier = kPromotingMultiplier,
+     .tiles = kPromotedGatheringTiles,
+     .widest_wgmma = 192,
+     .has_fresh_sums = true,
+     .slowness = 1.18},
+    {.skeleton = kHopper,
+     // Only TMA rounds float32 to tf32.
+     .takes = [](DType dtype, const Options& /*options*/) { return dtype != DType::Float32; },
+     .gathers_rows = true,
+     .producer = kGatherProducer,
+     .multiplier = kWgmmaMultiplier,
+     .tiles = kGatheringTiles,
+     .widest_wgmma = 256},
+    {.skeleton = kHopper,
+     .takes = needs_promotion,
      .producer = kTmaProducer,
-     .multiplier = {"wgmma_multipliers.cuh", "PromotingMultiplier"},
+     .multiplier = kPromotingMultiplier,
      .tiles = kPromotedTiles,
      .widest_wgmma = 192,
      .has_fresh_sums = true,
@@ -50,7 +79,7 @@ constexpr auto kMainLoops = std::to_array<MainLoop>({
     {.skeleton = kHopper,
      .takes = suits_tensor_cores,
      .producer = kTmaProducer,
-     .multiplier = {"wgmma_multipliers.cuh", "WgmmaMultiplier"},
+     .multiplier = kWgmmaMultiplier,
      .tiles = kWgmmaTiles,
      .widest_wgmma = 256},
     {.skeleton = kPortable,

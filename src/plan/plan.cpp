@@ -59,13 +59,18 @@ GemmPlan plan_gemm(Plan& plan, const GemmLayout& layout) {
                                      config.cluster_rows > 1));
   }
   gemm.shared = lay_out_shared(analysis, config, gemm.staging);
-  // Registers are handed over by whole warpgroups. A lone warpgroup needs no more, so its producer is one warp.
-  const int producer_threads = config.warpgroups > 1 ? kWarpgroupThreads : 32;
+  // Registers are handed over by whole warpgroups. A lone warpgroup needs no more, so its TMA producer is one warp.
+  const bool gathers = analysis.main_loop->gathers_rows;
+  const int producer_threads = config.warpgroups > 1 || gathers ? kWarpgroupThreads : 32;
   gemm.threads =
       config.warpgroups * kWarpgroupThreads + (analysis.skeleton().is_warp_specialised ? producer_threads : 0);
   const bool is_roomy = can_spare_registers_for_producer(analysis, config);
   gemm.producer_registers = is_roomy ? 40 : 24;
   gemm.consumer_registers = config.most_registers() - (is_roomy ? 8 : 0);
+  if (gathers) {
+    gemm.producer_registers = 56;
+    gemm.consumer_registers = config.warpgroups > 2 ? 152 : 224;
+  }
   gemm.blocks = static_cast<int>(std::min(most_items, gemm.schedule.workers)) * config.cluster();
   const std::int64_t splits = (gemm.schedule.items - gemm.schedule.whole_items) * config.cluster();
   gemm.split_sums = take_workspace(plan, splits * config.rows() * config.columns * 4);

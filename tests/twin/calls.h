@@ -49,6 +49,7 @@ void store_matrices(u32 address, const u32* registers, bool transposed);
 
 void copy_async(u32 destination, const void* source, int bytes);
 void copy_async_commit();
+void copy_async_arrive(u32 barrier);
 void copy_async_wait(int pending);
 
 u64 shuffle(u64 bits, int lane);

@@ -141,7 +141,7 @@ Packed<T, 4> load_coherent(const Packed<T, 4>* address) {
 
 // Asynchronous copies and warp matrix products
 
-using twin::copy_async, twin::copy_async_commit;
+using twin::copy_async, twin::copy_async_arrive, twin::copy_async_commit;
 
 template <int kPending>
 void copy_async_wait() {

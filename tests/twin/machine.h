@@ -154,7 +154,7 @@ struct Cluster {
   const char* parameters = nullptr;
   std::vector<Block> blocks;
   WarpBarrier barrier;
-  /// TMA loads, which land in any order.
+  /// TMA loads, and copies that arrive on a barrier, which land in any order.
   std::vector<Action> loads;
   std::uint64_t clock = 0;
   std::string fault;

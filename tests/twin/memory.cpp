@@ -212,7 +212,7 @@ void copy_async(u32 destination, const void* source, int bytes) {
     std::memset(&block.shared[destination], 0, 16);
     if (bytes != 0) std::memcpy(&block.shared[destination], source, bytes);
     end_async_write(block, destination, 16);
-    record_access(block, destination, 16, true);
+    access_shared(destination, 16, true, "cp.async");
   });
 }
 

@@ -1,6 +1,7 @@
 // Shuffles, barriers of every kind, and the register pool.
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 #include "machine.h"
 #include "memory.h"
@@ -60,6 +61,19 @@ void flip_if_complete(TransactionBarrier& barrier) {
   ++barrier.phase;
   barrier.finished = barrier.arrived;
   wake(barrier.waiters);
+}
+
+void count_arrival(Block& block, u32 barrier, int expected_bytes) {
+  TransactionBarrier& state = find_barrier(block, barrier);
+  if (state.pending == 0) {
+    fail("the barrier at base + %u has had its %d arrivals, and still awaits %d bytes", barrier - kSharedBase,
+         state.arrivals, state.bytes);
+  }
+  state.bytes += expected_bytes;
+  if (expected_bytes < 0 || state.bytes >= 1 << 20) fail("a barrier cannot expect %d bytes", state.bytes);
+  --state.pending;
+  release(state.arrived);
+  flip_if_complete(state);
 }
 
 }  // namespace
@@ -166,17 +180,19 @@ void barrier_init(u32 barrier, int arrivals) {
 
 void barrier_arrive(u32 barrier, int rank, int expected_bytes) {
   yield();
-  TransactionBarrier& state = find_barrier(rank == -1 ? *self->block : peer(rank), barrier);
-  if (state.pending == 0) {
-    fail("the barrier at base + %u has had its %d arrivals, and still awaits %d bytes", barrier - kSharedBase,
-         state.arrivals, state.bytes);
-  }
-  state.bytes += expected_bytes;
-  if (expected_bytes < 0 || state.bytes >= 1 << 20) fail("a barrier cannot expect %d bytes", state.bytes);
-  --state.pending;
-  release(state.arrived);
-  flip_if_complete(state);
+  count_arrival(rank == -1 ? *self->block : peer(rank), barrier, expected_bytes);
   yield();
+}
+
+void copy_async_arrive(u32 barrier) {
+  ++self->block->loads_in_flight;
+  cluster->loads.emplace_back([thread = self, copies = std::exchange(self->copies.open, {}), barrier] {
+    Thread* const running = std::exchange(self, thread);
+    for (const Action& copy : copies) copy();
+    count_arrival(*thread->block, barrier, 0);
+    --thread->block->loads_in_flight;
+    self = running;
+  });
 }
 
 void complete_bytes(Block& block, u32 barrier, int bytes) {

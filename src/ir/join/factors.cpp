@@ -150,9 +150,13 @@ std::optional<GatheredRows> find_gathered_rows(const Graph& graph, std::span<con
   const Node& gather = graph.nodes[a];
   if (gather.kind != NodeKind::Gather || gather.dims[0] != 0) return std::nullopt;
   const auto [table, to_compute] = FactorFinder(graph, inputs, dtype).find(gather.operands[0]);
+  const auto is_narrow = [&](std::int64_t elements) {
+    return elements >= 0 && elements * bytes_of(dtype) < kSizeLimit;
+  };
   const auto is_aligned = [&](std::int64_t elements) { return elements * bytes_of(dtype) % kAlignment == 0; };
-  if (to_compute || element_count(table.shape) == 0 || table.shape[0] >= kSizeLimit || table.strides[1] != 1 ||
-      !is_aligned(table.strides[0]) || !is_aligned(table.shape[1]) || table.address() % kAlignment != 0) {
+  if (to_compute || element_count(table.shape) == 0 || table.shape[0] >= kSizeLimit || !is_narrow(table.shape[1]) ||
+      !is_narrow(table.strides[0]) || table.strides[1] != 1 || !is_aligned(table.strides[0]) ||
+      !is_aligned(table.shape[1]) || table.address() % kAlignment != 0) {
     return std::nullopt;
   }
   NodeId indices = gather.operands[1];

@@ -121,7 +121,8 @@ Joined join_products(const Graph& written, std::span<const Input> inputs) {
   product.subtotals = order_by_scalings(stretches);
   add_stretches(graph, inputs, stretches, model.factor_types, product);
   if (product.ragged != Ragged::None) product.ends = find_vector(graph, inputs, model.operands[2], product.computed);
-  if (product.ragged == Ragged::Rows && stretches.size() == 1) {
+  if (product.ragged == Ragged::Rows && stretches.size() == 1 &&
+      std::ranges::count(product.factors(), product.stretches[0].a.buffer, &Factor::buffer) == 1) {
     product.gathered = find_gathered_rows(graph, inputs, stretches[0].a, product.a_type(), product.computed);
   }
 
