@@ -8,7 +8,6 @@
 namespace epifuse {
 namespace {
 
-/// As in kernels/groups.cuh.
 constexpr int kTileListThreads = 256;
 
 void add_ends(Parameters& parameters, const Plan& plan) {

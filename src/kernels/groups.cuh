@@ -6,8 +6,6 @@
 
 namespace epifuse::device {
 
-constexpr int kTileListThreads = 256;
-
 struct Range {
   u32 start;
   u32 end;
@@ -53,13 +51,13 @@ EPIFUSE_DEVICE void list_tiles(const Params& p) {
     }
     const u32 first = bands + so_far - own;
     // Only bad offsets reach `p.most_bands`, and this warp may not have met them yet.
-    for (u32 band = threadIdx.x / 32; band < own && first + band < p.most_bands; band += kTileListThreads / 32) {
+    for (u32 band = threadIdx.x / 32; band < own && first + band < p.most_bands; band += blockDim.x / 32) {
       const u32 top = band - band % p.supertile_width;
       p.bands[first + band] = {group, first + top, start + top * p.height, end};
     }
     bands += shuffle(so_far, 31);
   }
-  for (u32 band = bands + threadIdx.x; band < p.fewest_bands; band += kTileListThreads) {
+  for (u32 band = bands + threadIdx.x; band < p.fewest_bands; band += blockDim.x) {
     p.bands[band] = {p.groups, band, p.ragged_size, p.ragged_size};
   }
   if (threadIdx.x == 0) *p.item_count = (bands > p.fewest_bands ? bands : p.fewest_bands) * p.cluster_columns;

@@ -32,6 +32,9 @@ int block_bytes(const Analysis& analysis, const Config& config) {
 bool fits(const Analysis& analysis, const TileShape& tile) {
   // Blocks that could share an SM would spread over more of them than the caller allows.
   if (tile.blocks_per_sm > 1 && analysis.leaves_sms_free()) return false;
+  // Finding the next tile's group of K takes registers while the sums are live. With more sums than this they spill.
+  constexpr int kMostSumsWithRaggedK = 128;
+  if (analysis.ragged() == Ragged::K && tile.atoms * tile.columns / 2 > kMostSumsWithRaggedK) return false;
   return std::ranges::all_of(analysis.gemms, [&](const GemmLayout& layout) {
     for (std::size_t segment = 0; segment < layout.columns.size(); ++segment) {
       if (tap_width(layout, segment, tile.columns) == 0) return false;

@@ -66,8 +66,8 @@ def test_a_python_function_gathers_multiplies_and_adds_each_experts_bias(device)
 def test_each_form_means_what_it_does_in_pytorch(shapes):
     a, b = (ints(*shape) for shape in shapes)
     ends = offsets([8, 32])
-    f = fused("return torch._grouped_mm(a, b, ends if a.ndim == 2 else None)", ["a", "b", "ends"])
-    assert_exact(f(a, b, ends), torch._grouped_mm(a, b, ends if a.ndim == 2 else None))
+    call = "torch._grouped_mm(a, b, ends)" if a.ndim == 2 else "torch._grouped_mm(a, b)"
+    assert_exact(fused(f"return {call}", ["a", "b", "ends"])(a, b, ends), eval(call))
 
 
 def check_nans_stay_in_their_group(device, backend):
