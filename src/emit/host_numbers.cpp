@@ -118,7 +118,7 @@ std::string HostNumberPrinter::converted(int step, DType dtype) const {
   if (is_floating(dtype)) return "(float)" + name;
   const int bits = 8 * bytes_of(dtype);
   const bool is_signed = dtype != DType::UInt8;
-  const std::string wrapped = fmt::format("({}int{}_t){}", is_signed ? "" : "u", bits, name);
+  std::string wrapped = fmt::format("({}int{}_t){}", is_signed ? "" : "u", bits, name);
   if (!is_float(values_[step])) return wrapped;
   const std::string least = is_signed ? fmt::format("INT{}_MIN", bits) : "0";
   const std::string most = fmt::format("{}INT{}_MAX", is_signed ? "" : "U", bits);
