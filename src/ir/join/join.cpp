@@ -43,7 +43,7 @@ std::vector<StretchNodes> share_stretches(const std::vector<std::vector<ScaledPr
 
 /// Brings together the stretches that are scaled alike. Unscaled ones go last, where they can add to what came before.
 std::vector<Subtotal> order_by_scalings(std::vector<StretchNodes>& stretches) {
-  std::ranges::stable_partition(stretches, [](const StretchNodes& s) { return Subtotal{0, s.scalings}.is_scaled(); });
+  std::ranges::stable_sort(stretches, {}, [](const StretchNodes& s) { return !Subtotal{0, s.scalings}.is_scaled(); });
   std::vector<Subtotal> subtotals;
   for (auto first = stretches.begin(); first != stretches.end();) {
     const std::vector<Scaling> scalings = first->scalings;
