@@ -151,7 +151,7 @@ Json gemm_facts(const Plan& plan, const GemmPlan& gemm) {
   }
   return {{"backend", analysis.skeleton().name},
           {"configuration", label_of(analysis, config)},
-          {"a", describe_operand(layout.a, 'M')},
+          {"a", analysis.main_loop->gathers_rows ? "gathered by the main loop" : describe_operand(layout.a, 'M')},
           {"b", describe_operand(layout.b, 'N')},
           {"tile", {config.rows(), config.columns}},
           {"tiles", {layout.rows.outer_count, gemm.schedule.row_tiles, gemm.schedule.column_tiles}},

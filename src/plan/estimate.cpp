@@ -10,6 +10,8 @@ namespace epifuse {
 namespace {
 
 constexpr double kMicrosecondsInANanosecond = 1e-3;
+/// For ragged rows: a launch, and a few rounds of loads.
+constexpr double kTileListMicroseconds = 3;
 
 OperandPlan read_in_place(DType dtype) { return {.dtype = dtype, .by_segment = {{.by_stretch = {{BoxView{}}}}}}; }
 
@@ -71,6 +73,10 @@ Estimate estimate_plan(const Plan& plan) {
       if (operand->repacks.empty()) continue;
       ++total.kernels;
       total.repack_microseconds += kMicrosecondsInANanosecond * repack_nanoseconds(analysis, *operand);
+    }
+    if (layout.rows.is_ragged) {
+      ++total.kernels;
+      total.sweep_microseconds += kTileListMicroseconds;
     }
     ++total.kernels;
     total.product_microseconds += kMicrosecondsInANanosecond * bare_nanoseconds(analysis, layout);

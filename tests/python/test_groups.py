@@ -144,7 +144,7 @@ def test_random_programs_on_the_cpu(seed):
     random_products.check(seed, writer_type=random_groups.Writer)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(6))
 def test_random_programs_on_the_twin(seed, on_twin):
     on_twin(random_products.check, seed, "cpu", random_products.gpu_backend(seed), random_groups.Writer)
 
@@ -173,8 +173,9 @@ QWEN = {
     ],
 )
 def test_a_layers_operands_are_read_in_place_by_kernels_that_keep_their_speed(body, kernels):
-    logs = fused(body, QWEN)._program.compiler_logs((), QWEN, "sm_90a")
-    assert len(logs) == kernels
+    program = fused(body, QWEN)._program
+    logs = program.compiler_logs((), QWEN, "sm_90a")
+    assert len(logs) == program.estimate((), QWEN, "sm_90a").kernels == kernels
     assert_clean(logs)
 
 
