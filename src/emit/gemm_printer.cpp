@@ -6,7 +6,6 @@
 #include "emit/kernel_printers.h"
 #include "emit/stretch_printer.h"
 #include "ir/types.h"
-#include "plan/groups.h"
 
 namespace epifuse {
 namespace {
@@ -80,8 +79,6 @@ void print_constants(Code& code, const Plan& plan, const GemmPlan& gemm) {
             config.is_ping_pong, config.splits > 1);
   code.line("static constexpr int kClusterRows = {}, kClusterColumns = {};", config.cluster_rows,
             config.cluster_columns);
-  code.line("static constexpr bool kSkipsIdleWarpgroups = {};",
-            layout.rows.is_ragged && config.warpgroups_in_tile() > 1 && !runs_empty_tiles(layout));
   code.line("static constexpr bool kSlotsUseTma = {};", gemm.staging.uses_tma);
   code.line("static constexpr bool kLetsNextKernelStart = {};", !analysis.leaves_sms_free());
   code.line("static constexpr int kStepK = {}, kProducerRegisters = {}, kConsumerRegisters = {};", analysis.step_k,

@@ -47,12 +47,6 @@ EPIFUSE_DEVICE void consume(const typename Kernel::Params& p, Place<Kernel> plac
   while (scheduler.has_tile(p)) {
     const Tile tile = next;
     scheduler.advance();
-    // A warpgroup whose rows all lie past its group's end leaves the tensor cores to the others.
-    if (Kernel::kSkipsIdleWarpgroups && tile.start + place.warpgroup() * Kernel::kAtoms * kAtomRows >= tile.end) {
-      locate_next(false);
-      ring.pass_on(tile.steps, place.lane);
-      continue;
-    }
     Kernel::with_segment(p, tile, [&]<class Segment>(Segment) {
       const auto multiply = [&]<class Feed>(Sums<Kernel>& sums, const Feed& feed, auto prepare) {
         // A split of a tile does not know yet whether it will run the epilogue.

@@ -42,16 +42,6 @@ struct Ring {
       if (lane < Kernel::kCluster) barrier_arrive_on(empty(stage), lane);
     }
   }
-
-  /// Releases the next `steps` stages unread.
-  EPIFUSE_DEVICE void pass_on(u32 steps, int lane) {
-#pragma unroll 1
-    for (u32 step = 0; step < steps; ++step, advance()) {
-      await_full();
-      sync_warp();
-      release(stage, lane);
-    }
-  }
 };
 
 /// In ping-pong, named barrier 1 + w is warpgroup w's turn at the ring and the tensor cores.

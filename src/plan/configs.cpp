@@ -120,7 +120,9 @@ std::vector<Config> with_clusters(const Analysis& analysis, Config config) {
   if (!analysis.skeleton().has_tma || config.blocks_per_sm > 1 || analysis.gemms.empty()) return {config};
   const Schedule alone = make_schedule(analysis, analysis.gemms[0], config);
   const int most_rows = alone.row_tiles > 1 ? 2 : 1;
-  const bool can_share_a = config.loaded_rows == config.rows() && !analysis.main_loop->gathers_rows;
+  // With ragged rows, sharing A was up to half as slow again on an H100, and never faster. Gathered rows cannot be
+  // shared.
+  const bool can_share_a = config.loaded_rows == config.rows() && analysis.ragged() != Ragged::Rows;
   const int most_columns = alone.column_tiles > 1 && can_share_a ? 2 : 1;
   std::vector<Config> configs;
   for (config.cluster_columns = 1; config.cluster_columns <= most_columns; ++config.cluster_columns) {
