@@ -14,10 +14,11 @@ from typing import Any
 from epifuse import _fuse
 from epifuse._errors import Error, OperandError
 from epifuse._program import Execute, Program, without_out
-from epifuse._record.outside import Outside, name_arguments, stand_in
+from epifuse._record import classes
+from epifuse._record.outside import Outside, is_library, name_arguments, stand_in
 from epifuse._record.places import Place, line_of, moved
-from epifuse._record.reader import Reader, Source
-from epifuse._record.recording import Globals, Recording, flattened
+from epifuse._record.reader import Reader, Source, is_reading
+from epifuse._record.recording import Globals, NeedsIdentity, Recording, flattened
 from epifuse._record.values import StandIn, Tensor, Value, is_a
 from epifuse._steps import Variable
 
@@ -70,6 +71,7 @@ class Function:
         self._programs: dict[str, Program] = {}
         self._first_values: dict[str, Any] = {}
         self._changing: set[str] = set()
+        self._has_identity = False
 
     def call(self, execute: Execute, args: tuple[Any, ...], kwargs: dict[str, Any], gives_results: bool = True) -> Any:
         """Has `execute` do its work with the program that this call stands for."""
@@ -129,8 +131,11 @@ class Function:
         self, args: tuple[Any, ...], kwargs: dict[str, Any], is_changing: Callable[[Source], bool]
     ) -> tuple[Variant, tuple[Any, ...]]:
         start = Place(self._code, self._code.co_firstlineno)
-        with contextlib.closing(Recording(Reader(self.function, args, kwargs), start, is_changing)) as recording:
+        recording = Recording(Reader(self.function, args, kwargs), start, is_changing, self._has_identity)
+        with contextlib.closing(recording), contextlib.suppress(NeedsIdentity):
             return self._variant(recording)
+        self._has_identity = True
+        return self._run(args, kwargs, is_changing)
 
     def _variant(self, recording: Recording) -> tuple[Variant, tuple[Any, ...]]:
         reader = recording.reader
@@ -141,6 +146,8 @@ class Function:
                 result = function(*bound.args, **bound.kwargs)
         except RecursionError:
             recording.refuse("the function's calls, or the data that it reads, nest beyond Python's limit")
+        if recording.refusal:
+            raise recording.refusal
         recording.check_copies()
 
         outputs: list[Variable] = []
@@ -174,7 +181,11 @@ class Function:
         def given(arguments: Source, key: int | str) -> Any:
             return stand_in(recording, reader.read("{}[{}]", arguments, reader.constant(key)), varies=True)
 
-        args = [given(reader.args, index) for index in range(len(reader.args.value))]
+        args = []
+        for index in range(len(reader.args.value)):
+            args.append(given(reader.args, index))
+            if self.takes_accum and index - self.is_method in (0, 1):  # the function never sees these two
+                recording.peers.pop(Tensor, None)
         kwargs = {name: given(reader.kwargs, name) for name in reader.kwargs.value}
         product = {}
         if self.takes_accum:
@@ -217,7 +228,14 @@ def _watched(recording: Recording) -> Iterator[None]:
     """Counts the lines that recorded code runs, and names values after the variables that hold them."""
 
     def on_call(frame: FrameType, event: str, argument: object) -> Any:
-        return on_event if isinstance(frame.f_globals, Globals) else None
+        if isinstance(frame.f_globals, Globals):
+            return on_event
+        if (kind := recording.unfollowed.get(frame.f_code)) and not is_reading(frame):
+            recording.refuse(
+                f"'{frame.f_code.co_name}' is a method of {kind} whose reads cannot be followed, so it cannot be fused",
+                "Make it a plain function, or call it outside and pass its result in.",
+            )
+        return None
 
     def on_event(frame: FrameType, event: str, argument: object) -> Any:
         recording.spend(1)
@@ -245,7 +263,8 @@ def _is_only_tensors(result: Any) -> bool:
 
 def _rebuilding(recording: Recording, result: Any, outputs: list[Variable]) -> str:
     """The expression that makes `result` from the program's outputs, to which it adds its tensors."""
-    kind = recording.reader.constant(type(result)).slot
+    real_kind = classes.original(type(result))
+    kind = recording.reader.constant(real_kind).slot
 
     def listed(items: Any) -> str:
         return "".join(f"{_rebuilding(recording, item, outputs)}, " for item in items)
@@ -261,12 +280,15 @@ def _rebuilding(recording: Recording, result: Any, outputs: list[Variable]) -> s
         return recording.reader.constant(result).slot
     if type(result) in (tuple, list):
         return f"({listed(result)})" if type(result) is tuple else f"[{listed(result)}]"
-    if not is_a(result, StandIn) and dataclasses.is_dataclass(result):
-        return f"{kind}(**{mapping((x.name, getattr(result, x.name)) for x in dataclasses.fields(result) if x.init)})"
-    if is_a(result, tuple) and hasattr(result, "_fields"):
-        return f"{kind}({listed(result)})"
-    if is_a(result, dict):
+    if is_a(result, dict) and is_library(real_kind.__module__):
         return mapping(result.items()) if type(result) is dict else f"{kind}({mapping(result.items())})"
+    is_named_tuple = is_a(result, tuple) and hasattr(result, "_fields")
+    if is_named_tuple and "_fields" in vars(real_kind):  # which has no constructor or attributes of the user's
+        return f"{kind}({listed(result)})"
+    if is_named_tuple or is_a(result, dict) or (not is_a(result, StandIn) and dataclasses.is_dataclass(result)):
+        items = mapping(result.items()) if is_a(result, dict) else f"({listed(result if is_named_tuple else ())})"
+        attributes = mapping(classes.attributes_of(result).items())
+        return f"{recording.reader.constant(classes.restored).slot}({kind}, {items}, {attributes})"
     what = "an object from outside" if is_a(result, Outside) else f"a {type(result).__name__}"
     recording.refuse(
         f"a fused function cannot return {what}",

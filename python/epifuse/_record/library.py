@@ -74,6 +74,11 @@ def missing(recording: Recording, name: str) -> Any:
     """What a global that the user has not defined stands for."""
     if name in _BUILTINS:
         return builtin(recording, name)
+    if name in ("open", "input", "eval", "exec"):
+        recording.refuse(
+            f"'{name}' cannot be fused: the function's Python does not run on each call",
+            "Call it outside, and pass its result in.",
+        )
     if hasattr(builtins, name):
         return getattr(builtins, name)
     if module := _BARE_MODULES.get(name):
@@ -229,11 +234,33 @@ def _isinstance(self: Builtin, value: Any, classes: Any) -> bool:
     )
 
 
+def _hasattr(self: Builtin, value: Any, name: str) -> Any:
+    if not is_a(value, StandIn):
+        return NotImplemented
+    reader = self._recording.reader
+    if is_a(value, Name):
+        return hasattr(value if value._real is None else value._real, name)
+    source = value._source if is_a(value, outside.Outside) else self._recording.inputs.get(value._variable)
+    if source is None:
+        return hasattr(_class_of(value), name)
+    answer = reader.read("hasattr({}, {})", source, reader.constant(name))
+    reader.require_same(answer)
+    return answer.value
+
+
+def _getattr(self: Builtin, value: Any, name: str, *default: Any) -> Any:
+    if default and is_a(value, Value) and not _hasattr(self, value, name):
+        return default[0]
+    return getattr(value, name, *default)
+
+
 _BUILTINS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys("float int bool abs round pow max min".split(), _on_numbers_or_tensors),
     **dict.fromkeys(("sum", "any", "all"), _reduction),
     "len": lambda self, x: x.shape[0] if is_a(x, Tensor) else NotImplemented,
     "isinstance": _isinstance,
+    "hasattr": _hasattr,
+    "getattr": _getattr,
     "issubclass": lambda self, kind, classes: issubclass(real_class(kind), real_class(classes)),
     "type": lambda self, x: outside.class_stand_in(self._recording, _class_of(x)),
     "callable": lambda self, x: not is_a(x, Value) and (is_a(x, Name) or callable(x._source.value)),

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import builtins
+import dis
 import enum
 import functools
 import inspect
+import itertools
 import numbers
 import operator
 import re
 import sys
-from collections.abc import Iterator, Mapping
-from types import CellType, FunctionType, MethodType, ModuleType
+from collections.abc import Callable, Iterator, Mapping
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NoReturn
 
 from epifuse import _core, _fuse
 from epifuse._adapters import is_tensor
 from epifuse._adapters.base import dtype_name
 from epifuse._program import Program
-from epifuse._record import library
+from epifuse._record import classes, library
 from epifuse._record.reader import Source
 from epifuse._record.recording import Globals, Recording, example, flattened
 from epifuse._record.values import Number, StandIn, Tensor, Value, is_a, is_dtype, refuse_function
@@ -28,6 +30,8 @@ _LARGEST_COPY = 64  # a longer tuple, list or dict is read item by item, as the 
 _OWNERS = {"torch": "PyTorch's", "numpy": "NumPy's", "cupy": "CuPy's", "jax": "JAX's", "scipy": "SciPy's"}
 _RANDOM = ("rand", "normal", "bernoulli", "multinomial", "poisson")
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+# The standard modules whose results depend on their arguments alone.
+_PURE = "builtins cmath collections copy dataclasses fractions functools itertools math operator types typing".split()
 
 
 def tensor_class(tensor: object) -> type:
@@ -40,6 +44,11 @@ def stand_in(recording: Recording, source: Source, varies: bool = False) -> Any:
     """What the function gets for a value from outside. With `varies`, numbers in it are inputs, and not constants."""
     reader, value = recording.reader, source.value
     recording.spend(1)
+    if isinstance(value, enum.Enum | str | bytes | frozenset):
+        classes.forbid_methods(recording, type(value))
+        if isinstance(value, enum.Enum) and not isinstance(value, str | int | float) and classes.has_members(value):
+            reader.require_same(source)
+            return _outside(recording, source)
     if value is None or type(value) is bool or isinstance(value, enum.Enum) or is_dtype(value):
         reader.require_same(source)
         return library.known(recording, value) or value
@@ -61,9 +70,13 @@ def stand_in(recording: Recording, source: Source, varies: bool = False) -> Any:
     if is_tensor(value):
         reader.require("isinstance({}, {})", source, reader.constant(tensor_class(value)))
         recording.tensors.append(source)
-        return _input(recording, source, lambda name: Tensor(recording, name))
+        return _unique(
+            recording, source, Tensor, lambda: _input(recording, source, functools.partial(Tensor, recording))
+        )
     if (isinstance(value, tuple) or type(value) in (list, dict)) and len(value) <= _LARGEST_COPY:
-        return _copy(recording, source, varies)
+        if isinstance(value, tuple) and not hasattr(value, "_make"):
+            return _copy(recording, source, varies)
+        return _unique(recording, source, type(value), lambda: _copy(recording, source, varies))
     if isinstance(value, type) and (issubclass(value, BaseException) or value in (tuple, list, dict, str)):
         reader.require_same(source)
         return value
@@ -76,7 +89,30 @@ def stand_in(recording: Recording, source: Source, varies: bool = False) -> Any:
 def class_stand_in(recording: Recording, kind: type) -> Any:
     if kind.__module__ == "builtins":
         return library.known(recording, kind) or kind
-    return stand_in(recording, recording.reader.constant(kind))
+    return stand_in(recording, recording.reader.constant(classes.original(kind)))
+
+
+def _unique(recording: Recording, source: Source, kind: object, make: Callable[[], Any]) -> Any:
+    """Where the function may ask, an object has one stand-in, and each call checks which of a kind are the same."""
+    if not recording.has_identity:
+        return make()
+    for peer, earlier in recording.peers[kind]:
+        if peer.slot != source.slot:
+            recording.reader.require("{} is {}" if peer.value is source.value else "{} is not {}", source, peer)
+        if peer.value is source.value:
+            return earlier
+    recording.peers[kind].append((source, made := make()))
+    return made
+
+
+def _asks_identity(code: CodeType) -> bool:
+    """`is None` and the like do not count."""
+    pairs = itertools.pairwise(dis.get_instructions(code))
+    return (
+        any(this.opname == "IS_OP" and last.opname != "LOAD_CONST" for last, this in pairs)
+        or not {"id", "is_", "is_not"}.isdisjoint(code.co_names)
+        or any(_asks_identity(inner) for inner in code.co_consts if isinstance(inner, CodeType))
+    )
 
 
 def _input(recording: Recording, source: Source, make: Any) -> Any:
@@ -105,7 +141,10 @@ def _copy(recording: Recording, source: Source, varies: bool) -> Any:
     keys = list(value) if isinstance(value, dict) else range(len(value))
     items = [stand_in(recording, reader.read("{}[{}]", source, reader.constant(key)), varies) for key in keys]
     if isinstance(value, tuple):
-        return value._make(items) if hasattr(value, "_make") else tuple(items)
+        if not hasattr(value, "_make"):
+            return tuple(items)
+        attributes = stand_in(recording, reader.attribute(source, "__dict__")) if hasattr(value, "__dict__") else {}
+        return classes.restored(classes.followed(recording, type(value)), items, attributes)
     copy: Any = dict(zip(keys, items, strict=True)) if isinstance(value, dict) else list(items)
 
     def is_unchanged() -> bool:
@@ -128,7 +167,10 @@ def _outside(recording: Recording, source: Source) -> Any:
         reader.require_same(source)
     elif not isinstance(value, MethodType):
         reader.require_type(source)
-    return recording.stand_ins.setdefault(id(value), Outside(recording, source))
+    made = recording.stand_ins[id(value)] = Outside(recording, source)
+    if isinstance(value, type | ModuleType | MethodType):
+        return made
+    return _unique(recording, source, value.__code__ if isinstance(value, FunctionType) else type(value), lambda: made)
 
 
 class Outside(StandIn):
@@ -172,11 +214,7 @@ class Outside(StandIn):
         self._recording.refuse_change(f"an item of {_name_of(self._source)!r}")
 
     def __getitem__(self, key: Any) -> Any:
-        try:
-            return self._read("{}[{}]", key)
-        except KeyError:
-            self.__contains__(key)
-            raise
+        return self._read("{}[{}]", key)
 
     def __contains__(self, item: Any) -> bool:
         return bool(self._read("{1} in {0}", item))
@@ -225,9 +263,9 @@ class Outside(StandIn):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         recording, source, value = self._recording, self._source, self._source.value
-        if isinstance(value, FunctionType) and _is_followed(value):
+        if isinstance(value, FunctionType) and is_followed(value):
             return _rebound(recording, source)(*args, **kwargs)
-        if isinstance(value, MethodType) and _is_followed(value.__func__):
+        if isinstance(value, MethodType) and is_followed(value.__func__):
             return self.__func__(self.__self__, *args, **kwargs)
         if isinstance(value, functools.partial):
             return self.func(*self.args, *args, **(self.keywords | kwargs))
@@ -240,16 +278,30 @@ class Outside(StandIn):
                     "Call it outside this one, or write its products out in a Python function.",
                 )
             return self._read("{}._source.function")(*args, **kwargs)
-        if isinstance(value, getattr(sys.modules.get("torch.nn"), "Module", ())):
-            if any(self._read(f"bool({{}}.{hooks})") for hooks in _HOOKS):
-                recording.refuse(
-                    f"'{_name_of(source)}' is a {type(value).__name__} with hooks, which cannot be fused",
-                    "Remove them, or call the module outside the fused function.",
-                )
-            return self.forward(*args, **kwargs)
-        if not isinstance(value, type) and callable(value) and _is_followed(type(value).__call__):
+        if modules := sys.modules.get("torch.nn.modules.module"):
+            if value is modules.Module.__call__ and is_a(args[0], Outside):
+                return _forward(args[0], modules)(*args[1:], **kwargs)
+            if isinstance(value, modules.Module):
+                return class_stand_in(recording, type(value)).__getattr__("__call__")(self, *args, **kwargs)
+        if not isinstance(value, type) and callable(value) and is_followed(type(value).__call__):
             return self.__getattr__("__call__")(*args, **kwargs)
         return call_foreign(recording, source, args, kwargs)
+
+
+def _forward(module: Outside, modules: ModuleType) -> Any:
+    """All that `nn.Module.__call__` calls, where there are no hooks."""
+    recording, source = module._recording, module._source
+    reader, remedy = recording.reader, "Remove them, or call the module outside the fused function."
+    for owner, prefix, what in (
+        (source, "", "with hooks"),
+        (reader.constant(modules), "_global", "under global hooks"),
+    ):
+        has_none = reader.read(f"not ({' or '.join(f'{{0}}.{prefix}{hooks}' for hooks in _HOOKS)})", owner)
+        if not has_none.value:
+            name, kind = _name_of(source), type(source.value).__name__
+            recording.refuse(f"'{name}' is a {kind} {what}, which cannot be fused", remedy)
+        reader.require("{}", has_none)
+    return module.forward
 
 
 def _name_of(source: Source) -> str:
@@ -261,7 +313,7 @@ def _package(value: object) -> str:
     return owner.partition(".")[0]
 
 
-def _is_followed(function: object) -> bool:
+def is_followed(function: object) -> bool:
     """Whether the recording runs its code on stand-ins. Libraries' code is not, but for PyTorch's modules."""
     if not isinstance(function, FunctionType):
         return False
@@ -270,7 +322,12 @@ def _is_followed(function: object) -> bool:
         return True
     if module.startswith("torch.nn.modules."):
         return module != "torch.nn.modules.module"
-    return module.partition(".")[0] not in (*_OWNERS, *sys.stdlib_module_names)
+    return not is_library(module)
+
+
+def is_library(module: str) -> bool:
+    package = module.partition(".")[0]
+    return package in _OWNERS or package in sys.stdlib_module_names
 
 
 def _source_of(recording: Recording, value: Any) -> Source | None:
@@ -300,7 +357,11 @@ def call_foreign(recording: Recording, callee: Source, args: tuple[Any, ...], kw
     name = getattr(value, "__name__", _name_of(callee)).removeprefix("linalg_").removeprefix("special_")
     if package == "torch" and name.startswith(_RANDOM):  # a call that tries two recordings would draw twice
         recording.refuse(f"'{name}' draws random numbers, and cannot be fused", "Draw them outside, and pass them in.")
-    if is_plumbing and (any(is_a(x, Number) for x in leaves) or isinstance(value, type)):
+    if (
+        package.lstrip("_") in _PURE
+        and is_plumbing
+        and (any(is_a(x, Number) for x in leaves) or isinstance(value, type))
+    ):
         return value(*args, **kwargs)
     if not any(is_a(x, Tensor) for x in leaves):
         sources = [_source_of(recording, x) for x in (*args, *kwargs.values())]
@@ -309,7 +370,9 @@ def call_foreign(recording: Recording, callee: Source, args: tuple[Any, ...], kw
             return stand_in(
                 recording, recording.reader.read(template, callee, *filter(None, sources), repeatable=False)
             )
-    if is_plumbing or is_container:
+    if is_container and not is_plumbing:
+        return classes.followed(recording, value)(*args, **kwargs)
+    if is_plumbing:
         return value(*args, **kwargs)
     if name == "apply" and isinstance(owner, type):
         refuse_function(recording, owner.__name__, "PyTorch's autograd.Function, with a backward pass of its own")
@@ -324,6 +387,7 @@ class _Scope(Globals):
     def __init__(self, recording: Recording, function: Source) -> None:
         self._recording, self._function = recording, function
         self._found: dict[str, Any] = {"super": self._super}
+        self._found["globals"] = lambda: _outside(recording, recording.reader.attribute(function, "__globals__"))
         own_builtins = {"__import__": self._import, "__build_class__": builtins.__build_class__}
         super().__init__(__name__=str(function.value.__globals__.get("__name__")), __builtins__=own_builtins)
         recording.copies.append(
@@ -351,20 +415,35 @@ class _Scope(Globals):
     def _super(self, *given: Any) -> Any:
         frame = sys._getframe(1)
         kind, instance = given or (frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]])
-        return _Parent(library.real_class(kind), instance)
+        return _Parent(self._recording, library.real_class(kind), instance)
 
 
 class _Parent:
     """`super()`."""
 
-    def __init__(self, kind: type, instance: Outside) -> None:
-        self._kind, self._instance = kind, instance
+    def __init__(self, recording: Recording, kind: type, instance: Any) -> None:
+        self._parts = recording, kind, instance
 
-    def __getattr__(self, name: str) -> Any:
-        recording, value = self._instance._recording, self._instance._source.value
-        found = getattr(super(self._kind, value), name)
-        member = stand_in(recording, recording.reader.constant(getattr(found, "__func__", found)))
-        return functools.partial(member, self._instance) if isinstance(found, MethodType) else member
+    def __getattribute__(self, name: str) -> Any:
+        recording, kind, instance = object.__getattribute__(self, "_parts")
+        value = library.real_class(instance)
+        bases = (value if isinstance(value, type) and issubclass(value, kind) else type(value)).__mro__
+        base = next((base for base in bases[bases.index(kind) + 1 :] if name in vars(base)), None)
+        if base is None or (value is instance and is_library(base.__module__)):
+            return getattr(super(kind, value), name)
+        member, real = (
+            stand_in(recording, recording.reader.attribute(recording.reader.constant(base), name)),
+            vars(base)[name],
+        )
+        if isinstance(real, property):
+            return member.fget(instance)
+        if isinstance(real, classmethod):
+            return functools.partial(member.__func__, class_stand_in(recording, bases[0]))
+        return (
+            functools.partial(member, instance)
+            if callable(real) and hasattr(real, "__get__") and not isinstance(real, staticmethod)
+            else member
+        )
 
 
 def _rebound(recording: Recording, source: Source) -> Any:
@@ -374,6 +453,8 @@ def _rebound(recording: Recording, source: Source) -> Any:
         is_first = "rebound" not in recording.stand_ins
         recording.stand_ins["rebound"] = True
         function, reader = source.value, recording.reader
+        if _asks_identity(function.__code__):
+            recording.need_identity()
         cells = [_cell(recording, source, index) for index in range(len(function.__code__.co_freevars))]
         clone = FunctionType(function.__code__, _Scope(recording, source), function.__name__, None, tuple(cells))
         for defaults in ("__defaults__", "__kwdefaults__"):

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import keyword
+import math
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, NamedTuple
 
 from epifuse._steps import spell
@@ -40,15 +42,24 @@ class Reader:
         self._constants[slot] = self._values[slot] = value
         return Source(slot, getattr(value, "__qualname__", type(value).__name__), value)
 
-    def read(self, template: str, *sources: Source, repeatable: bool = True, last: bool = False) -> Source:
+    def read(
+        self, template: str, *sources: Source, repeatable: bool = True, last: bool = False, expected: Any = ()
+    ) -> Source:
         """Evaluates an expression, now and on each call. `template` has a {} for each source.
 
         With `last`, a call evaluates it only once all the conditions have held, as a draw of random numbers needs.
+        `expected` are the exceptions for which the caller notes a quicker condition itself.
         """
         expression = template.format(*(source.slot for source in sources))
         if repeatable and expression in self._known:
             return self._known[expression]
-        value = eval(expression, self._values)
+        try:
+            value = eval(expression, self._values)
+        except Exception as error:  # which the function may catch, and so depend on
+            if not isinstance(error, expected):
+                kind = self.constant(type(error)).slot
+                self._lines[f"try: {expression}\n    except {kind}: pass\n    else: return None"] = False
+            raise
         slot = f"v{len(self._lines)}"
         self._values[slot] = value
         self._lines[f"{slot} = {expression}"] = last
@@ -58,10 +69,10 @@ class Reader:
     def attribute(self, owner: Source, name: str) -> Source:
         try:
             if name.isidentifier() and not keyword.iskeyword(name):
-                return self.read(f"{{}}.{name}", owner)
-            return self.read("getattr({}, {})", owner, self.constant(name))
+                return self.read(f"{{}}.{name}", owner, expected=AttributeError)
+            return self.read("getattr({}, {})", owner, self.constant(name), expected=AttributeError)
         except AttributeError:
-            self.require("not hasattr({}, {})", owner, self.constant(name))
+            self._lines[f"if hasattr({owner.slot}, {name!r}): return None"] = False
             raise
 
     def require(self, template: str, *sources: Source) -> None:
@@ -78,7 +89,10 @@ class Reader:
 
     def require_equal(self, source: Source) -> None:
         self.require_type(source)
-        if source.value == source.value:
+        if type(source.value) is float and source.value == 0:  # the two zeros are equal
+            sign = math.copysign(1, source.value)
+            self.require(f"{{0}} == 0 and {{1}}(1.0, {{0}}) == {sign}", source, self.constant(math.copysign))
+        elif source.value == source.value:
             self.require("{} == {}", source, self.constant(source.value))
         else:  # NaN
             self.require("{0} != {0}", source)
@@ -91,3 +105,10 @@ class Reader:
         names: dict[str, Any] = dict(self._constants)
         exec(compile(code, "<epifuse: what a fused function reads>", "exec"), names)
         return names["read"], names["finish"]
+
+
+def is_reading(frame: FrameType | None) -> bool:
+    """Whether the frame is part of a read, which each call repeats."""
+    while frame and frame.f_code is not Reader.read.__code__:
+        frame = frame.f_back
+    return frame is not None

@@ -6,7 +6,7 @@ import collections
 import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NoReturn
 
 from epifuse._errors import Error
@@ -26,9 +26,21 @@ class Globals(dict[str, Any]):
     """The base of the globals that recorded code runs with, by which its frames are told."""
 
 
+class NeedsIdentity(BaseException):
+    """The function may ask whether two objects are one, and must be recorded with that in mind."""
+
+
 class Recording:
-    def __init__(self, reader: Reader, start: Place, is_changing: Callable[[Source], bool]) -> None:
+    def __init__(self, reader: Reader, start: Place, is_changing: Callable[[Source], bool], has_identity: bool) -> None:
         self.reader = reader
+        self.has_identity = has_identity
+        """Whether one object has one stand-in, which each call must then check. Few functions need it."""
+        self.peers: dict[object, list[tuple[Source, Any]]] = collections.defaultdict(list)
+        """With `has_identity`, the objects of each kind that have been met, and their stand-ins."""
+        self.unfollowed: dict[CodeType, str] = {}
+        """Methods that must not run on their real globals, and the names of their classes."""
+        self.refusal: BaseException | None = None
+        """The first, which stands even if the function catches it."""
         self.is_changing = is_changing
         """Whether a number from outside has had another value before, and so should be an input."""
         self.inputs: dict[Variable, Source] = {}
@@ -65,7 +77,16 @@ class Recording:
         return self.end
 
     def refuse(self, reason: str, remedy: str = "") -> NoReturn:
-        raise self.here().error(reason, remedy)
+        self._fail(self.here().error(reason, remedy))
+
+    def _fail(self, error: Error) -> NoReturn:
+        self.refusal = self.refusal or error
+        raise error from None
+
+    def need_identity(self) -> None:
+        if not self.has_identity:
+            self.refusal = NeedsIdentity()
+            raise self.refusal
 
     def spend(self, work: int) -> None:
         self._work += work
@@ -147,7 +168,7 @@ class Recording:
         try:
             return output_layouts(Program(text, checked({})), [x.name for x in parameters], values, len(values))[0]
         except Error as error:
-            raise moved(error, [*self._places, self.here()]) from None
+            self._fail(moved(error, [*self._places, self.here()]))
 
     def layout_of_value(self, variable: Variable) -> Layout:
         source = self.inputs.get(variable)

@@ -16,6 +16,7 @@ from epifuse._record.recording import Recording, flattened
 from epifuse._steps import BINARY_OPERATORS, Attribute, Step, Symbol, Variable
 
 _GIVE_TUPLES = ("chunk", "split", "split_with_sizes", "unbind")
+_OF_TENSORS = ("shape", "ndim", "dim", "size", "numel", "device")
 _LONGEST_EXPRESSION = 1000
 
 
@@ -141,6 +142,14 @@ class Value(StandIn):
 
     def __getattr__(self, name: str) -> Any:
         recording = self._recording
+        if name.startswith("__") or name in ("_recording", "_variable"):
+            raise AttributeError(name)
+        source = recording.inputs.get(self._variable)
+        is_unknown = name.startswith("_") or refusal_of(f"accum.{name}")
+        if source and is_unknown and (name.startswith("_") or name in getattr(source.value, "__dict__", ())):
+            from epifuse._record.outside import stand_in
+
+            return stand_in(recording, recording.reader.attribute(source, name))  # the user's own, as `weight.scale` is
         if name.startswith("_"):
             raise AttributeError(name)
         if name in ("T", "mT"):
@@ -244,6 +253,10 @@ for _name, _symbol in BINARY_OPERATORS.items():
 class Tensor(Value):
     __slots__ = ()
 
+    def __hash__(self) -> int:
+        self._recording.need_identity()
+        return id(self)
+
     def __getitem__(self, index: Any) -> Tensor:
         return Tensor(self._recording, record(self._recording, "index", "[]", (self, index)))
 
@@ -287,6 +300,17 @@ class Number(Value):
         self._example = example
         self._expression = expression
         """How the reader can compute it, if no size is involved."""
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in _OF_TENSORS:
+            raise AttributeError(name)
+        return super().__getattribute__(name)
+
+    def __getattr__(self, name: str) -> Any:
+        """The language's methods serve numbers too, but code tells a tensor from a number by its other attributes."""
+        if name in _OF_TENSORS or (not name.startswith("_") and hasattr(self._example, name)):
+            return getattr(self._example if name in _OF_TENSORS else self._settled(), name)
+        return super().__getattr__(name)
 
     def _settled(self) -> Any:
         recording, value = self._recording, self._example
