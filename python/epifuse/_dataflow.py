@@ -104,6 +104,20 @@ class Dataflow:
         """Whether the backward pass reads its elements."""
         return source in self._needed
 
+    @functools.cached_property
+    def casts_before_kinks(self) -> frozenset[Variable]:
+        """The results of the casts whose rounding may decide which side of a kink or a step is taken."""
+        leading: set[Variable] = set()
+        casts = []
+        for step in reversed(self.steps.steps):
+            leads = not leading.isdisjoint(variables_in(step.results))
+            if leads and (step.function in CASTS or "dtype" in step.kwargs):
+                casts.append(_result(step))
+            is_kink = not (step.form == "unpack" or _is_smooth(step))
+            if (leads or is_kink) and not (is_product(step) or step.function in _LAYOUT):
+                leading.update(variables_in((*step.args, *step.kwargs.values()), _LAYOUT))
+        return frozenset(casts)
+
     def saved_products(self, dtypes: tuple[str, ...]) -> dict[Variable, str]:
         """The products that the backward pass reads, and the type that each is kept in. `dtypes` are the tensors'.
 

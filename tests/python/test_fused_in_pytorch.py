@@ -402,3 +402,15 @@ def test_ddp_and_fsdp2(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     torch.multiprocessing.spawn(train_in_parallel, (tmp_path,), nprocs=2)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_compiled_backward_pass_rounds_where_the_kernel_did(dtype):
+    @epifuse.fuse
+    def gated(x, w):
+        y = x @ w
+        return torch.where(y.to(dtype).float() > 1, y, 0) + torch.relu((-y).to(dtype) + 1)
+
+    x, w = torch.tensor([[1.0001], [1.5], [0.9999], [0.5]], requires_grad=True), torch.ones(1, 1)
+    torch.compile(lambda x, w: gated(x, w), fullgraph=True)(x, w).sum().backward()
+    assert x.grad.flatten().tolist() == [0, 1, 0, -1]

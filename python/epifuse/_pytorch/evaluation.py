@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -32,19 +32,32 @@ class _Saved(torch.autograd.Function):
         return gradient, None
 
 
+def _pinned(x: Tensor) -> Tensor:
+    """The same 16-bit float, by way of its bits. Inductor would otherwise keep it in float32, and never round it."""
+    bits = x.detach().view(torch.int16).to(torch.int32).bitwise_and(0xFFFF)
+    return _Saved.apply(x, bits.to(torch.int16).view(x.dtype))  # type: ignore[no-any-return]
+
+
 class Evaluation:
     """A float keeps the type that it is stored in, or was cast to, until arithmetic needs it, and is then widened.
 
     With `saved`, this is for a backward pass: products run in their operands' own type, as they do in PyTorch, so that
-    their gradients are GEMMs of that type too, and those in `saved` have the values given there.
+    their gradients are GEMMs of that type too, and those in `saved` have the values given there. The values
+    in `pinned` keep their rounding whatever compiles these operations.
     """
 
-    def __init__(self, steps: Steps, arguments: Sequence[Any], saved: Mapping[Variable, Tensor] | None = None) -> None:
+    def __init__(
+        self,
+        steps: Steps,
+        arguments: Sequence[Any],
+        saved: Mapping[Variable, Tensor] | None = None,
+        pinned: Collection[Variable] = (),
+    ) -> None:
         tensors = [x for x in arguments if isinstance(x, Tensor)]
         self.wide = torch.float64 if any(x.dtype == torch.float64 for x in tensors) else torch.float32
         self.values: dict[Variable, Any] = dict(zip(steps.parameters, arguments, strict=True))
         self._device = max(tensors, key=lambda x: not x.is_cpu).device
-        self._saved = saved
+        self._saved, self._pinned = saved, pinned
         self._eager_types = WeakIdKeyDictionary()
         """Of a widened float, the type that PyTorch would have given it, to which a product rounds its operand."""
         self._rounded_products = WeakIdKeyDictionary()
@@ -59,7 +72,9 @@ class Evaluation:
             return
         (result,) = step.results
         assert isinstance(result, Variable)
-        self.values[result] = self._product(step, result) if is_product(step) else self._other(step)
+        value = self._product(step, result) if is_product(step) else self._other(step)
+        is_half = result in self._pinned and getattr(value, "dtype", None) in (torch.bfloat16, torch.float16)
+        self.values[result] = _pinned(value) if is_half else value
 
     def _unpack(self, targets: Sequence[Variable | Starred], items: list[Any]) -> None:
         for at, target in enumerate(targets):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import sys
 from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
@@ -41,7 +42,8 @@ def gradients(
         call = Call(string, inputs, integers, reals)
         saved = dict(zip(call.spec.flow.saved_products(call.dtypes), products, strict=False))
         # A product that is computed again is not rounded, as it was not in the forward pass.
-        outputs = Evaluation(call.spec.steps, call.arguments(), None if differentiable else saved).outputs
+        pinned = call.spec.flow.casts_before_kinks if _may_drop_casts() else ()
+        outputs = Evaluation(call.spec.steps, call.arguments(), None if differentiable else saved, pinned).outputs
         pairs = zip(outputs, output_gradients, strict=True)
         flowing = [(cast(y, dy.dtype), dy) for y, dy in pairs if dy is not None and y.requires_grad]
     leaves = [x for x, is_wanted in zip(inputs, wanted, strict=True) if is_wanted]
@@ -50,6 +52,12 @@ def gradients(
     ys, dys = zip(*flowing, strict=True)
     with torch._C._DisableAutocast():
         return list(torch.autograd.grad(ys, leaves, dys, create_graph=differentiable, materialize_grads=True))
+
+
+def _may_drop_casts() -> bool:
+    """Whether this is being traced into a graph of the user's, which Inductor may compile in its default way."""
+    config = sys.modules.get("torch._inductor.config")
+    return torch._C._len_torch_dispatch_stack() > 0 and not (config and config.emulate_precision_casts)
 
 
 def backward(

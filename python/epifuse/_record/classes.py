@@ -37,7 +37,7 @@ def followed(recording: Recording, kind: type) -> Any:
         if members and type(kind) in (type, abc.ABCMeta) and not notices:
             members |= {"__slots__": (), "__module__": kind.__module__, "_epifuse_original": kind}
             members.setdefault("__hash__", kind.__hash__)
-            recording.stand_ins[key] = type(kind)(kind.__name__, (kind,), members)  # type: ignore[misc]
+            recording.stand_ins[key] = type(kind)(kind.__name__, (kind,), members)
     return recording.stand_ins[key]
 
 
