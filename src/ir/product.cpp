@@ -71,7 +71,7 @@ std::string describe(const Product& product) {
     stretches.push_back(fmt::format("{} @ {}", describe(stretch.a.dtype, stretch.a.shape),
                                     blocks.size() > 1 ? fmt::format("({})", joined) : joined));
   }
-  const std::string sum = fmt::format("{}", fmt::join(stretches, " + "));
+  std::string sum = fmt::format("{}", fmt::join(stretches, " + "));
   if (product.ragged == Ragged::None) return sum;
   return fmt::format("{} in {} groups of {}", sum, product.groups(), product.ragged == Ragged::Rows ? "rows" : "K");
 }

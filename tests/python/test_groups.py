@@ -70,6 +70,15 @@ def test_each_form_means_what_it_does_in_pytorch(shapes):
     assert_exact(fused(f"return {call}", ["a", "b", "ends"])(a, b, ends), eval(call))
 
 
+@pytest.mark.parametrize(
+    ("a_shape", "b_shape", "ends"),
+    [((0, 16), (2, 16, 8), [0, 0]), ((5, 0), (2, 0, 8), [2, 4]), ((8, 0), (0, 8), [0, 0]), ((8, 1), (1, 8), [0, 1])],
+)
+def test_sizes_of_zero_and_one(a_shape, b_shape, ends, device):
+    operands = ints(*a_shape, device=device), ints(*b_shape, device=device), offsets(ends, device)
+    assert_exact(fused("return grouped_mm(a, b, offs=e)", "abe")(*operands), grouped_mm(*operands))
+
+
 def check_nans_stay_in_their_group(device, backend):
     x, dy, w = ints(ROWS, 32), ints(ROWS, 24), ints(5, 32, 24)
     x[ENDS[-1] :] = dy[ENDS[-1] :] = x[3] = w[1] = w[4] = w[0, 0, 0] = torch.nan
@@ -237,6 +246,16 @@ def test_bad_offsets_are_errors(ends, b_shape):
 def test_bad_offsets_stop_a_kernel_before_it_leaves_a_tensor(ends, b_shape, on_twin):
     with pytest.raises(epifuse.DeviceError, match="trap"):
         on_twin(call_with_offsets, ends, b_shape, "hopper")
+
+
+def call_with_a_bad_row():
+    f = fused("return grouped_mm(x[rows], w, offs=e)", ["x", "rows", "w", "e"], backend="hopper")
+    f(ints(16, 16), torch.arange(17), ints(2, 16, 8), offsets([8, 17]))
+
+
+def test_a_bad_index_stops_the_main_loops_gather(on_twin):
+    with pytest.raises(epifuse.DeviceError, match="trap"):
+        on_twin(call_with_a_bad_row)
 
 
 @pytest.mark.parametrize(
