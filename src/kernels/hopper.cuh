@@ -47,6 +47,7 @@ EPIFUSE_DEVICE void consume(const typename Kernel::Params& p, Place<Kernel> plac
   while (scheduler.has_tile(p)) {
     const Tile tile = next;
     scheduler.advance();
+    open_counter(p, tile, place);
     Kernel::with_segment(p, tile, [&]<class Segment>(Segment) {
       const auto multiply = [&]<class Feed>(Sums<Kernel>& sums, const Feed& feed, auto prepare) {
         // A split of a tile does not know yet whether it will run the epilogue.

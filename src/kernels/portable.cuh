@@ -224,6 +224,7 @@ EPIFUSE_DEVICE void run_gemm(const typename Kernel::Params& p) {
   wait_for_previous_kernel(Kernel::kLetsNextKernelStart);
   for (typename Kernel::Scheduler scheduler; scheduler.has_tile(p); scheduler.advance()) {
     const Tile tile = scheduler.tile(p);
+    open_counter(p, tile, place);
     Kernel::with_segment(p, tile, [&]<class Segment>(Segment) {
       const auto multiply = [&](Sums<Kernel>& sums, NoFeed, auto prepare) {
         multiply_tile<Kernel, Segment>(p, tile, place, sums);

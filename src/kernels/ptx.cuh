@@ -113,13 +113,16 @@ EPIFUSE_DEVICE void grow_registers() {
 
 // Global memory that blocks share within a kernel
 
-EPIFUSE_DEVICE void fence_device() { __threadfence(); }
 EPIFUSE_DEVICE u64 compare_and_swap(u64* address, u64 expected, u64 desired) {
   return atomicCAS(address, expected, desired);
 }
 
-/// Returns the value before.
-EPIFUSE_DEVICE u64 increment(u64* address) { return atomicAdd(address, u64{1}); }
+/// Returns the value before. It releases and acquires at the scope of the GPU.
+EPIFUSE_DEVICE u64 increment(u64* address) {
+  u64 before;
+  asm volatile("atom.acq_rel.gpu.add.u64 %0, [%1], 1;" : "=l"(before) : "l"(address) : "memory");
+  return before;
+}
 
 /// Reads from L2, where another block's writes are.
 template <class T>

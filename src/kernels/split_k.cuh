@@ -11,9 +11,23 @@ namespace epifuse::device {
 /// this 56-bit tag, which the first split to come sets and the last removes again.
 constexpr u64 kCounterTag = 0xFFD3A6C1'7FB59E00;
 
-EPIFUSE_DEVICE void open_counter(u64* counter) {
-  const u64 found = compare_and_swap(counter, 0, kCounterTag);
-  if (found != 0 && found >> 8 != kCounterTag >> 8) compare_and_swap(counter, found, kCounterTag);
+/// Which of the split tiles' warpgroups this is. Each has a counter, and room for its sums of every split.
+template <class Kernel>
+EPIFUSE_DEVICE i64 split_share(const Tile& tile, Place<Kernel> place) {
+  return tile.split_tile * (Kernel::kPingPong ? 1 : Kernel::kWarpgroups) + place.warpgroup_in_tile();
+}
+
+/// Called before a tile's main loop, so that the trips to the counter overlap the wait for its first stage.
+template <class Kernel>
+EPIFUSE_DEVICE void open_counter(const typename Kernel::Params& p, const Tile& tile, Place<Kernel> place) {
+  if constexpr (Kernel::kSplitsK) {
+    if (tile.exists && tile.split_tile >= 0 && place.warpgroup_thread() == 0) {
+      u64* const counter = p.split_counters + split_share(tile, place);
+      const u64 found = compare_and_swap(counter, 0, kCounterTag);
+      if (found != 0 && found >> 8 != kCounterTag >> 8) compare_and_swap(counter, found, kCounterTag);
+    }
+    sync_warp();
+  }
 }
 
 /// Counts one arrival, and says whether it was the last of `splits`.
@@ -30,7 +44,7 @@ EPIFUSE_DEVICE bool gather_splits(const typename Kernel::Params& p, const Tile& 
   using Four = Packed<typename Kernel::Sum, 4>;
   constexpr int kPerAtom = Kernel::kTileColumns / 8;
   constexpr int kPerSplit = Kernel::kAtoms * kPerAtom * kWarpgroupThreads;
-  const i64 share = tile.split_tile * (Kernel::kPingPong ? 1 : Kernel::kWarpgroups) + place.warpgroup_in_tile();
+  const i64 share = split_share(tile, place);
   Four* const splits = reinterpret_cast<Four*>(p.split_sums) + share * p.splits * kPerSplit + place.warpgroup_thread();
   const bool has_rows = tile.row * Kernel::kTileRows + place.first_row(0) < p.rows;
 
@@ -42,14 +56,12 @@ EPIFUSE_DEVICE bool gather_splits(const typename Kernel::Params& p, const Tile& 
       mine[i * kWarpgroupThreads] = {{four[0], four[1], four[2], four[3]}};
     }
   }
-  if (place.warpgroup_thread() == 0) open_counter(p.split_counters + share);
-  fence_device();
+  // The barriers extend the one thread's release and acquire to the whole warpgroup.
   place.sync_warpgroup();
   const u32 verdict = shared_base() + Kernel::kVerdictsAt + 4 * place.warpgroup();
   if (place.warpgroup_thread() == 0) store_shared<u32>(verdict, arrive_last(p.split_counters + share, p.splits));
   place.sync_warpgroup();
   if (load_shared<u32>(verdict) == 0) return false;
-  fence_device();
 
   // Two splits give the same bits in either order, so then this warpgroup's own need not be read back. With more
   // than 64 sums, keeping them makes ptxas spill.

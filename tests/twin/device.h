@@ -119,8 +119,6 @@ void grow_registers() {
 
 // Global memory that blocks share within a kernel
 
-inline void fence_device() {}
-
 inline u64 compare_and_swap(u64* address, u64 expected, u64 desired) {
   twin::yield();
   const u64 found = *address;
