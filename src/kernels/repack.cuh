@@ -36,19 +36,25 @@ EPIFUSE_DEVICE void repack(const From* source, To* destination, RepackShape shap
   }
   sync_block();
   const bool along_k = shape.k_stride == 1;
+  constexpr int kOwn = kRepackSide * kRepackSide / kRepackThreads;
+  const auto slow = [](int i) -> int { return (i * kRepackThreads + threadIdx.x) / kRepackSide; };
+  const auto row_of = [&](int i) -> int { return along_k ? slow(i) : threadIdx.x % kRepackSide; };
+  const auto k_of = [&](int i) -> int { return along_k ? threadIdx.x % kRepackSide : slow(i); };
+  // All reads come first: ptxas moves no read of `offsets` above a write to `square`, so they would go one at a time.
+  From values[kOwn];
 #pragma unroll
-  for (int i = 0; i < kRepackSide * kRepackSide; i += kRepackThreads) {
-    const int fast = threadIdx.x % kRepackSide;
-    const int slow = (i + threadIdx.x) / kRepackSide;
-    const int row = along_k ? slow : fast;
-    const int k = along_k ? fast : slow;
-    From value{};
-    if (first_k + k < shape.k)
-      value = source[load_shared<i64>(offsets + row * sizeof(i64)) + (first_k + k) * shape.k_stride];
+  for (int i = 0; i < kOwn; ++i) {
+    const i64 k = first_k + k_of(i);
+    const i64 offset = load_shared<i64>(offsets + row_of(i) * sizeof(i64)) + k * shape.k_stride;
+    values[i] = k < shape.k ? source[offset] : From{};
+  }
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i) {
+    const u32 address = square + row_of(i) * kPitch + k_of(i) * sizeof(To);
     if constexpr (kSame<From, To>) {
-      store_shared(square + row * kPitch + k * sizeof(To), value);
+      store_shared(address, values[i]);
     } else {
-      store_shared(square + row * kPitch + k * sizeof(To), convert<To>(convert<float>(value)));
+      store_shared(address, convert<To>(convert<float>(values[i])));
     }
   }
   sync_block();
