@@ -56,7 +56,8 @@ std::string group_addend(SegmentScope& scope, const std::string& label, const Bo
 
 /// Prints the return of one source's box at `row` and `column`. `at` is the one of these that it follows.
 void print_source(Code& code, SegmentScope& scope, const std::string& label, const OperandPlan& operand,
-                  const BoxView& source, int box_mn, std::string_view at) {
+                  const BoxView& source, const BoxCut& cut, std::string_view at) {
+  const int box_mn = cut.mn;
   const BoxDim& dim = operand.mn_dim(source);
   const std::string first = coordinate(scope, label + "_mn", dim.position);
   // Rows past the last group are zeros times zeros.
@@ -68,9 +69,16 @@ void print_source(Code& code, SegmentScope& scope, const std::string& label, con
     const std::string map = tensor_map(scope, MapUser::MainLoop, label, source, operand.is_k_major ? step : box_mn,
                                        operand.is_k_major ? box_mn : step);
     const bool is_clipped = clips_at_group_end(scope, MapUser::MainLoop);
-    code.line("if ({}) return {{&{}, 0, int({})}};", is_absent, map,
-              is_clipped ? "p.ragged_size" : outer_count(scope, label, source));
     const std::string outer = is_clipped ? "tile.start" : coordinate(scope, label + "_outer", source.outer);
+    if (cut.is_trimmed) {
+      const int last_rows = static_cast<int>((scope.gemm.layout->rows.inner_count - 1) % box_mn) + 1;
+      code.line("if (!row.valid) return {{}};");
+      code.line("if (p.rows - row.inner < kBoxMn) return {{&{}, {}, {}}};",
+                tensor_map(scope, MapUser::MainLoop, label + "_last", source, step, last_rows), first, outer);
+    } else {
+      code.line("if ({}) return {{&{}, 0, int({})}};", is_absent, map,
+                is_clipped ? "p.ragged_size" : outer_count(scope, label, source));
+    }
     code.line("return {{&{}, {}, int({}{})}};", map, first, outer, group_addend(scope, label, source, 1));
     return;
   }
@@ -98,7 +106,7 @@ void print_sources(Code& code, SegmentScope& scope, char operand_name, const Ope
       const bool is_last = i + 1 == own.in_a_stretch();
       if (!is_last) code.line("if (index < {}) {{", (i + 1) * cut.per_source);
       const std::string label = fmt::format("{}{}", operand_name, stretch * own.in_a_stretch() + i);
-      print_source(code, scope, label, operand, own.by_stretch[stretch][i], cut.mn, at);
+      print_source(code, scope, label, operand, own.by_stretch[stretch][i], cut, at);
       if (!is_last) code.close();
     }
     if (!is_last_stretch) code.close();
@@ -108,6 +116,7 @@ void print_sources(Code& code, SegmentScope& scope, char operand_name, const Ope
 void open_boxes(Code& code, const SegmentScope& scope, const BoxCut& cut, std::size_t sources) {
   code.line("static constexpr int kBoxes = {};", sources * cut.per_source);
   code.line("static constexpr int kBoxMn = {};", cut.mn);
+  code.line("static constexpr bool kTrimsBoxes = {};", cut.is_trimmed);
   code.line("EPIFUSE_DEVICE static {} box(const Params& p, const Tile& tile, int stretch, int index) {{",
             scope.plan.analysis->skeleton().has_tma ? "MappedBox" : "PlainBox");
 }
@@ -182,6 +191,10 @@ void print_a_boxes(Code& code, SegmentScope& scope) {
   open_boxes(code, scope, scope.gemm.a_boxes, 1);
   code.line("const Row row = locate_row(p, tile, index * kBoxMn);");
   print_sources(code, scope, 'a', a, a.by_segment[0], scope.gemm.a_boxes, "row");
+  code.close();
+  if (!scope.gemm.a_boxes.is_trimmed) return;
+  code.line("EPIFUSE_DEVICE static u32 loaded_mn(const Params& p, const Tile& tile) {{");
+  code.line("return smaller(p.rows - smaller(tile.row * Kernel::kTileRows, p.rows), kBoxes * kBoxMn);");
   code.close();
 }
 

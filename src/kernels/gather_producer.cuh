@@ -50,7 +50,7 @@ struct GatherProducer {
       for (u32 step = 0; step < tile.steps; ++step, ring.advance()) {
         ring.await_empty();
         if (thread == 0) {
-          barrier_expect(ring.full(ring.stage), b.kBytes);
+          barrier_expect(ring.full(ring.stage), b.bytes);
           b.load(ring.b(), {static_cast<int>(step * Kernel::kStepK), 0}, ring.full(ring.stage));
         }
         const u32 byte = step * kSwizzleBytes + thread % 8 * 16;

@@ -8,20 +8,23 @@
 namespace epifuse::device {
 
 /// Loads an operand's share of each step of one tile's stretch. `Operand` gives kBoxes, kBoxMn and `box(p, tile,
-/// stretch, index)`. The `kSharers` blocks that need the same boxes take them in turn.
+/// stretch, index)`, of which one without a map is not loaded. The `kSharers` blocks that need the same boxes take them
+/// in turn.
 template <class Operand, int kStepBytes, bool kKMajor, int kSharers>
 struct OperandLoader {
   static constexpr int kBoxBytes = Operand::kBoxMn * kStepBytes;
-  static constexpr int kBytes = Operand::kBoxes * kBoxBytes;
   static constexpr int kOwnBoxes = (Operand::kBoxes + kSharers - 1) / kSharers;
 
   MappedBox boxes[kOwnBoxes];
   int first;
+  /// What a step of all the boxes delivers.
+  u32 bytes = Operand::kBoxes * kBoxBytes;
 
   template <class Params>
   EPIFUSE_DEVICE OperandLoader(const Params& p, const Tile& tile, int stretch, int rank) : first(rank % kSharers) {
 #pragma unroll
     for (int i = 0; i < kOwnBoxes; ++i) boxes[i] = Operand::box(p, tile, stretch, first + i * kSharers);
+    if constexpr (Operand::kTrimsBoxes) bytes = Operand::loaded_mn(p, tile) * kStepBytes;
   }
 
   EPIFUSE_DEVICE void load(u32 destination, StepOrigin step, u32 barrier) const {
@@ -30,6 +33,7 @@ struct OperandLoader {
       const int index = first + i * kSharers;
       if (Operand::kBoxes % kSharers != 0 && index == Operand::kBoxes) break;
       const auto [map, mn, first_outer] = boxes[i];
+      if (Operand::kTrimsBoxes && map == nullptr) continue;
       const int outer = first_outer + step.outer;
       const BoxOrigin at = kKMajor ? BoxOrigin{step.k, mn, outer} : BoxOrigin{mn, step.k, outer};
       if constexpr (kSharers > 1) {
@@ -69,7 +73,7 @@ struct TmaProducer {
         for (u32 step = 0; step < steps.count; ++step, ring.advance()) {
           const StepOrigin k = Kernel::Scheduler::step_origin(tile, steps.first_k + step * Kernel::kStepK);
           ring.await_empty();
-          barrier_expect(ring.full(ring.stage), a.kBytes + b.kBytes);
+          barrier_expect(ring.full(ring.stage), a.bytes + b.bytes);
           a.load(ring.a(), k, ring.full(ring.stage));
           b.load(ring.b(), k, ring.full(ring.stage));
         }

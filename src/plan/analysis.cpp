@@ -9,6 +9,12 @@ namespace epifuse {
 
 int Analysis::step_bytes(const OperandPlan& operand) const { return step_k * bytes_of(operand.dtype); }
 
+bool Analysis::trims_a(const GemmLayout& layout) const {
+  // Each stretch costs one more tensor map among the kernel's parameters.
+  constexpr std::size_t kMostStretches = 4;
+  return skeleton().has_tma && layout.a.is_k_major && ragged() == Ragged::None && stretch_ends.size() <= kMostStretches;
+}
+
 Analysis analyse(const Problem& problem, const Cells& cells, const GpuFacts& gpu, const Options& options) {
   const Product& product = problem.product;
   Analysis analysis{&problem, &cells, gpu};

@@ -49,6 +49,8 @@ struct Analysis {
   [[nodiscard]] Ragged ragged() const { return problem->product.ragged; }
   /// Whether the options leave SMs to other work, on which no block of ours may run or wait.
   [[nodiscard]] bool leaves_sms_free() const { return sms < gpu.sms; }
+  /// Whether TMA is spared filling the rows past A's last with zeros, which takes it longer than loading them would.
+  [[nodiscard]] bool trims_a(const GemmLayout& layout) const;
   /// The bytes of a row of A, or a column of B, in one step.
   [[nodiscard]] int step_bytes(const OperandPlan& operand) const;
 };

@@ -66,6 +66,8 @@ struct BoxCut {
   /// The rows of A, or columns of B, in a box.
   int mn = 0;
   int per_source = 1;
+  /// For A: whether rows past its last are left as they lie in the stage. The box that they cut has a map of its own.
+  bool is_trimmed = false;
 };
 
 /// `width` is the tile's rows, or a tap's columns. `is_shared` asks for boxes that two blocks can split between them.

@@ -54,6 +54,7 @@ GemmPlan plan_gemm(Plan& plan, const GemmLayout& layout) {
   }
   const bool has_tma = analysis.skeleton().has_tma;
   gemm.a_boxes = cut_boxes(layout.a, layout.a.by_segment[0], config.loaded_rows, has_tma, config.cluster_columns > 1);
+  gemm.a_boxes.is_trimmed = analysis.trims_a(layout);
   for (std::size_t i = 0; i < gemm.staging.segments.size(); ++i) {
     gemm.b_boxes.push_back(cut_boxes(layout.b, layout.b.by_segment[i], gemm.staging.segments[i].tap_width, has_tma,
                                      config.cluster_rows > 1));
