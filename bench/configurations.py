@@ -72,6 +72,11 @@ def chosen_labels(name: str, flags: argparse.Namespace) -> dict[str, int]:
     }
 
 
+def predicted_us(name: str, backend: str) -> float:
+    workload = find_workload(name)
+    return program(workload, backend)._program.estimate(tuple(workload.inputs("meta")), {}, "sm_90a").microseconds
+
+
 def compile_one(name: str, label: str, backend: str) -> None:
     os.environ["EPIFUSE_CONFIG"] = label
     workload = find_workload(name)
@@ -109,6 +114,7 @@ def main() -> None:
     flags = parser.parse_args()
 
     chosen = {name: chosen_labels(name, flags) for name in flags.only.split(",")}
+    predicted = {name: predicted_us(name, flags.backend) for name in chosen}
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("fork")) as pool:
         for job in [pool.submit(compile_one, n, label, flags.backend) for n in chosen for label in chosen[n]]:
             job.result()
@@ -117,7 +123,8 @@ def main() -> None:
         with torch.no_grad():
             rows[name] = us = time_workload(name, labels, flags)
         best = ", ".join(f"#{labels[label]} {label} {us[label]:.1f}" for label in sorted(labels, key=us.get)[:3])
-        print(f"{name}: gemm {us['gemm']:.1f}, first {us[next(iter(labels))]:.1f}; {best}", flush=True)
+        first = f"first {us[next(iter(labels))]:.1f} (predicted {predicted[name]:.1f})"
+        print(f"{name}: gemm {us['gemm']:.1f}, {first}; {best}", flush=True)
         if flags.json:
             with open(flags.json, "w") as file:
                 json.dump(rows, file, indent=1)

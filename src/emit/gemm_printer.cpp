@@ -1,5 +1,7 @@
 #include <fmt/ranges.h>
 
+#include <algorithm>
+
 #include "emit/epilogue_printer.h"
 #include "emit/group_printer.h"
 #include "emit/kernel_frame.h"
@@ -109,6 +111,8 @@ void add_schedule(Parameters& parameters, const Plan& plan, const GemmPlan& gemm
   parameters.count("whole_items", schedule.whole_items);
   parameters.count("splits", plan.config.splits);
   if (plan.analysis->ragged() != Ragged::None) add_groups(parameters, plan, gemm);
+  parameters.count("split_items",
+                   std::max<std::int64_t>((schedule.items - schedule.whole_items) / plan.config.splits, 1));
   if (plan.config.splits > 1) {
     parameters.pointer("split_sums", "void", gemm.split_sums);
     parameters.pointer("split_counters", "u64", gemm.split_counters);

@@ -6,15 +6,17 @@
 
 namespace epifuse::device {
 
-/// The steps of work item `item`. Those from `p.whole_items` on each take a split of K.
+/// The steps of work item `item`. Those from `p.whole_items` on each take a split of the K of
+/// one of `p.split_items` clusters of tiles.
 template <class Kernel>
 EPIFUSE_DEVICE Tile share_of_k(const typename Kernel::Params& p, u32 item) {
   if (!Kernel::kSplitsK || item < p.whole_items) return {.first_k = 0, .steps = p.steps, .split_tile = -1};
-  const u32 split = (item - p.whole_items) % p.splits;
+  // Neighbours take the same split of neighbouring tiles, so that L2 can serve their reads as one.
+  const u32 split = (item - p.whole_items) / p.split_items;
   const u32 first_step = split * p.steps / p.splits;
   return {.first_k = first_step * Kernel::kStepK,
           .steps = (split + 1) * p.steps / p.splits - first_step,
-          .split_tile = static_cast<int>((item - p.whole_items) / p.splits),
+          .split_tile = static_cast<int>((item - p.whole_items) % p.split_items),
           .split = split};
 }
 

@@ -28,12 +28,20 @@ struct SweepThread {
   template <class Reducer, class Value>
   EPIFUSE_DEVICE auto reduce(i64 count, Value value) const {
     Reducer reducer;
-    i64 i = helper;
-    for (; i + 3 * helpers < count; i += 4 * helpers) {
-      reducer.add(value(i), value(i + helpers), value(i + 2 * helpers), value(i + 3 * helpers));
-    }
+    // A round's reads are in flight together, since most sweeps take as long as their rounds.
+    constexpr int kRound = 8;
 #pragma unroll 1
-    for (; i < count; i += helpers) reducer.add(value(i));
+    for (i64 first = helper; first < count; first += kRound * helpers) {
+      decltype(value(first)) addends[kRound] = {};
+#pragma unroll
+      for (int i = 0; i < kRound; ++i) {
+        if (first + i * helpers < count) addends[i] = value(first + i * helpers);
+      }
+#pragma unroll
+      for (int i = 0; i < kRound; ++i) {
+        if (first + i * helpers < count) reducer.add(addends[i]);
+      }
+    }
 
     const u32 own = shared_base() + threadIdx.x * sizeof(Reducer);
     for (u32 half = kSweepThreads / 2; half * helpers >= kSweepThreads; half /= 2) {

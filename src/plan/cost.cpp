@@ -17,9 +17,13 @@ namespace {
 // A step of the main loop takes as long as the slowest of these.
 constexpr double kPerTensorClock = 0.564;
 constexpr double kPerSharedLine = 0.426;
-constexpr double kPerL2Line = 1.36;
-constexpr double kLoadLatency = 763;
-constexpr double kShortestStep = 60;
+constexpr double kPerL2Line = 1.4;
+/// The two SMs of a TPC share the port through which their lines arrive, multicast or not. Filling a line past the end
+/// of A with zeros takes longer than loading it.
+constexpr double kPerDeliveredLine = 0.53;
+constexpr double kPerZeroedLine = 0.91;
+constexpr double kLoadLatency = 875;
+constexpr double kShortestStep = 112;
 /// A ring whose loads run only this far ahead costs this share of the time, and one twice as deep a quarter of that.
 constexpr double kShortLead = 580;
 constexpr double kShortLeadLoss = 0.05;
@@ -48,20 +52,22 @@ constexpr double kRestart = 200;
 constexpr double kUnhidden = 0.07;
 
 // Adding up a split tile.
-constexpr double kGatherStart = 6160;
-constexpr double kPerSplit = 690;
-constexpr double kPerGatheredByte = 0.0047;
+constexpr double kGatherStart = 1930;
+constexpr double kPerSplit = 256;
+constexpr double kPerGatheredByte = 0.0086;
 
 // At the power cap energy is time, however the work is spread over the SMs.
 constexpr double kEnergyPerTensorClock = 0.364;
 constexpr double kEnergyPerSharedLine = 0.192;
 constexpr double kEnergyPerL2Line = 0.15;
-constexpr double kEnergyPerIssue = 0.7;
+constexpr double kEnergyPerIssue = 0.29;
 constexpr double kEnergyPerMemoryByte = 4.9e-5;
 
-constexpr double kMemoryBytesPerNanosecond = 2940;
-constexpr double kLaunch = 1490;
-constexpr double kClusterLaunch = 360;
+constexpr double kMemoryBytesPerNanosecond = 3070;
+/// What a byte of a table that many tiles read costs, beside one from memory.
+constexpr double kRereadByte = 0.2;
+constexpr double kLaunch = 1210;
+constexpr double kClusterLaunch = 300;
 /// Blocks that leave room for the next kernel's let it start early.
 constexpr double kEarlyStart = 500;
 
@@ -73,6 +79,20 @@ bool is_misaligned(const OperandPlan& operand) {
   };
   return std::ranges::max(operand.by_segment[0].by_stretch, {}, size)[0].middle.stride * bytes_of(operand.dtype) % 32 !=
          0;
+}
+
+/// What the epilogues read of tables, such as RoPE's, which come from L2 anew for each tile.
+double reread_bytes(const GemmLayout& layout) {
+  double bytes = 0;
+  for (std::size_t i = 0; i < layout.traffic.size(); ++i) {
+    const AxisLayout& columns = layout.columns[i];
+    const double cells =
+        real(layout.rows.outer_count * layout.rows.inner_count) * real(columns.outer_count * columns.inner_count);
+    for (const Transfer& transfer : layout.traffic[i].transfers) {
+      if (transfer.is_broadcast && !transfer.is_store) bytes += cells * transfer.cell_bytes();
+    }
+  }
+  return bytes;
 }
 
 class GemmCost {
@@ -92,13 +112,14 @@ class GemmCost {
     }
   }
 
-  /// Time on the busiest SM, memory and energy each bound it, and blend where they are close.
+  /// Time on the busiest SM, memory and energy each bound it, and blend where they are close. Nothing overlaps adding
+  /// up the splits.
   [[nodiscard]] double nanoseconds() const {
-    const double bytes = schedule_.operand_bytes + layout_.epilogue_bytes;
+    const double bytes = schedule_.operand_bytes + layout_.epilogue_bytes - (1 - kRereadByte) * reread_bytes(layout_);
     const auto cube = [](double value) { return value * value * value; };
     const double work =
         std::cbrt(cube(critical_path()) + cube(bytes / kMemoryBytesPerNanosecond) + cube(energy(bytes)));
-    return work * (1 + stalls()) + kLaunch + (config_.cluster() > 1 ? kClusterLaunch : 0) -
+    return work * (1 + stalls()) + gathering() + kLaunch + (config_.cluster() > 1 ? kClusterLaunch : 0) -
            (blocks_at_once_ < config_.blocks_per_sm ? kEarlyStart : 0);
   }
 
@@ -133,6 +154,21 @@ class GemmCost {
   [[nodiscard]] double a_lines() const { return real_rows_ / config_.cluster_columns; }
   [[nodiscard]] double b_lines() const { return real(config_.columns) / config_.cluster_rows; }
 
+  [[nodiscard]] double delivering() const {
+    // Blocks get a TPC each while there are enough, but those of a cluster share one.
+    const double blocks_in_tpc = config_.cluster() > 1 || 2 * real(schedule_.items) > sms_ ? 2 : 1;
+    return blocks_in_tpc * (kPerDeliveredLine * (real_rows_ + config_.columns) + kPerZeroedLine * zeroed_lines());
+  }
+
+  /// In a mean step of the busiest SM.
+  [[nodiscard]] double zeroed_lines() const {
+    if (analysis_.trims_a(layout_) || layout_.rows.is_ragged) return 0;
+    const std::int64_t covered = schedule_.cluster_rows * config_.cluster_rows * config_.loaded_rows;
+    const std::int64_t waves = ceil_div(schedule_.items, schedule_.workers);
+    return real(std::min<std::int64_t>(covered - layout_.rows.inner_count, config_.loaded_rows)) /
+           real(std::min(waves, schedule_.row_tiles));
+  }
+
   /// Loads run beside the multiplications.
   [[nodiscard]] double overlapped_step() const {
     const auto weight = [&](const OperandPlan& operand, bool is_common, std::int64_t neighbours) {
@@ -142,7 +178,8 @@ class GemmCost {
     const double l2_lines = a_lines() * weight(layout_.a, schedule_.neighbours_share_a, schedule_.neighbours) +
                             b_lines() * weight(layout_.b, !schedule_.neighbours_share_a, schedule_.neighbours);
     const double active = std::min(1.0, real(schedule_.items * config_.cluster()) / sms_);
-    const double busiest = std::max({multiplying(), kPerSharedLine * shared_lines(), kPerL2Line * l2_lines * active});
+    const double busiest =
+        std::max({multiplying(), kPerSharedLine * shared_lines(), kPerL2Line * l2_lines * active, delivering()});
     const double streaming = kPerStreamedLine * std::lerp(b_lines(), a_lines(), schedule_.share_of_a) * active;
     return blocks_at_once_ * std::pow(std::pow(busiest, kSharpness) + std::pow(streaming, kSharpness), 1 / kSharpness);
   }
@@ -172,13 +209,14 @@ class GemmCost {
     const double main_loop = real(analysis_.steps) * step();
     const double waves = real(ceil_div(schedule_.whole_items, schedule_.workers));
     const bool is_split = schedule_.items > schedule_.whole_items;
-    const double last_split = is_split ? main_loop / config_.splits + gathering() : 0;
+    const double last_split = is_split ? main_loop / config_.splits : 0;
     if (!config_.is_ping_pong)
       return waves * (main_loop + epilogue_ + kRestart) - kRestart + last_split + (is_split ? epilogue_ + kRestart : 0);
     return waves * (std::max(main_loop, (main_loop + epilogue_) / 2) + kUnhidden * epilogue_) + last_split + epilogue_;
   }
 
   [[nodiscard]] double gathering() const {
+    if (schedule_.items == schedule_.whole_items) return 0;
     // In ping-pong one warpgroup reads what two would.
     const double bytes = real_rows_ * config_.columns * 4 * (config_.is_ping_pong ? 1.5 : 1);
     return kGatherStart + (config_.splits + 1) * (kPerSplit + bytes * kPerGatheredByte);

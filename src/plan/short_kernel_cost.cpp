@@ -11,15 +11,17 @@ namespace {
 // All in nanoseconds, fitted to bench/configurations.py's timings on an H100.
 
 /// From the end of the kernel before to the start of the one after, if there were no work.
-constexpr double kLaunch = 1500;
-constexpr double kPerByte = 1 / 2700.0;
+constexpr double kLaunch = 1200;
+constexpr double kPerRepackedByte = 1 / 2500.0;
+/// Sweeps read partials a sector at a time.
+constexpr double kPerSweptByte = 1 / 1800.0;
 /// For one instruction of one thread, on one SM.
-constexpr double kPerInstruction = 1 / 180.0;
-/// A sweep's thread has four addends in flight, and waits this long for them.
-constexpr double kPerRoundOfLoads = 600;
-constexpr double kAddendsInARound = 4;
+constexpr double kPerInstruction = 1 / 160.0;
+/// A sweep's thread has eight addends in flight, and waits this long for them.
+constexpr double kPerRoundOfLoads = 900;
+constexpr double kAddendsInARound = 8;
 /// A block of a repack moves its square in this time, however idle memory is.
-constexpr double kPerSquare = 2500;
+constexpr double kPerSquare = 1900;
 constexpr double kSquareElements = 64 * 64;
 
 // Instructions.
@@ -109,7 +111,7 @@ double sweep_nanoseconds(const Plan& plan, const std::vector<Sweep>& sweeps) {
            std::max(all.longest_rounds, work.longest_rounds)};
   }
   const double rounds = std::max(all.longest_rounds, all.rounds / resident_blocks(*plan.analysis));
-  return kLaunch + std::max({all.bytes * kPerByte, all.instructions * kPerInstruction / plan.analysis->sms,
+  return kLaunch + std::max({all.bytes * kPerSweptByte, all.instructions * kPerInstruction / plan.analysis->sms,
                              rounds * kPerRoundOfLoads});
 }
 
@@ -118,10 +120,11 @@ double repack_nanoseconds(const Analysis& analysis, const OperandPlan& operand) 
   double squares = 0;
   for (const Repack& repack : operand.repacks) {
     const double elements = real(element_count(repack.sizes) * repack.pitch);
-    bytes += elements * (bytes_of(repack.source_type) + bytes_of(operand.dtype));
+    // Elements are read one at a time, so those of one byte move no faster than those of two.
+    bytes += elements * std::max(4, bytes_of(repack.source_type) + bytes_of(operand.dtype));
     squares += elements / kSquareElements;
   }
-  return kLaunch + std::max(bytes * kPerByte, std::max(1.0, squares / resident_blocks(analysis)) * kPerSquare);
+  return kLaunch + std::max(bytes * kPerRepackedByte, std::max(1.0, squares / resident_blocks(analysis)) * kPerSquare);
 }
 
 }  // namespace epifuse

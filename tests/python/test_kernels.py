@@ -89,6 +89,14 @@ def test_other_gpus_run_within_their_shared_memory(capability, tmp_path):
         assert call(twin.check, SWEPT["bf16"], None, label) > 0
 
 
+@pytest.mark.parametrize("label", ["128x64-coop-s8-shareA", "128x64-coop-s8-shareB", "128x64-pingpong-s8"])
+def test_rows_past_the_end_of_a_reach_no_result(on_twin, label):
+    """They are not loaded, and the twin's shared memory starts as NaN."""
+    for rows in (257, 330):
+        case = Program("", "return accum, accum.sum(0)", gemm(bf16, rows, 72, 64), [bf16, f32])
+        assert on_twin(twin.check, case, "hopper", label) > 0
+
+
 def test_short_kernels_take_turns_on_few_sms(on_twin):
     repacked = Call(bf16(130, 150, strides=(151, 1)), bf16(150, 600))
     case = Program("", "return accum.sum(0), accum.amax(1)", repacked, [f32, f32], {"max_sms": 2})
