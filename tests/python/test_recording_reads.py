@@ -174,6 +174,26 @@ def test_library_with_a_state_is_asked_on_each_call():
     assert not torch.equal(fused(A, B, 0.0), fused(A, B, 0.0))
 
 
+@dataclasses.dataclass(frozen=True)
+class Scaled:
+    y: torch.Tensor
+    by: float = dataclasses.field(default_factory=lambda: SCALE)
+
+
+def test_factory_of_a_field_reads_the_present_values(monkeypatch):
+    follows(lambda a, b: (made := Scaled(a @ b)).y * made.by, lambda: monkeypatch.setitem(globals(), "SCALE", 3.0))
+
+
+def test_classes_are_those_of_the_real_objects():
+    def function(a, b, scalar, n):
+        assert isinstance(scalar, np.floating) and hasattr(scalar, "shape") and type(scalar) is np.float32
+        assert isinstance(a.shape[:1], torch.Size) and a.__class__ is torch.Tensor and type(b) is nn.Parameter
+        assert (n > 0) is True and n.__class__ is int and Holder.__module__ == __name__
+        return a @ b * scalar
+
+    follows(function, args=(A, nn.Parameter(B), np.float32(2), 3))
+
+
 def swallowing(a, b):
     try:
         return (a @ b).topk(1).values

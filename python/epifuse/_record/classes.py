@@ -10,6 +10,7 @@ import collections
 import dataclasses
 import enum
 import functools
+import inspect
 from collections.abc import Iterator
 from types import FunctionType
 from typing import Any
@@ -39,6 +40,17 @@ def followed(recording: Recording, kind: type) -> Any:
             members.setdefault("__hash__", kind.__hash__)
             recording.stand_ins[key] = type(kind)(kind.__name__, (kind,), members)
     return recording.stand_ins[key]
+
+
+def make(recording: Recording, kind: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A dataclass's constructor would call its factories unseen, so they are called here."""
+    for field in dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ():
+        if outside.is_followed(factory := field.default_factory):
+            recording.unfollowed[factory.__code__] = kind.__name__  # type: ignore[union-attr]
+            signature = inspect.signature(kind)
+            if field.name in signature.parameters and field.name not in signature.bind(*args, **kwargs).arguments:
+                kwargs = kwargs | {field.name: outside.stand_in(recording, recording.reader.constant(factory))()}
+    return followed(recording, kind)(*args, **kwargs)
 
 
 def forbid_methods(recording: Recording, kind: type) -> None:

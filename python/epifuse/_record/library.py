@@ -14,7 +14,7 @@ from epifuse import _core, ops
 from epifuse._program import Layout, refusal_of
 from epifuse._record import outside
 from epifuse._record.recording import Recording
-from epifuse._record.values import Number, StandIn, Tensor, Value, call, compute, dtype_object, is_a, record
+from epifuse._record.values import Number, Size, StandIn, Tensor, Value, call, compute, dtype_object, is_a, record
 from epifuse._steps import CONSTANTS, Attribute, Symbol
 
 # How the text spells each module that the language knows.
@@ -164,6 +164,8 @@ class Builtin(Name):
         return getattr(self._real, name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._path in ("isinstance", "type", "hasattr", "getattr") and args:
+            args = (_as_given(self._recording, args[0], self._path), *args[1:])
         if any(is_a(x, StandIn) for x in (*args, *kwargs.values())) or self._path == "isinstance":
             result = _BUILTINS[self._path](self, *args, **kwargs)
             if result is not NotImplemented:
@@ -209,6 +211,26 @@ def _on_numbers_or_tensors(self: Builtin, /, *args: Any, **kwargs: Any) -> Any:
 def _reduction(self: Builtin, /, *args: Any, **kwargs: Any) -> Any:
     is_tensor = is_a(args[0] if args else kwargs.get("input"), Tensor)
     return call(self._recording, "call", f"torch.{self._path}", args, kwargs) if is_tensor else NotImplemented
+
+
+def _as_given(recording: Recording, value: Any, question: str) -> Any:
+    """For a question about its class: a NumPy scalar reached the function as a number, and a shape as a tuple."""
+    if origin := recording.origins.get(id(value)):
+        return outside.Outside(recording, origin[1])
+    if is_a(value, Size) and question in ("isinstance", "type"):
+        return type(recording.tensors[0].value.shape)()
+    return value
+
+
+def _type(self: Builtin, value: Any) -> Any:
+    recording, kind = self._recording, _class_of(value)
+    if is_a(value, Tensor) and (source := recording.inputs.get(value._variable)):
+        if not outside.is_library(type(source.value).__module__):
+            recording.reader.require_type(source)
+            kind = type(source.value)
+        elif (nn := sys.modules.get("torch.nn")) and _isinstance(self, value, nn.Parameter):
+            kind = nn.Parameter
+    return outside.class_stand_in(recording, kind)
 
 
 def _class_of(value: Any) -> type:
@@ -262,6 +284,6 @@ _BUILTINS: dict[str, Callable[..., Any]] = {
     "hasattr": _hasattr,
     "getattr": _getattr,
     "issubclass": lambda self, kind, classes: issubclass(real_class(kind), real_class(classes)),
-    "type": lambda self, x: outside.class_stand_in(self._recording, _class_of(x)),
+    "type": _type,
     "callable": lambda self, x: not is_a(x, Value) and (is_a(x, Name) or callable(x._source.value)),
 }

@@ -66,7 +66,10 @@ def stand_in(recording: Recording, source: Source, varies: bool = False) -> Any:
     ):
         reader.require_type(source)
         kind = "int" if isinstance(value, numbers.Integral) else "float" if isinstance(value, numbers.Real) else "bool"
-        return stand_in(recording, reader.read(f"{kind}({{}})", source), varies)
+        number = stand_in(recording, reader.read(f"{kind}({{}})", source), varies)
+        if kind == "float" or is_a(number, Number):  # Python shares its small ints, so their ids tell nothing
+            recording.origins[id(number)] = number, source
+        return number
     if is_tensor(value):
         reader.require("isinstance({}, {})", source, reader.constant(tensor_class(value)))
         recording.tensors.append(source)
@@ -106,10 +109,13 @@ def _unique(recording: Recording, source: Source, kind: object, make: Callable[[
 
 
 def _asks_identity(code: CodeType) -> bool:
-    """`is None` and the like do not count."""
+    """`is None` does not count."""
     pairs = itertools.pairwise(dis.get_instructions(code))
     return (
-        any(this.opname == "IS_OP" and last.opname != "LOAD_CONST" for last, this in pairs)
+        any(
+            this.opname == "IS_OP" and (last.opname != "LOAD_CONST" or type(last.argval) is bool)
+            for last, this in pairs
+        )
         or not {"id", "is_", "is_not"}.isdisjoint(code.co_names)
         or any(_asks_identity(inner) for inner in code.co_consts if isinstance(inner, CodeType))
     )
@@ -204,8 +210,21 @@ class Outside(StandIn):
     def __class__(self) -> Any:
         return class_stand_in(self._recording, type(self._source.value))
 
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("__module__", "__doc__"):  # which this class has too
+            raise AttributeError(name)
+        return super().__getattribute__(name)
+
     def __getattr__(self, name: str) -> Any:
         return stand_in(self._recording, self._recording.reader.attribute(self._source, name))
+
+    def __mro_entries__(self, bases: object) -> NoReturn:
+        self._recording.refuse(
+            f"a class derived from {_name_of(self._source)} cannot be defined in a fused function", "Define it outside."
+        )
+
+    def __delattr__(self, name: str) -> NoReturn:
+        self._recording.refuse_change(f"the attribute {name!r}")
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         self._recording.refuse_change(f"the attribute {name!r}")
@@ -371,7 +390,7 @@ def call_foreign(recording: Recording, callee: Source, args: tuple[Any, ...], kw
                 recording, recording.reader.read(template, callee, *filter(None, sources), repeatable=False)
             )
     if is_container and not is_plumbing:
-        return classes.followed(recording, value)(*args, **kwargs)
+        return classes.make(recording, value, args, kwargs)
     if is_plumbing:
         return value(*args, **kwargs)
     if name == "apply" and isinstance(owner, type):
@@ -429,7 +448,8 @@ class _Parent:
         value = library.real_class(instance)
         bases = (value if isinstance(value, type) and issubclass(value, kind) else type(value)).__mro__
         base = next((base for base in bases[bases.index(kind) + 1 :] if name in vars(base)), None)
-        if base is None or (value is instance and is_library(base.__module__)):
+        is_local = base and isinstance(getattr(vars(base)[name], "__globals__", None), Globals)
+        if base is None or is_local or (value is instance and is_library(base.__module__)):
             return getattr(super(kind, value), name)
         member, real = (
             stand_in(recording, recording.reader.attribute(recording.reader.constant(base), name)),

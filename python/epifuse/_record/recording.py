@@ -37,6 +37,8 @@ class Recording:
         """Whether one object has one stand-in, which each call must then check. Few functions need it."""
         self.peers: dict[object, list[tuple[Source, Any]]] = collections.defaultdict(list)
         """With `has_identity`, the objects of each kind that have been met, and their stand-ins."""
+        self.origins: dict[int, tuple[Any, Source]] = {}
+        """By its id, what the function got for a scalar of another type than Python's, and that scalar."""
         self.unfollowed: dict[CodeType, str] = {}
         """Methods that must not run on their real globals, and the names of their classes."""
         self.refusal: BaseException | None = None

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 from epifuse import _core, ops
 from epifuse._adapters.base import dtype_name
 from epifuse._program import refusal_of
-from epifuse._record.recording import Recording, flattened
+from epifuse._record.recording import Globals, Recording, flattened
 from epifuse._steps import BINARY_OPERATORS, Attribute, Step, Symbol, Variable
 
 _GIVE_TUPLES = ("chunk", "split", "split_with_sizes", "unbind")
@@ -137,7 +137,9 @@ class Value(StandIn):
         if any(x is None or is_a(x, str | tuple | list) for x in args):
             return NotImplemented  # as in `[0] * n` and `x == None`
         if all(is_a(x, Number | int | float) for x in args):
-            return compute(self._recording, "operator", symbol, function, args)
+            number = compute(self._recording, "operator", symbol, function, args)
+            is_asked = self._recording.has_identity and type(number._example) is bool  # perhaps by `is True`
+            return number._settled() if is_asked else number
         return Tensor(self._recording, record(self._recording, form, symbol, args))
 
     def __getattr__(self, name: str) -> Any:
@@ -164,13 +166,23 @@ class Value(StandIn):
             recording.refuse(*refusal)
         return lambda *args, **kwargs: call(recording, "method", name, (self, *args), kwargs)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        is_recorded = isinstance(sys._getframe(1).f_globals, Globals)  # a library needs a real class
+        return self._class() if is_recorded else type(self)
+
+    def _class(self) -> Any:
+        from epifuse._record.library import builtin
+
+        return builtin(self._recording, "type")(self)
+
     @property
     def shape(self) -> tuple[Number, ...]:
         if self._shape is None:
             recording = self._recording
             sizes = recording.layout_of_value(self._variable).shape
             items = unpacked(recording, Attribute(self._variable, "shape"), len(sizes))
-            self._shape = _Size(Number(recording, item, size) for item, size in zip(items, sizes, strict=True))
+            self._shape = Size(Number(recording, item, size) for item, size in zip(items, sizes, strict=True))
         return self._shape
 
     @property
@@ -233,7 +245,11 @@ class Value(StandIn):
         )
 
 
-class _Size(tuple["Number", ...]):
+class Size(tuple["Number", ...]):
+    def __getitem__(self, index: Any) -> Any:
+        found = super().__getitem__(index)
+        return Size(found) if type(index) is slice else found
+
     def numel(self) -> Any:
         return math.prod(self)
 
@@ -304,10 +320,14 @@ class Number(Value):
     def __getattribute__(self, name: str) -> Any:
         if name in _OF_TENSORS:
             raise AttributeError(name)
+        if name == "__class__" and isinstance(sys._getframe(1).f_globals, Globals):
+            return self._class()
         return super().__getattribute__(name)
 
     def __getattr__(self, name: str) -> Any:
         """The language's methods serve numbers too, but code tells a tensor from a number by its other attributes."""
+        if name in _OF_TENSORS and (origin := self._recording.origins.get(id(self))):
+            return getattr(origin[1].value, name)
         if name in _OF_TENSORS or (not name.startswith("_") and hasattr(self._example, name)):
             return getattr(self._example if name in _OF_TENSORS else self._settled(), name)
         return super().__getattr__(name)
@@ -329,7 +349,7 @@ class Number(Value):
 
     def __bool__(self) -> bool:
         truth = self if type(self._example) is bool else self._operate("!=", operator.ne, (self, 0))
-        return bool(truth._settled())
+        return bool(truth._settled() if is_a(truth, Number) else truth)
 
     def __index__(self) -> int:
         return operator.index(self._settled())
