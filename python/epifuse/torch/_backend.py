@@ -19,6 +19,7 @@ from torch.fx import Graph, GraphModule
 import epifuse
 from epifuse.torch import _lowering
 from epifuse.torch._cats import push_through_cats
+from epifuse.torch._experts import unroll_combines
 from epifuse.torch._fusion import Fusion, apply_fusions
 from epifuse.torch._graph_edits import remove_dead_work
 from epifuse.torch._joint import prepare_joint_graph
@@ -30,6 +31,7 @@ from epifuse.torch._pads import share_pads
 from epifuse.torch._planner import Planner
 from epifuse.torch._report import Decision
 from epifuse.torch._settings import Settings, read_options, unmet_option
+from epifuse.torch._sizes import read_sizes_from_inputs
 from epifuse.torch._verdict import Verdict
 
 # Later releases of PyTorch tell this kind of pass whether the graph is for inference.
@@ -73,10 +75,12 @@ class FusionPass(_AfterUsersPasses):
     def run(self, graph: Graph) -> None:
         decisions: list[Decision] = []
         if _has_matmuls(graph):
-            with _safely(graph, "rearranging pads and cats"):
+            with _safely(graph, "rearranging this graph"):
+                read_sizes_from_inputs(graph)
                 remove_dead_work(graph)  # Inductor's rewrites leave some, which would look like readers
                 if not unmet_option():
                     share_pads(graph)
+                    unroll_combines(graph)
                     push_through_cats(graph, self._settings)
             with _safely(graph, "fusing this graph"):
                 verdicts = Planner(graph, self._settings).verdicts

@@ -32,7 +32,8 @@ def saving(region: Region, estimate: _core.Estimate, target: Target, follows_fus
     products = region.reach.products
     spared = sum(_library_time(node, target) for product in products for node in product.matmuls)
     spared += sum(map(_copy_time, products)) + _loop_time(region) - sum(map(_time_to_store, region.inputs))
-    return spared + _DEPENDENT_LAUNCH * (follows_fused_op and target.is_hopper) - estimate.microseconds
+    followers = follows_fused_op + len(products) - 1
+    return spared + _DEPENDENT_LAUNCH * followers * target.is_hopper - estimate.microseconds
 
 
 def is_slow_route(region: Region, estimate: _core.Estimate) -> bool:
@@ -53,23 +54,30 @@ def _has_fast_kernel(matmul: Node, target: Target) -> bool:
 def _library_time(matmul: Node, target: Target) -> float:
     """That of our own bare product, less a margin. The library has more kernels for shapes that fill no GPU."""
     options = {"tf32": target.uses_tf32, "fast_accum": arguments(matmul).get("use_fast_accum", False)}
-    operands = tuple(layout_of(fake(operand), target.device) for operand in operands_of(matmul))
-    result = fake(matmul)
-    program = _bare_product(result.dtype if result.is_floating_point() else None, **options)
+    result, offsets = fake(matmul), arguments(matmul).get("offs")
+    operands = tuple(layout_of(fake(x), target.device) for x in [*operands_of(matmul), *filter(None, [offsets])])
+    program = _bare_product(bool(offsets), result.dtype if result.is_floating_point() else None, **options)
     bare = program._program.estimate(operands, {}, target.arch)
-    margin = 0.33 if not _has_fast_kernel(matmul, target) else 0.005 if bare.tiles >= 0.7 * bare.sms else 0.1
+    margin = 0.33 if not _has_fast_kernel(matmul, target) else 0.015 if bare.tiles >= 0.7 * bare.sms else 0.1
+    if offsets and _has_fast_kernel(matmul, target):  # the library pads each group to 256 rows
+        margin = -0.1
     # Rows that are no multiple of 16 bytes leave the library with a slow kernel.
     is_unaligned = (static(result.shape[-1]) or 0) * result.element_size() % 16 and hint(result.shape[-1]) > 128
-    return bare.product_microseconds * (1.2 if is_unaligned else 1 - margin)
+    # The library takes a vector as a bias. A matrix it first copies into the result.
+    addend = matmul.args[0] if op_name(matmul) in ("addmm", "baddbmm") else None
+    is_copied = isinstance(addend, Node) and stored_bytes(addend) == stored_bytes(matmul) and hint(result.shape[-2]) > 1
+    copy = is_copied * (_LAUNCH + 2 * stored_bytes(matmul) / _BYTES_IN_A_MICROSECOND)
+    return bare.product_microseconds * (1.2 if is_unaligned else 1 - margin) + copy
 
 
 @functools.cache
-def _bare_product(out_dtype: torch.dtype | None, tf32: bool, fast_accum: bool) -> epifuse.Fused:
-    return epifuse.fuse("def product(a, b): return a @ b", out_dtype=out_dtype, tf32=tf32, fast_accum=fast_accum)
+def _bare_product(is_grouped: bool, out_dtype: torch.dtype | None, tf32: bool, fast_accum: bool) -> epifuse.Fused:
+    text = "def f(a, b, ends): return torch._grouped_mm(a, b, ends)" if is_grouped else "def f(a, b): return a @ b"
+    return epifuse.fuse(text, out_dtype=out_dtype, tf32=tf32, fast_accum=fast_accum)
 
 
 def _copy_time(product: Value) -> float:
-    """Of the pads and cats that the library needs, and the op does not. A loop pads what it makes on the way."""
+    """Of the pads, cats and gathers that only the library needs. A loop pads what it makes on the way."""
     loaded = product.computes.nodes("load")
     copied = []
     for operand in {operand for node in product.matmuls for operand in operands_of(node)}.difference(loaded):
@@ -81,7 +89,11 @@ def _copy_time(product: Value) -> float:
         ]
     # Inductor would also copy a product that the user gets out of its padding.
     unpadded = product.bytes * (op_name(product.node) == "slice" and is_returned(product))
-    return _LAUNCH * len(copied) + (2 * sum(stored_bytes(x.node) for x in copied) + unpadded) / _BYTES_IN_A_MICROSECOND
+    gathered = sum(hint(x.numel) * x.dtype.itemsize for x in product.term.operands if x.op == "index")
+    return (
+        _LAUNCH * len(copied)
+        + (2 * sum(stored_bytes(x.node) for x in copied) + unpadded + gathered) / _BYTES_IN_A_MICROSECOND
+    )
 
 
 def _loop_time(region: Region) -> float:
@@ -163,7 +175,7 @@ def _traffic_unfused(product: Value, reach: Reach) -> int:
     if len(product.matmuls) == 1:
         return _traffic(product, wanted)
     # A loop reads each term of a sum, and writes the sum only if that is needed.
-    terms = sum(count(node) * fake(node).element_size() for node in product.matmuls)
+    terms = sum(map(stored_bytes, product.matmuls))
     return terms + product.bytes * (2 if wanted & Demand.STORE else 1)
 
 

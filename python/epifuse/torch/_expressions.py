@@ -86,7 +86,9 @@ OPS = {
     **_ops("sum mean", Op(Kind.REDUCTION, 2, is_exact=False)),
     # `sum_exp` is the sum of exp(x - max(x)), which takes one pass over x.
     **_ops("logsumexp sum_exp", Op(Kind.REDUCTION, 8, is_exact=False)),
-    "matmul": Op(Kind.PRODUCT, is_exact=False),
+    # A grouped product's operands are A, B and the offsets, with a scaled one's two scales before those.
+    **_ops("matmul grouped_mm scaled_grouped_mm", Op(Kind.PRODUCT, is_exact=False)),
+    "index": Op(Kind.POINTWISE, 1),  # rows of a table
     "gather": Op(Kind.GATHER, is_exact=False),
 }
 
@@ -145,6 +147,11 @@ class Expr:
         if dtype == self.dtype or self.kind is not Kind.LEAF:
             return dataclasses.replace(self, dtype=dtype)
         return Expr("copy", (self,), dtype, self.shape)
+
+    def with_part(self, old: Expr, new: Expr) -> Expr:
+        if self is old:
+            return new.typed(old.dtype)
+        return dataclasses.replace(self, operands=tuple(x.with_part(old, new) for x in self.operands))
 
     def __add__(self, other: Operand) -> Expr:
         return apply("add", self, other)

@@ -54,6 +54,11 @@ class Value:
         return self.kind is Kind.PRODUCT
 
     @property
+    def term(self) -> Expr:
+        """Of a product: its first matmul."""
+        return self.computes.find(Kind.PRODUCT)[0]
+
+    @property
     def uses_fast_accum(self) -> bool:
         return any(arguments(node).get("use_fast_accum", False) for node in self.matmuls)
 
@@ -128,7 +133,7 @@ class Flow:
         return draft
 
     def redefine(self, value: Value, expression: Expr, matmuls: Iterable[Node]) -> None:
-        """Makes the value a product, of the same number as before."""
+        """Computes the same value another way, with those of the graph's matmuls."""
         before = value.operands
         self._define(value, expression)
         value.matmuls = tuple(matmuls)
@@ -189,10 +194,8 @@ class Flow:
 
     def _define(self, value: Value, expression: Expr) -> None:
         kinds = {part.kind for part in expression.walk()} - {Kind.LEAF}
-        if Kind.PRODUCT in kinds or Kind.REDUCTION in kinds:
-            value.kind = Kind.PRODUCT if Kind.PRODUCT in kinds else Kind.REDUCTION
-        else:
-            value.kind = expression.kind if len(kinds) == 1 or expression.kind is Kind.CAT else Kind.POINTWISE
+        plain = expression.kind if len(kinds) == 1 else Kind.POINTWISE
+        value.kind = next((kind for kind in (Kind.PRODUCT, Kind.REDUCTION, Kind.CAT) if kind in kinds), plain)
         value.expression, value.looped = expression, not value.is_product
         value.operands = [self.values[node] for node in expression.nodes()]
 

@@ -307,6 +307,14 @@ def _gather(call: Call) -> Expr:
     return Expr("gather", operands, call.result.dtype, tuple(call.result.shape), (_dim(call),))
 
 
+def _index(call: Call) -> Expr:
+    indices = call.named["indices"]
+    if len(indices) != 1 or fake(indices[0]).dtype not in (torch.int32, torch.int64) or fake(indices[0]).dim() != 1:
+        raise Unsupported(_LACKING)
+    operands = call.tensor(call.values[0], "load"), call.tensor(indices[0], "load")
+    return Expr("index", operands, call.result.dtype, tuple(call.result.shape))
+
+
 _UNARY = "abs neg relu floor ceil round trunc sign sqrt rsqrt reciprocal exp exp2 log log2 sigmoid tanh erf expm1 log1p"
 _READERS: dict[str, Reader] = {
     **{name: _function(name, 1) for name in [*_UNARY.split(), "sin", "cos", "bitwise_not"]},
@@ -342,5 +350,6 @@ _READERS: dict[str, Reader] = {
     "min": _reduction("amin"),
     "var": _variance,
     "gather": _gather,
+    "index": _index,
 }
 IMPORTED = frozenset(_READERS)

@@ -23,12 +23,24 @@ def operands_of(node: Node) -> list[Node]:
     return list(arguments(node).values())[_READERS[op_name(node)] is _biased :][:2]
 
 
-def _product(call: Call) -> Expr:
+def _factors(call: Call) -> tuple[Expr, Expr]:
     a, b = (call.tensor(operand, "load") for operand in operands_of(call.whole))
     types = [torch.int8] if call.name == "_int_mm" else FLOATS
     if not ((a.dtype in FP8 and b.dtype in FP8 and "scaled" in call.name) or (a.dtype == b.dtype and a.dtype in types)):
         raise Unsupported(f"epifuse does not multiply {a.dtype} by {b.dtype}")
-    return matmul(a, b)
+    return a, b
+
+
+def _product(call: Call) -> Expr:
+    return matmul(*_factors(call))
+
+
+def _grouped(call: Call) -> Expr:
+    given, (a, b) = call.named, _factors(call)
+    if given["offs"] is None or len(a.shape) != 2 or given["bias"] is not None or given.get("scale_result") is not None:
+        raise Unsupported("its groups are neither rows nor stretches of K, or it has a bias")
+    rest = (call.tensor(given[name], "load") for name in ("scale_a", "scale_b", "offs") if name in given)
+    return Expr(call.name.removeprefix("_"), (a, b, *rest), torch.float32, tuple(call.result.shape))
 
 
 def _biased(call: Call) -> Expr:
@@ -68,7 +80,9 @@ def _scaled(call: Call) -> Expr:
     return cast(result, call.result.dtype, call.result.device)
 
 
+GROUPED = ("_grouped_mm", "_scaled_grouped_mm")
 _READERS: dict[str, Reader] = {
+    **dict.fromkeys(GROUPED, _grouped),
     **dict.fromkeys(("mm", "bmm", "_int_mm"), _product),
     **dict.fromkeys(("addmm", "baddbmm"), _biased),
     **dict.fromkeys(("_scaled_mm", "_scaled_mm_v2"), _scaled),

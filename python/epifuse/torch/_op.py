@@ -59,15 +59,19 @@ class Launcher:
 
     def run(self, arguments: tuple[Any, ...], out: tuple[torch.Tensor | None, ...]) -> None:
         """The program was compiled at one set of sizes, perhaps on another machine. Where it fails, PyTorch runs it."""
-        if not (self._refused and _sizes_of(arguments) in self._refused):
-            try:
-                self._run(arguments, {"out": out})
-                return
-            except torch.OutOfMemoryError:
-                raise
-            except epifuse.Error as refusal:
-                _warn_of_slow_path(first_line(refusal))
-                self._refused.add(_sizes_of(arguments))
+        if self._refused and _sizes_of(arguments) in self._refused:
+            self._run_in_pytorch(arguments, out)
+            return
+        try:
+            self._run(arguments, {"out": out})
+        except torch.OutOfMemoryError:
+            raise
+        except epifuse.Error as refusal:
+            self._run_in_pytorch(arguments, out)  # bad data, such as an index, raises PyTorch's own error here
+            _warn_of_slow_path(first_line(refusal))
+            self._refused.add(_sizes_of(arguments))
+
+    def _run_in_pytorch(self, arguments: tuple[Any, ...], out: tuple[torch.Tensor | None, ...]) -> None:
         with torch.no_grad(), torch.autocast(arguments[0].device.type, enabled=False):
             results = self.fused.reference(*arguments)
         for target, result in zip(out, results if isinstance(results, tuple) else [results], strict=True):

@@ -10,6 +10,7 @@ from torch.fx import Graph, Node
 
 from epifuse import Error, ProgramError, _core
 from epifuse.torch._estimate import is_slow_route, pays_to_reduce, saving
+from epifuse.torch._experts import interleave_scatters, read_gathers_in_place
 from epifuse.torch._expressions import Kind, Unsupported
 from epifuse.torch._flow import Flow, Value
 from epifuse.torch._fusion import Fusion, make_fusion
@@ -48,6 +49,8 @@ class Planner:
             return
         undo_padding(flow)
         read_cats_in_parts(flow)
+        read_gathers_in_place(flow)
+        interleave_scatters(flow)
         if not config.emulate_precision_casts:
             self._join_sums()
         for family in order_products(flow):
@@ -149,8 +152,8 @@ class Planner:
 
     @staticmethod
     def _views_of_a(products: Sequence[Value]) -> dict[Node, Node]:
-        views = [product.computes.find(Kind.PRODUCT)[0].operands[0] for product in products]
-        return {view.node: views[0].node for view in views[1:]}
+        views = [product.term.operands[0] for product in products]
+        return {view.node: views[0].node for view in views[1:] if view.op == "load"}
 
 
 def _unprofitable_reductions(reach: Reach) -> list[Value]:

@@ -23,7 +23,7 @@ _OPERATORS |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": "
 _OPERATORS |= {"bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"}
 _FUNCTIONS = {"gelu": "F.gelu", "silu": "F.silu", "gelu_backward": "gelu_backward", "silu_backward": "silu_backward"}
 # What a program is named after, as a profile shows it.
-_NAMING = {*_FUNCTIONS, "relu", "sigmoid", "tanh", "rsqrt", "logsumexp", "sum_exp", "sum", "amax", "cat"}
+_NAMING = {*_FUNCTIONS, "grouped_mm", "relu", "sigmoid", "tanh", "rsqrt", "logsumexp", "sum_exp", "sum", "amax", "cat"}
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,12 @@ class Printer:
             return self._leaf(expression)
         if op == "matmul":
             return " @ ".join(map(self._factor, expression.operands))
+        if expression.kind is Kind.PRODUCT:
+            *factors, offsets = map(self._factor, expression.operands)
+            return f"torch._{op}({', '.join(factors)}, offs={offsets})"
         operands = list(map(self._operand, expression.operands))
+        if op == "index":
+            return f"{operands[0]}[{operands[1]}]"
         if op in _OPERATORS:
             return f" {_OPERATORS[op]} ".join(map(_grouped, operands))
         if op == "full":
@@ -151,7 +156,9 @@ class Printer:
             return self._number(leaf.parameters[0])
         if leaf.op == "read" and leaf.node in self._defined:
             return self._defined[leaf.node]
-        key = leaf if leaf.op == "label" else self._same_as.get(leaf.node, leaf.node)
+        key = (
+            (leaf.node, identity(leaf.parameters[1])) if leaf.op == "label" else self._same_as.get(leaf.node, leaf.node)
+        )
         if key not in self._parameters:
             self._parameters[key] = f"in{len(self.tensors)}"
             self.tensors.append(leaf)

@@ -25,8 +25,8 @@ def undo_padding(flow: Flow) -> None:
             continue
         dim, start, _, step = value.computes.parameters
         dim -= len(value.computes.shape)
-        if dim >= -2 and static(start or 0) == 0 and static(step) == 1:
-            padded = product.computes.find(Kind.PRODUCT)[0].operands[dim].node
+        if product.term.op == "matmul" and dim >= -2 and static(start or 0) == 0 and static(step) == 1:
+            padded = product.term.operands[dim].node
             source = _before_padding(padded, dim) if flow.values[padded].epoch == value.epoch else None
             if source is not None and same(fake(source).shape[dim], value.computes.shape[dim]):
                 flow.redefine(value, _cut(product.computes, dim, read(source, "load")), product.matmuls)
@@ -61,12 +61,12 @@ def _cut(expression: Expr, dim: int, operand: Expr) -> Expr:
 def read_cats_in_parts(flow: Flow) -> None:
     """An A that is a `cat` along K is read from its parts, if the cat would copy one and nothing else reads it."""
     for product in flow.products():
-        (term,) = product.computes.find(Kind.PRODUCT)
+        term = product.term
         joined = _sole_cat(flow.values[term.operands[0].node], product)
-        parts = joined.computes.operands if joined and len(term.shape) == 2 else ()
+        parts = joined.computes.operands if joined and term.op == "matmul" and len(term.shape) == 2 else ()
         if all(map(_is_read_in_place, parts)) and any(is_copied_by_cat(flow.values[part.node]) for part in parts):
             a = cat([reshape(read(part.node, "load"), [term.shape[0], part.shape[-1]]) for part in parts], 1)
-            flow.redefine(product, _replaced(product.computes, term, matmul(a, term.operands[1])), product.matmuls)
+            flow.redefine(product, product.computes.with_part(term, matmul(a, term.operands[1])), product.matmuls)
 
 
 def is_copied_by_cat(part: Value) -> bool:
@@ -89,9 +89,3 @@ def _is_read_in_place(part: Expr) -> bool:
     width = static(part.shape[-1])
     is_aligned = width is not None and width > 0 and width * part.dtype.itemsize % _ALIGNMENT == 0
     return part.op == "read" and is_aligned and fake(part.node).is_contiguous()
-
-
-def _replaced(expression: Expr, old: Expr, new: Expr) -> Expr:
-    if expression is old:
-        return new.typed(old.dtype)
-    return dataclasses.replace(expression, operands=tuple(_replaced(x, old, new) for x in expression.operands))

@@ -85,11 +85,11 @@ def _obstacle(value: Value, reach: Reach) -> str | None:
 
 
 def _obstacle_in_operands(value: Value, reach: Reach) -> str | None:
-    stored = value.computes.nodes("label")
+    stored = value.computes.nodes("load", "label")
     for operand in value.operands:
         if operand in reach.members:
             if operand.node in stored:
-                return "its indices come from the product"
+                return "it indexes the product, or takes its indices from it"
         elif operand.turn > reach.products[-1].turn:
             return f"it also needs {operand}, which comes from a later matmul"
         elif operand.turn >= reach.first.turn:
@@ -109,7 +109,8 @@ def _obstacle_in_shape(value: Value, reach: Reach) -> str | None:
         if reach.members[inside[0]]:
             return "it reduces what is not a tile of the product"
     if value.kind is Kind.CAT:
-        is_along_columns = value.computes.parameters[0] >= fake(value.node).dim() - 2
+        cat = value.computes.find(Kind.CAT)[0]
+        is_along_columns = cat.parameters[0] >= len(cat.shape) - 2
         if len(inside) < len(value.operands) or not is_along_columns:
             return "it joins other tensors"
     is_spread = not any(same(fake(operand.node).numel(), fake(value.node).numel()) for operand in inside)

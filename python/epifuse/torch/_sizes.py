@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Hashable
 
 import sympy
@@ -13,9 +14,20 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from epifuse.torch._expressions import Unsupported
 from epifuse.torch._graph_edits import add_call
-from epifuse.torch._nodes import fake, identity, is_tensor
+from epifuse.torch._nodes import fake, identity, is_tensor, static
 
 aten = torch.ops.aten
+
+
+def read_sizes_from_inputs(graph: Graph) -> None:
+    """A size that is read from a computed tensor would have that tensor stored."""
+    sizes = Sizes(graph)
+    for node in graph.find_nodes(op="call_function", target=aten.sym_size.int):
+        size = node.meta.get("val")
+        if node.all_input_nodes[0].op != "placeholder" and isinstance(size, torch.SymInt) and static(size) is None:
+            with contextlib.suppress(Unsupported):  # it depends on data
+                node.replace_all_uses_with(sizes.node_for(size, node))
+                graph.erase_node(node)
 
 
 class Sizes:

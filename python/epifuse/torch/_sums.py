@@ -34,7 +34,7 @@ class _Addend:
 
     @property
     def is_term(self) -> bool:
-        return self.value.op == "matmul"
+        return bool(self.matmuls)
 
     def broadcast_to(self, shape: tuple[Size, ...]) -> _Addend:
         return self if same(math.prod(self.shape), math.prod(shape)) else dataclasses.replace(self, shape=shape)
@@ -81,7 +81,7 @@ class _Reader:
 
     def _unfolded(self, expression: Expr, factor: float) -> list[_Addend]:
         match expression.op, expression.operands:
-            case "matmul", _ if expression.dtype in FLOATS:
+            case "matmul" | "grouped_mm", _ if expression.dtype in FLOATS:
                 return [_Addend(factor, expression.typed(torch.float32), expression.shape, self.value.matmuls)]
             case "read", _ if self._is_private(self.flow.values[expression.node]):
                 return [dataclasses.replace(x, factor=factor * x.factor) for x in self.known[expression.node]]
@@ -110,6 +110,9 @@ def _joined(addends: list[_Addend], whole: Expr) -> Expr | None:
     shape, types = terms[0].value.shape, {term.value.operands[0].dtype for term in terms}
     if not all(same_shape(term.value.shape, shape) for term in terms) or not types.issubset(FLOATS):
         return None
+    groups = {tuple(offsets.node for offsets in term.value.operands[2:]) for term in terms}
+    if len(groups) > 1 or (len(types) > 1 and groups != {()}):
+        return None
     if len(types) > 1:
         if types != {torch.bfloat16, torch.float32} or whole.dtype != torch.bfloat16:
             return None
@@ -135,9 +138,9 @@ def _spread(addend: _Addend, shape: tuple[Size, ...]) -> Expr:
 def _in_bfloat16(term: _Addend) -> _Addend:
     """A thin float32 product, such as a LoRA adapter's, as one of three times the depth that keeps 16 bits of it."""
     a, b = term.value.operands
-    (a_high, a_finite, a_low), (b_high, b_finite, b_low) = _halves(_scaled(a, term.factor)), _halves(b)
+    (a_high, a_finite, a_low), (b_high, b_finite, b_low) = _halves(a), _halves(b)
     product = matmul(cat([a_high, a_low, a_finite], -1), cat([b_high, b_finite, b_low], -2))
-    return dataclasses.replace(term, factor=1.0, value=product)
+    return dataclasses.replace(term, value=product)
 
 
 def _halves(x: Expr) -> tuple[Expr, Expr, Expr]:

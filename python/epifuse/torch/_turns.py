@@ -53,15 +53,18 @@ def _place(new: _Family, families: list[_Family], ancestors: int) -> None:
 
 
 def _key_of(product: Value, flow: Flow) -> Hashable:
-    a, b = shared_a(product, flow), product.computes.find(Kind.PRODUCT)[0].operands[1]
-    return (a, b.dtype, product.epoch, product.uses_fast_accum) if a else product
+    a, (_, b, *rest) = shared_a(product, flow), product.term.operands
+    offsets = rest[-1].node if rest else None
+    return (a, b.dtype, len(b.shape), offsets, product.epoch, product.uses_fast_accum) if a else product
 
 
 def shared_a(product: Value, flow: Flow) -> Hashable:
     """What tells a plain product's A from other matrices, or None. Each linear layer has its own view of its input."""
     term, *others = product.computes.find(Kind.PRODUCT)
-    if others or term.operands[0].op != "load":
+    if others or term.operands[0].op not in ("load", "index"):
         return None
+    if term.operands[0].op == "index":
+        return tuple(term.operands[0].nodes())
     a = flow.values[term.operands[0].node]
     views = []
     while a.kind is Kind.RESHAPE:
