@@ -1,10 +1,12 @@
 #include "ir/join/sums.h"
 
 #include <algorithm>
+#include <cmath>
 #include <set>
 
 #include "ir/convert.h"
 #include "ir/passes.h"
+#include "lang/arithmetic.h"
 
 namespace epifuse {
 namespace {
@@ -46,6 +48,8 @@ class SumFinder {
     std::set<NodeId> lefts;
     /// A product, or an addition of products. Those with a single A are better side by side.
     bool ends_sum = false;
+    /// Whether one of those ways passes an addition.
+    bool has_addition = false;
     /// Part of a larger sum.
     bool is_inside = false;
   };
@@ -63,7 +67,11 @@ class SumFinder {
     if (node.kind == NodeKind::Reshape || is_op(node, Op::Add) || is_op(node, Op::Sub) || is_op(node, Op::Neg))
       return true;
     const bool scales = is_op(node, Op::Mul) || (is_op(node, Op::Div) && operand == 0);
-    return scales && !facts_[node.operands[1 - operand]].depends_on_product;
+    if (!scales || facts_[node.operands[1 - operand]].depends_on_product) return false;
+    // An infinite scale on each addend would give NaN where the scaled sum is infinite.
+    const Node& scale = from_.nodes[node.operands[1 - operand]];
+    return !facts_[node.operands[operand]].has_addition ||
+           (scale.kind == NodeKind::Constant && std::isnormal(static_cast<float>(as_double(scale.value))));
   }
 
   void learn(NodeId id) {
@@ -79,6 +87,7 @@ class SumFinder {
       facts.depends_on_product = facts.depends_on_product || operand.depends_on_product;
       if (!carries_products(node.operands[i]) || !is_linear_in(node, i)) continue;
       facts.lefts.insert(operand.lefts.begin(), operand.lefts.end());
+      facts.has_addition = facts.has_addition || operand.has_addition || is_op(node, Op::Add) || is_op(node, Op::Sub);
       ++sides;
     }
     facts.ends_sum = sides == 2 && facts.lefts.size() > 1;
