@@ -168,7 +168,7 @@ class Dataflow:
         return Autocast(
             dataclasses.replace(self.steps, steps=tuple(steps)).text(),
             tuple(tensor in early - late - added for tensor in self.tensors),
-            not self.steps.takes_accum and any(types.get(source) == "float32" for source in added),
+            tuple(not self.steps.takes_accum and x in added and types[x] == "float32" for x in self.tensors),
         )
 
 
@@ -177,8 +177,8 @@ class Autocast(NamedTuple):
     """Casts the operands itself, and takes all its arguments by position."""
     cast_first: tuple[bool, ...]
     """For each tensor, whether it serves only as an operand, so that the caller may as well cast it."""
-    widens: bool
-    """Whether the result meets a float32 tensor after the product, which makes it float32 in PyTorch."""
+    widening: tuple[bool, ...]
+    """For each tensor, whether it is a float32 one that the result meets, and so widens it, unless it has no dims."""
 
 
 def _cast(value: object, dtype: str, name: str, line: int) -> Step:

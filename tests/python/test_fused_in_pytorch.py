@@ -225,6 +225,8 @@ def test_autocast_has_pytorchs_types(device):
         assert ours.hidden(x).dtype == ours.hidden.reference(x).dtype == torch.bfloat16
         assert OF_ACCUM(x, plain.up.weight.T, plain.up.bias)[0].dtype == torch.bfloat16
         assert epifuse.fuse(lambda x, w: (y := x @ w.T).view(*y.shape, 1))(x.bfloat16(), plain.up.weight).ndim == 3
+        scaled = epifuse.fuse(lambda x, w, scale: x @ w.T * scale)
+        assert [scaled(x, x, s).dtype for s in (x[0, 0], x[0, :1])] == [torch.bfloat16, torch.float32]
         assert_close(train(ours, x), train(plain, x), rtol=0.03, atol=0.03)  # the residual stays float32
 
 

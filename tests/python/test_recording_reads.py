@@ -74,6 +74,21 @@ def test_methods_read_the_present_values(method, monkeypatch):
     follows(lambda a, b: method(a @ b), *changes)
 
 
+class Scale(nn.Module):
+    def __init__(self, by):
+        super().__init__()
+        self.by = by
+
+    def forward(self, y):
+        return y * self.by * SCALE
+
+
+def test_module_made_from_a_tensor_and_attribute_of_a_member(monkeypatch):
+    monkeypatch.setattr(side := enum.Enum("Side", "LEFT").LEFT, "gain", 1.0, raising=False)
+    changes = lambda: monkeypatch.setitem(globals(), "SCALE", 3.0), lambda: setattr(side, "gain", 5.0)
+    follows(lambda a, b: Scale(a[:, :1])(a @ b) * side.gain, *changes)
+
+
 @dataclasses.dataclass
 class Doubled:
     y: torch.Tensor

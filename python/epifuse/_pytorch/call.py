@@ -109,7 +109,8 @@ class Call(NamedTuple):
         spec = self.spec
         plan = spec.flow.autocast(self.dtypes, dtype_name(target))
         tensors = [x.to(target) if early else x for x, early in zip(self.tensors, plan.cast_first, strict=True)]
-        widened = {"out_dtype": "float32"} if plan.widens and spec.program.options["out_dtype"] is None else {}
+        widens = any(x.ndim and widening for x, widening in zip(self.tensors, plan.widening, strict=True))
+        widened = {"out_dtype": "float32"} if widens and spec.program.options["out_dtype"] is None else {}
         key = json.dumps([plan.text, spec.program.options | widened])
         return Call(spec_string(key, spec.kinds, (), spec.out), tensors, self.integers, self.reals)
 
