@@ -301,7 +301,11 @@ class Outside(StandIn):
             if value is modules.Module.__call__ and is_a(args[0], Outside):
                 return _forward(args[0], modules)(*args[1:], **kwargs)
             if isinstance(value, modules.Module):
-                return class_stand_in(recording, type(value)).__getattr__("__call__")(self, *args, **kwargs)
+                call = recording.reader.attribute(recording.reader.constant(type(value)), "__call__")
+                if call.value is not modules.Module.__call__:
+                    return stand_in(recording, call)(self, *args, **kwargs)
+                recording.reader.require_same(call)  # quicker than the check of its code
+                return _forward(self, modules)(*args, **kwargs)
         if not isinstance(value, type) and callable(value) and is_followed(type(value).__call__):
             return self.__getattr__("__call__")(*args, **kwargs)
         return call_foreign(recording, source, args, kwargs)
