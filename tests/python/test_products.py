@@ -167,6 +167,15 @@ def test_split_k_crosses_stretches_on_the_twin(on_twin, pattern, backend):
     on_twin(check_lora, pattern, backend)
 
 
+def check_infinite_scale():
+    operands = {"x": ints(8, 16).abs() + 1, "y": -ints(8, 16).abs(), "w": ints(16, 24).abs() + 1, "z": ints(8, 16)}
+    assert_as_in_pytorch("(x @ w + y @ w) / s + z @ w", "cpu", **operands, s=torch.zeros(()))
+
+
+def test_a_sum_is_scaled_as_a_whole_on_the_twin(on_twin):
+    on_twin(check_infinite_scale)
+
+
 def gather_past_the_end():
     fused("return x[arange(6)] @ w", "xw")(ints(5, 16), ints(16, 24))
 
