@@ -1,17 +1,21 @@
 """`epifuse.torch.explain`: it changes nothing, misses no matmul, and prints a short table."""
 
 import collections
+import importlib
+import itertools
 import random
 import re
+import sys
 import threading
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import epifuse
-from epifuse.torch import Decision, Explanation, explain
+from epifuse.torch import Decision, Explanation, _model_state, explain
 
 FORCE = {"epifuse.force": True}
 CALLS = 0
@@ -98,6 +102,86 @@ def test_it_changes_nothing():
     assert x.eq(1).all()
     assert torch.equal(torch.get_rng_state(), generators[0])
     assert random.getstate() == generators[1]
+
+
+LAZY_TABLES = """
+import functools, torch
+
+LENGTH, TABLE, TABLES, REGISTRY = 0, None, {}, []
+
+@functools.lru_cache
+def cached(n):
+    return torch.ones(n)
+
+class Model(torch.nn.Module):
+    @staticmethod
+    @functools.cache
+    def static(n):
+        return torch.ones(n)
+
+    def tables(self, n):
+        global NEW, LENGTH, TABLE
+        if not hasattr(Model, "table"):
+            Model.table = torch.ones(n)
+            NEW = torch.ones(n)
+        if LENGTH < n:
+            LENGTH, TABLE = n, torch.ones(n)
+        if n not in TABLES:
+            TABLES[n] = [torch.ones(n)]
+        REGISTRY.append(n)
+        return Model.table + NEW + TABLE + TABLES[n][0] + cached(n) + self.static(n)
+
+    def forward(self, a, b, is_eager):
+        return a @ b + (torch.compiler.disable(self.tables) if is_eager else self.tables)(32)
+"""
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo detected a call to a `functools.lru_cache`")
+@pytest.mark.parametrize(("is_installed", "is_eager"), [(False, False), (False, True), (True, False), (True, True)])
+def test_tables_made_on_first_use_are_not_kept(is_installed, is_eager, tmp_path, monkeypatch):
+    (tmp_path / "lazy_tables.py").write_text(LAZY_TABLES)
+    monkeypatch.syspath_prepend(tmp_path)
+    if is_installed:
+        monkeypatch.setattr(_model_state, "_LIBRARIES", (*_model_state._LIBRARIES, str(tmp_path)))
+    sys.modules.pop("lazy_tables", None)
+    module, (a, b) = importlib.import_module("lazy_tables"), pair()
+    model, earlier = module.Model(), module.cached(3)
+    assert len(explain(model, a, b, is_eager).decisions) == 1
+    assert (hasattr(module, "NEW"), hasattr(module.Model, "table"), module.LENGTH) == (False, False, 0)
+    assert len(module.REGISTRY) == is_installed
+    assert module.cached(3) is earlier
+    torch.testing.assert_close(model(a, b, False), a @ b + 6)
+
+
+def test_a_stand_in_that_is_kept_out_of_reach_is_refused():
+    kept = threading.local()
+    explain(torch.compiler.disable(lambda a, b: setattr(kept, "table", a @ b)), *pair())
+    with pytest.raises(epifuse.Error, match="kept from epifuse.torch.explain"):
+        kept.table + torch.ones(32)
+
+
+def test_counters_and_generators_do_not_advance():
+    counter, generator, legacy, own = (
+        itertools.count(3, 2),
+        np.random.default_rng(0),
+        np.random.RandomState(0),
+        random.Random(0),
+    )
+    draw = torch.compiler.disable(lambda: (next(counter), generator.random(), legacy.rand(), own.random()))
+    assert len(explain(lambda a, b: a @ b * sum(draw()), *pair()).decisions) == 1
+    assert draw() == (3, np.random.default_rng(0).random(), np.random.RandomState(0).rand(), random.Random(0).random())
+
+
+@pytest.mark.filterwarnings("ignore:Lazy modules")
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_lazy_modules_stay_lazy(device):
+    model = nn.Sequential(nn.LazyLinear(8, device=device), nn.LazyBatchNorm1d(device=device))
+    x = torch.randn(16, 32, device=device)
+    assert explain(model, x).decisions[0].shape == "f32 16x8x32"
+    assert [type(layer) for layer in model] == [nn.LazyLinear, nn.LazyBatchNorm1d]
+    assert all(layer.has_uninitialized_params() for layer in model)
+    assert model(x[:, :5]).isfinite().all()
+    assert model[0].weight.shape == (8, 5)
 
 
 def test_it_computes_nothing():

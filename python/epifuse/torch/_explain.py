@@ -22,8 +22,9 @@ from torch.fx import GraphModule
 
 from epifuse import Error
 from epifuse.torch._dry_run import DryRun, describe_operands, is_a_product
+from epifuse.torch._model_state import standing_in
 from epifuse.torch._report import Decision, source_line
-from epifuse.torch._stand_ins import StandIns, standing_in
+from epifuse.torch._stand_ins import StandIns
 from epifuse.torch._table import Explanation
 
 _NEEDS_DATA = (
