@@ -181,14 +181,18 @@ def test_a_users_passes_in_a_list_and_on_the_joint_graph():
             return "aware"
 
     passes = {"post_grad_custom_post_pass": [Aware(), calls.append], "joint_custom_pre_pass": calls.append}
-    assert race.fused_ops(compiled(relu_of_product, **passes), pair()) == 1
+    _, (code,) = run_and_get_code(compiled(relu_of_product, **passes), *pair())
+    assert "epifuse_launcher" in code
     assert [type(call) for call in calls] == [torch.fx.Graph, bool, torch.fx.Graph]
     assert calls[1]
 
 
 @pytest.mark.skipif("name" not in inspect.signature(torch.compile).parameters, reason="needs a later PyTorch")
 def test_a_named_region():
-    assert race.fused_ops(torch.compile(relu_of_product, backend="epifuse", options=FORCE, name="mine"), pair()) == 1
+    _, (code,) = run_and_get_code(
+        torch.compile(relu_of_product, backend="epifuse", options=FORCE, name="mine"), *pair()
+    )
+    assert "epifuse_launcher" in code
 
 
 @pytest.mark.parametrize(

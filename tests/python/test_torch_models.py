@@ -87,7 +87,7 @@ def test_hugging_face_models_train_as_in_eager(name):
         ("plain_4k", False),
         ("flux_mlp_up", True),
         ("lm_head_lse", True),
-        ("decode_down", False),
+        ("decode_down", True),
         ("fp8_flux_down", True),
     ],
 )
