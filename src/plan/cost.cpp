@@ -134,7 +134,8 @@ class GemmCost {
     for (const PlacedBox& box : staging.boxes) {
       const Transfer& transfer = *box.transfer;
       const int line_cells = transfer.is_transposed ? kFragmentSide : staging.chunk_columns;
-      time += cells / std::min(line_cells, kSwizzleBytes / transfer.cell_bytes()) * kPerBoxLine;
+      const double lines = cells / std::min(line_cells, kSwizzleBytes / transfer.cell_bytes());
+      time += lines * kPerBoxLine * (transfer.is_broadcast ? kRereadByte : 1);
     }
     time += chunks * kPerChunk;
     if (slots == 1 && std::ranges::any_of(traffic.transfers, &Transfer::by_tma)) time += chunks * kPerChunkWithOneSlot;
