@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch_helpers import (
+    FORCE,
     K,
     M,
     N,
@@ -25,7 +26,7 @@ from torch_helpers import (
     work_left,
 )
 
-import epifuse
+import epifuse.torch
 
 
 @pytest.fixture(autouse=True)
@@ -159,6 +160,14 @@ def test_a_cat_along_k_is_read_from_its_parts():
 def test_other_cats_are_kept(joined, widths):
     record = plan(lambda x, y, w: joined(x, y) @ w, *(normal(80, width) for width in widths), normal(80, 8))
     assert "cat" in work_left(record.graphs[0])
+
+
+def test_cutlass_takes_single_products():
+    inputs = empty(512, 256), empty(1024, 256), empty(1024, 256)
+    options = FORCE | {"epifuse.backend": "cutlass"}
+    decisions = epifuse.torch.explain(swiglu, *inputs, options=options, arch="sm_90a").decisions
+    assert [(decision.fused, decision.program.count("@")) for decision in decisions] == [(True, 1)] * 2
+    assert "F.silu" in decisions[0].program
 
 
 def kernels_of(op):

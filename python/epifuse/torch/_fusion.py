@@ -32,10 +32,13 @@ class Fusion:
     printed: Printed
     outputs: list[Node]
     target: Target
+    is_cutlass: bool
 
     def check(self) -> None:
         """Raises what running the op would, short of compiling it."""
-        op, (arguments, _) = launcher(self.spec), self._call()
+        op, (arguments, keywords) = launcher(self.spec), self._call()
+        if self.is_cutlass:  # visitor trees express less, and refuse as they are made
+            op.fused._program.explain(arguments, keywords, self.target.arch)
         for (name, dtype, shape), node in zip(op.fused._program.outputs(arguments, {}), self.outputs, strict=True):
             ours, wanted = getattr(torch, dtype), fake(node)
             is_alike = ours == wanted.dtype or (ours.is_floating_point and wanted.is_floating_point())
@@ -46,8 +49,9 @@ class Fusion:
         return launcher(self.spec).fused._program.estimate(*self._call(), self.target.arch)
 
     def compile(self) -> None:
-        """Into the kernel cache, where the first call finds it."""
-        launcher(self.spec).fused._program.compiler_logs(*self._call(), self.target.arch)
+        """Into the kernel cache, where the first call finds it. nvcc builds CUTLASS's kernels at that call."""
+        if not self.is_cutlass:
+            launcher(self.spec).fused._program.compiler_logs(*self._call(), self.target.arch)
 
     def _call(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments at the sizes that are being compiled, with layouts for tensors."""
@@ -62,7 +66,7 @@ def make_fusion(
 ) -> Fusion:
     # In float32, the program's own results are those that a store rounds.
     spec = make_spec(printed.text, {"out_dtype": "float32", **options}, printed.layouts, printed.size_parameters)
-    return Fusion(origin, spec, printed, outputs, target)
+    return Fusion(origin, spec, printed, outputs, target, options["backend"] == "cutlass")
 
 
 def layout_of(tensor: torch.Tensor, device: int) -> _core.Tensor:
