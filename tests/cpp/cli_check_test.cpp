@@ -31,7 +31,8 @@ Verdict judge(const std::string& ran, const std::string& meant, const std::strin
   };
   const Problem problem = problem_of("accum + " + error, ran);
   const cpu::Array got = cpu::allocate(problem.outputs[0].dtype, problem.outputs[0].shape);
-  cpu::interpret(problem.written, {}, evaluate(problem.graph.numbers, {}), std::vector<Tensor>{got});
+  cpu::interpret(problem.written, problem.inputs, evaluate(problem.graph.numbers, problem.inputs),
+                 std::vector<Tensor>{got});
   return check(got, expected_outputs(problem_of("accum", meant), {})[0]);
 }
 

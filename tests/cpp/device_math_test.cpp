@@ -70,6 +70,9 @@ std::map<std::string_view, Function<T>> functions() {
   } else {
     all.insert(UNARY(invert));
   }
+  else {
+    all.insert({BINARY(left_shift), BINARY(right_shift)});
+  }
   return all;
 }
 
