@@ -68,10 +68,7 @@ std::map<std::string_view, Function<T>> functions() {
                 UNARY(softplus),
                 UNARY(gelu_tanh_slope)});
   } else {
-    all.insert(UNARY(invert));
-  }
-  else {
-    all.insert({BINARY(left_shift), BINARY(right_shift)});
+    all.insert({UNARY(invert), BINARY(left_shift), BINARY(right_shift)});
   }
   return all;
 }
