@@ -91,6 +91,7 @@ def _compiled(string: str) -> Callable[..., list[Tensor]]:
     code = template.__code__.replace(co_name=f"{spec.steps.name}_backward_{abs(hash(string)):x}")
     options = {f"epifuse.{name}": spec.program.options[name] for name in ("tune", "max_sms")}
     options["emulate_precision_casts"] = True  # a cast that the kernel rounded at must round here too
+    options["comprehensive_padding"] = False  # PyTorch 2.11 may write a padded buffer in one order, and read another
     function = torch.compile(
         FunctionType(code, globals(), closure=template.__closure__), backend=backend, options=options
     )
