@@ -71,8 +71,6 @@ constexpr double kClusterLaunch = 300;
 /// Blocks that leave room for the next kernel's let it start early.
 constexpr double kEarlyStart = 500;
 
-double real(std::int64_t value) { return static_cast<double>(value); }
-
 bool is_misaligned(const OperandPlan& operand) {
   const auto size = [](const std::vector<BoxView>& sources) {
     return sources[0].inner.count * sources[0].middle.count;

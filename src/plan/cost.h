@@ -1,11 +1,15 @@
 // The cost model of GEMM kernels.
 #pragma once
 
+#include <cstdint>
 #include <vector>
 
 #include "plan/configs.h"
 
 namespace epifuse {
+
+/// A count, for the cost models' arithmetic.
+constexpr double real(std::int64_t value) { return static_cast<double>(value); }
 
 /// What the GEMM kernels take on an H100 at its power cap, launches included.
 double gemm_nanoseconds(const Analysis& analysis, const Config& config);

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "ir/types.h"
+#include "plan/cost.h"
 
 namespace epifuse {
 namespace {
@@ -32,8 +33,6 @@ constexpr int kAccess = 6;
 constexpr int kScatteredAccess = 60;
 
 constexpr double kBlockThreads = 256;
-
-double real(std::int64_t value) { return static_cast<double>(value); }
 
 /// Where SMs are to stay free, the others get one block each.
 double resident_blocks(const Analysis& analysis) { return analysis.sms * (analysis.leaves_sms_free() ? 1 : 8); }
