@@ -7,47 +7,11 @@
 #include "emit/kernel_frame.h"
 #include "emit/kernel_printers.h"
 #include "emit/stretch_printer.h"
+#include "emit/wgmma_printer.h"
 #include "ir/types.h"
 
 namespace epifuse {
 namespace {
-
-int wgmma_columns(const Plan& plan) {
-  return plan.config.columns / (plan.config.columns > plan.analysis->main_loop->widest_wgmma ? 2 : 1);
-}
-
-std::string_view operand_type(const Analysis& analysis, const OperandPlan& operand) {
-  return analysis.is_tf32 ? "tf32" : cuda_type(operand.dtype);
-}
-
-std::string wgmma_macro(const Plan& plan, const GemmLayout& layout) {
-  const int count = wgmma_columns(plan) / 2;
-  const bool is_integer = layout.a.dtype == DType::Int8;
-  const int bytes = bytes_of(layout.a.dtype);
-  const std::string types = is_integer ? "s32.s8.s8"
-                                       : fmt::format("f32.{}.{}", operand_type(*plan.analysis, layout.a),
-                                                     operand_type(*plan.analysis, layout.b));
-  std::string modifiers = is_integer ? "" : ", 1, 1";
-  if (bytes == 2) modifiers += fmt::format(", {:d}, {:d}", !layout.a.is_k_major, !layout.b.is_k_major);
-  std::string registers;
-  std::string operands;
-  for (int i = 0; i < count; ++i) {
-    registers += fmt::format("{}%{}", i == 0 ? "" : i % 16 == 0 ? ", \" \\\n      \"" : ", ", i);
-    operands += fmt::format("{}\"+{}\"(d[{}])",
-                            i == 0       ? ""
-                            : i % 8 == 0 ? ", \\\n        "
-                                         : ", ",
-                            is_integer ? 'r' : 'f', i);
-  }
-  return fmt::format(
-      "#define EPIFUSE_WGMMA(d, a, b, accumulate) \\\n"
-      "  asm volatile( \\\n"
-      "      \"{{.reg .pred p; setp.ne.b32 p, %{}, 0; wgmma.mma_async.sync.aligned.m64n{}k{}.{} {{\" \\\n"
-      "      \"{}}}, %{}, %{}, p{};}}\" \\\n"
-      "      : {} \\\n"
-      "      : \"l\"(a), \"l\"(b), \"r\"(accumulate))\n",
-      count + 2, 2 * count, 32 / bytes, types, registers, count, count + 1, modifiers, operands);
-}
 
 /// The classes that a main loop is made of, each with the name that the skeleton knows it by.
 std::vector<std::pair<std::string_view, DeviceClass>> seams_of(const Analysis& analysis) {
@@ -86,6 +50,10 @@ void print_constants(Code& code, const Plan& plan, const GemmPlan& gemm) {
   code.line("static constexpr int kStepK = {}, kProducerRegisters = {}, kConsumerRegisters = {};", analysis.step_k,
             gemm.producer_registers, gemm.consumer_registers);
   if (analysis.main_loop->widest_wgmma > 0) code.line("static constexpr int kWgmmaColumns = {};", wgmma_columns(plan));
+  if (analysis.main_loop->swaps()) {
+    code.line("static constexpr int kTeamWarpgroups = {}, kTransposingAt = {}, kTransposingBytes = {};",
+              config.team_warpgroups(), shared.transposing_at, config.transposing_bytes);
+  }
   code.line("static constexpr int kStages = {}, kStageBytes = {}, kABytes = {};", config.stages, config.stage_bytes,
             config.a_bytes);
   code.line("static constexpr int kSlotsAt = {}, kSlots = {}, kSlotBytes = {}, kVectorsAt = {}, kVectorBytes = {};",

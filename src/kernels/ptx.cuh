@@ -317,6 +317,7 @@ EPIFUSE_DEVICE void wgmma_wait() {
 /// Keeps the compiler from moving the uses of an accumulator across a wait.
 EPIFUSE_DEVICE void pin_register(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 EPIFUSE_DEVICE void pin_register(i32& value) { asm volatile("" : "+r"(value)::"memory"); }
+EPIFUSE_DEVICE void pin_register(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 
 #ifdef EPIFUSE_WGMMA
 /// `sums` (64 rows, 2 * kCount columns) = A x B over 32 bytes of K, plus `sums` if `accumulate`. `a` and `b` are matrix
@@ -326,6 +327,25 @@ EPIFUSE_DEVICE void pin_register(i32& value) { asm volatile("" : "+r"(value)::"m
 template <class A, class B, bool kAIsKMajor, bool kBIsKMajor, class Sum, int kCount>
 EPIFUSE_DEVICE void wgmma(Sum (&sums)[kCount], u64 a, u64 b, bool accumulate) {
   EPIFUSE_WGMMA(sums, a, b, static_cast<int>(accumulate));
+}
+#endif
+
+#ifdef EPIFUSE_WGMMA_FROM_REGISTERS
+/// The same, with each warp's 16 rows of A in registers, as `mma` takes them. They may not change until it is done.
+template <class A, class B, bool kBIsKMajor = true, class Sum, int kCount>
+EPIFUSE_DEVICE void wgmma_from_registers(Sum (&sums)[kCount], const u32 (&a)[4], u64 b, bool accumulate) {
+  EPIFUSE_WGMMA_FROM_REGISTERS(sums, a, b, static_cast<int>(accumulate));
+}
+#endif
+
+#ifdef EPIFUSE_WGMMA_SPARSE
+/// The same over 64 bytes of K, of which a K-major A holds two in each four. A nibble of `metadata` gives their places,
+/// and may not change until it is done. Let r be `lane / 4` of the warp's 16 rows, and q be `lane % 4`. For 16-bit
+/// types only lanes with `q / 2 == kSelector` count, and have 16 of K from `16 * (q % 2)` on: row r in the low half,
+/// and r + 8 in the high. For 8-bit types a lane has row `r + 8 * (q % 2)`, and 32 of K from `32 * (q / 2)` on.
+template <class A, class B, bool kBIsKMajor, int kSelector, class Sum, int kCount>
+EPIFUSE_DEVICE void wgmma_sparse(Sum (&sums)[kCount], u64 a, u64 b, u32 metadata, bool accumulate) {
+  EPIFUSE_WGMMA_SPARSE(sums, a, b, metadata, kSelector, static_cast<int>(accumulate));
 }
 #endif
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <set>
 
 #include "ir/types.h"
@@ -26,7 +27,7 @@ constexpr std::int64_t kFewestStepsInASplit = 4;
 
 /// The driver keeps 1 KiB for each block, and its figure allows for only one.
 int block_bytes(const Analysis& analysis, const Config& config) {
-  return (analysis.gpu.shared_bytes + 1024) / config.blocks_per_sm - 1024 - kBarrierBytes;
+  return (analysis.gpu.shared_bytes + 1024) / config.blocks_per_sm - 1024 - kBarrierBytes - config.transposing_bytes;
 }
 
 bool fits(const Analysis& analysis, const TileShape& tile) {
@@ -63,17 +64,35 @@ std::vector<TileShape> offered_tiles(const Analysis& analysis) {
 
 /// wgmma always takes 64 rows, but those past A's own may hold anything: a stage's B serves for them.
 int rows_to_load(const Analysis& analysis, const TileShape& tile) {
-  std::int64_t rows = kFragmentSide;
+  std::int64_t rows = kFragmentSide / 2;
   for (const GemmLayout& layout : analysis.gemms)
     rows = std::max(rows, layout.a.is_k_major ? layout.rows.inner_count : kAtomRows);
+  if (analysis.main_loop->swaps()) {
+    // The rows are then wgmma's N, which may be short. Powers of two keep the kernels few.
+    const bool is_short = rows <= kAtomRows && tile.team_rows() == tile.rows();
+    return is_short ? static_cast<int>(std::bit_ceil(static_cast<unsigned>(rows))) : tile.rows();
+  }
   const bool is_short = analysis.main_loop->widest_wgmma > 0 && tile.rows() == kAtomRows && rows <= kAtomRows / 2;
   return is_short ? static_cast<int>(round_up(rows, kFragmentSide)) : tile.rows();
+}
+
+/// Swapped sums are transposed in layers, of an 8 x 8 block from each of a team's warps to each that has rows. One
+/// layer must fit, and more save barriers.
+int transposing_bytes(const Config& config) {
+  constexpr int kBlockBytes = 8 * 8 * 4;
+  constexpr int kWorthwhileForAWarpgroup = 8192;
+  const int rows = std::min(config.loaded_rows, config.team_rows());
+  const int warps = config.team_warpgroups() * kWarpgroupWarps;
+  const int layer = warps * std::min(warps, std::max(rows / kFragmentSide, 1)) * kBlockBytes;
+  const int worthwhile = std::min(rows * config.columns * 4, config.team_warpgroups() * kWorthwhileForAWarpgroup);
+  return config.warpgroups / config.team_warpgroups() * std::max(layer, worthwhile);
 }
 
 Config with_stage_size(const Analysis& analysis, const TileShape& tile) {
   Config config{tile, rows_to_load(analysis, tile)};
   const int b_step_bytes =
       analysis.gemms.empty() ? analysis.main_loop->step_bytes : analysis.step_bytes(analysis.gemms[0].b);
+  if (analysis.main_loop->swaps()) config.transposing_bytes = transposing_bytes(config);
   config.a_bytes = config.loaded_rows * analysis.main_loop->step_bytes;
   config.stage_bytes = config.a_bytes + config.columns * b_step_bytes;
   return config;
@@ -139,6 +158,7 @@ std::string label_of(const Analysis& analysis, const Config& config) {
   const char* schedule = config.is_ping_pong ? "pingpong" : "coop";
   std::string label = fmt::format("{}x{}-{}", config.rows(), config.columns,
                                   analysis.skeleton().is_warp_specialised ? schedule : analysis.skeleton().name);
+  if (config.team_warpgroups() > 1) label += "-parts";
   if (config.blocks_per_sm > 1) label += fmt::format("-b{}", config.blocks_per_sm);
   label += fmt::format("-s{}", config.stages);
   if (config.cluster() > 1)

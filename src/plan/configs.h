@@ -19,6 +19,8 @@ struct Config : TileShape {
   int a_bytes = 0;
   int stage_bytes = 0;
   int stages = 0;
+  /// The shared memory through which swapped sums are transposed.
+  int transposing_bytes = 0;
   /// The tiles of a cluster, one or two. Those side by side load A together, and those one above the other B.
   int cluster_rows = 1;
   int cluster_columns = 1;

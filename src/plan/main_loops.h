@@ -1,6 +1,7 @@
 // The table of main loops. The planner and the printers know of a main loop only what its row says.
 #pragma once
 
+#include <cstdint>
 #include <span>
 #include <string_view>
 
@@ -22,9 +23,15 @@ struct TileShape {
   /// The warpgroups take tiles in turn, instead of sharing each.
   bool is_ping_pong = false;
   int blocks_per_sm = 1;
+  /// For a main loop that swaps its operands: each warpgroup multiplies all of the tile's rows by a part of its
+  /// columns, rather than its own rows by all columns.
+  bool parts_columns = false;
 
   [[nodiscard]] int warpgroups_in_tile() const { return is_ping_pong ? 1 : warpgroups; }
   [[nodiscard]] int rows() const { return warpgroups_in_tile() * atoms * kAtomRows; }
+  /// A team is the warpgroups that multiply the same rows.
+  [[nodiscard]] int team_warpgroups() const { return parts_columns ? warpgroups_in_tile() : 1; }
+  [[nodiscard]] int team_rows() const { return team_warpgroups() * atoms * kAtomRows; }
   [[nodiscard]] int warps() const { return warpgroups * kWarpgroupWarps; }
   /// The most that each thread of a warpgroup can have, once the producer has given up its own.
   [[nodiscard]] int most_registers() const { return warpgroups > 2 ? 160 : 240; }
@@ -44,6 +51,14 @@ struct Skeleton {
 struct DeviceClass {
   std::string_view header;
   std::string_view name;
+};
+
+/// What wgmma takes for its A. Only that operand can come from registers or be sparse, so for such a B the main loop
+/// swaps the two, and transposes its sums back (kernels/swapped_sums.cuh).
+enum class WgmmaA : std::uint8_t {
+  Rows,       ///< the product's A
+  Registers,  ///< its B, from registers
+  Sparse,     ///< its B, which is 2:4 sparse
 };
 
 struct MainLoop {
@@ -68,6 +83,9 @@ struct MainLoop {
   bool widens_fp8 = false;
   /// How long its multiplications take on an H100, as a multiple of plain wgmma's on as many bytes of K.
   double slowness = 1;
+  WgmmaA wgmma_a = WgmmaA::Rows;
+
+  [[nodiscard]] bool swaps() const { return wgmma_a != WgmmaA::Rows; }
 };
 
 /// Throws a DeviceError if the options ask for a back end that the GPU lacks.

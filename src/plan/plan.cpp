@@ -17,9 +17,11 @@ SharedLayout lay_out_shared(const Analysis& analysis, const Config& config, cons
   SharedLayout shared;
   const int ring = config.stages * config.stage_bytes;
   shared.slots_at = analysis.skeleton().is_warp_specialised ? ring : 0;
-  shared.vectors_at = shared.slots_at + config.warps() * staging.slots * staging.slot_bytes;
+  shared.transposing_at = shared.slots_at + config.warps() * staging.slots * staging.slot_bytes;
+  shared.vectors_at = shared.transposing_at + config.transposing_bytes;
   // The rows that wgmma reads past a short A must lie inside the block's memory.
-  const int read_past_ring = std::max(0, config.rows() * analysis.main_loop->step_bytes - config.stage_bytes);
+  const int read_rows = analysis.main_loop->swaps() ? config.loaded_rows : config.rows();
+  const int read_past_ring = std::max(0, read_rows * analysis.main_loop->step_bytes - config.stage_bytes);
   shared.ring_barriers_at =
       std::max(ring + read_past_ring, shared.vectors_at + config.warpgroups * staging.vector_bytes);
   shared.slot_barriers_at = shared.ring_barriers_at + 16 * config.stages;

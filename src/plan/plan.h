@@ -13,6 +13,7 @@ namespace epifuse {
 /// In bytes, from the start of a block's shared memory, where the ring is.
 struct SharedLayout {
   int slots_at = 0;
+  int transposing_at = 0;
   int vectors_at = 0;
   int ring_barriers_at = 0;
   int slot_barriers_at = 0;

@@ -29,6 +29,11 @@ struct Wgmma {
   bool a_is_k_major, b_is_k_major;
   u64 a, b;
   bool accumulate;
+  /// In place of the descriptor `a`.
+  const u32* a_registers = nullptr;
+  /// For a sparse A; else -1.
+  int selector = -1;
+  u32 metadata = 0;
 };
 
 struct Box {

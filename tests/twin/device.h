@@ -216,15 +216,37 @@ void wgmma_wait() {
 
 inline void pin_register(float& /*value*/) {}
 inline void pin_register(i32& /*value*/) {}
+inline void pin_register(u32& /*value*/) {}
 
 template <class A, class B, bool kAIsKMajor, bool kBIsKMajor, class Sum, int kCount>
-void wgmma(Sum (&sums)[kCount], u64 a, u64 b, bool accumulate) {
+twin::Wgmma checked_wgmma(Sum (&sums)[kCount], u64 a, u64 b, bool accumulate) {
   static_assert(kSame<A, B> || (sizeof(A) == 1 && sizeof(B) == 1 && !kSame<A, i8> && !kSame<B, i8>), "operand types");
   static_assert(kSame<A, i8> ? kSame<Sum, i32> : kSame<Sum, float>, "the type of the sums");
   static_assert(kSame<A, tf32> || sizeof(A) < 4, "wgmma takes no float32");
   static_assert(sizeof(A) == 2 || (kAIsKMajor && kBIsKMajor), "only 16-bit operands may be M- or N-major");
   static_assert(kCount % 4 == 0 && kCount <= 128 && (!kSame<A, i8> || kCount <= 16 || kCount % 8 == 0), "the width");
-  twin::wgmma({sums, 2 * kCount, kElement<A>, kElement<B>, kAIsKMajor, kBIsKMajor, a, b, accumulate});
+  return {sums, 2 * kCount, kElement<A>, kElement<B>, kAIsKMajor, kBIsKMajor, a, b, accumulate};
+}
+
+template <class A, class B, bool kAIsKMajor, bool kBIsKMajor, class Sum, int kCount>
+void wgmma(Sum (&sums)[kCount], u64 a, u64 b, bool accumulate) {
+  twin::wgmma(checked_wgmma<A, B, kAIsKMajor, kBIsKMajor>(sums, a, b, accumulate));
+}
+
+template <class A, class B, bool kBIsKMajor = true, class Sum, int kCount>
+void wgmma_from_registers(Sum (&sums)[kCount], const u32 (&a)[4], u64 b, bool accumulate) {
+  twin::Wgmma product = checked_wgmma<A, B, true, kBIsKMajor>(sums, 0, b, accumulate);
+  product.a_registers = a;
+  twin::wgmma(product);
+}
+
+template <class A, class B, bool kBIsKMajor, int kSelector, class Sum, int kCount>
+void wgmma_sparse(Sum (&sums)[kCount], u64 a, u64 b, u32 metadata, bool accumulate) {
+  static_assert(sizeof(A) < 4 && kSelector >= 0 && kSelector < sizeof(A), "the selector");
+  twin::Wgmma product = checked_wgmma<A, B, true, kBIsKMajor>(sums, a, b, accumulate);
+  product.selector = kSelector;
+  product.metadata = metadata;
+  twin::wgmma(product);
 }
 
 }  // namespace epifuse::device
