@@ -64,6 +64,7 @@ class Evaluation:
         with torch._C._DisableAutocast():
             for step in steps.steps:
                 self._run(step)
+            self._rounded_products.clear()  # results are not widened, so a residual's gradient is no copy
             self.outputs: list[Tensor] = tree_leaves(self._value(steps.result))
 
     def _run(self, step: Step) -> None:
