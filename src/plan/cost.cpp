@@ -16,11 +16,11 @@ namespace {
 
 // A step of the main loop takes as long as the slowest of these.
 constexpr double kPerTensorClock = 0.564;
-constexpr double kPerSharedLine = 0.426;
+constexpr double kPerSharedLine = 0.33;
 constexpr double kPerL2Line = 1.4;
 /// The two SMs of a TPC share the port through which their lines arrive, multicast or not. Filling a line past the end
 /// of A with zeros takes longer than loading it.
-constexpr double kPerDeliveredLine = 0.53;
+constexpr double kPerDeliveredLine = 0.47;
 constexpr double kPerZeroedLine = 0.91;
 constexpr double kLoadLatency = 875;
 constexpr double kShortestStep = 112;
@@ -32,7 +32,8 @@ constexpr double kMergedLine = 0.5;
 constexpr double kMisalignedLine = 2.44;
 /// Lines on their way from memory are slower still, so a cluster should share the operand of which more comes. This
 /// limit shows before it binds: it blends with the others by a norm of this order.
-constexpr double kPerStreamedLine = 2.0;
+constexpr double kPerStreamedLineOfA = 2.0;
+constexpr double kPerStreamedLineOfB = 2.7;
 constexpr double kSharpness = 6;
 
 // A tile's epilogue.
@@ -52,9 +53,9 @@ constexpr double kRestart = 200;
 constexpr double kUnhidden = 0.07;
 
 // Adding up a split tile.
-constexpr double kGatherStart = 1930;
-constexpr double kPerSplit = 256;
-constexpr double kPerGatheredByte = 0.0086;
+constexpr double kGatherStart = 1300;
+constexpr double kPerSplit = 200;
+constexpr double kPerGatheredByte = 0.0115;
 
 // At the power cap energy is time, however the work is spread over the SMs.
 constexpr double kEnergyPerTensorClock = 0.364;
@@ -179,7 +180,8 @@ class GemmCost {
     const double active = std::min(1.0, real(schedule_.items * config_.cluster()) / sms_);
     const double busiest =
         std::max({multiplying(), kPerSharedLine * shared_lines(), kPerL2Line * l2_lines * active, delivering()});
-    const double streaming = kPerStreamedLine * std::lerp(b_lines(), a_lines(), schedule_.share_of_a) * active;
+    const double streaming =
+        std::lerp(kPerStreamedLineOfB * b_lines(), kPerStreamedLineOfA * a_lines(), schedule_.share_of_a) * active;
     return blocks_at_once_ * std::pow(std::pow(busiest, kSharpness) + std::pow(streaming, kSharpness), 1 / kSharpness);
   }
 
