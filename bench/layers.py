@@ -17,7 +17,6 @@ and the kernels are counted last, because the profiler slows what follows it.
 from __future__ import annotations
 
 import argparse
-import fcntl
 import json
 import math
 import os
@@ -25,7 +24,6 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -34,7 +32,7 @@ import torch
 from layer_workloads import Route, Workload, workloads
 from race import Captured, as_tuple, capture, cold_input_sets, overwrite, time_in_turn, too_far
 from torch import Tensor
-from workers import Row, Trial, Worker, take_step
+from workers import Row, Trial, Worker, alone, take_step, tune_alone
 
 BARE, PEERS = ("floor", "dense"), ("eager", "inductor", "vendor")
 FIELD = (*BARE, *PEERS, "epifuse")
@@ -97,29 +95,20 @@ class LayerTrial(Trial):
         self.args, self.lock, self.cuda = args, lock, args.device == "cuda"
         self.routes: dict[str, Route] = {}
 
-    @contextmanager
-    def alone(self) -> Iterator[None]:
-        """Keeps the other processes' measurements off the GPU."""
-        with self.lock.open("w") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
-            yield
-
     def standing(self) -> dict[str, Route]:
         """The contestants that have raised nothing so far."""
         return {name: route for name, route in self.routes.items() if name not in self.row["tracebacks"]}
 
     def prepare(self) -> None:
         """Compiles every contestant and calls it once."""
-        from torch._inductor.runtime.triton_heuristics import CachingAutotuner
-
-        CachingAutotuner.bench = self.alone()(CachingAutotuner.bench)  # Inductor times its block sizes on first call
+        tune_alone(self.lock)
         inputs = self.workload.inputs(self.args.device)
         if self.workload.least_bytes:
             self.row["least_bytes"] = self.workload.least_bytes(*inputs)
         for name in self.args.contestants:
             with self.attempt(name):
                 if route := contestant(name, self.workload):
-                    with self.alone():
+                    with alone(self.lock):
                         operands = route.operands(*inputs)
                     began = time.perf_counter()
                     route.fn(*operands)
@@ -166,7 +155,7 @@ class LayerTrial(Trial):
         for name, route in self.standing().items():
             operands = route.operands(*inputs)
             torch.cuda.synchronize()
-            with torch.profiler.profile() as profile, self.alone():
+            with torch.profiler.profile() as profile, alone(self.lock):
                 route.fn(*operands)
                 torch.cuda.synchronize()
             events = sorted(profile.events(), key=lambda event: event.time_range.start)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fcntl
 import gc
 import multiprocessing
 import time
@@ -9,6 +10,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from multiprocessing.connection import Connection, wait
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -32,6 +34,21 @@ class Trial:
         except Exception as failure:
             self.row["failed"].setdefault(name, repr(failure)[:300])
             self.row["tracebacks"].setdefault(name, traceback.format_exc()[-3000:])
+
+
+@contextmanager
+def alone(lock: Path) -> Iterator[None]:
+    """Keeps the other processes' measurements off the GPU."""
+    with lock.open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+def tune_alone(lock: Path) -> None:
+    """Inductor times its kernels' block sizes on their first call."""
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+    CachingAutotuner.bench = alone(lock)(CachingAutotuner.bench)
 
 
 def serve(make_trial: Callable[[], Trial], pipe: Connection) -> None:

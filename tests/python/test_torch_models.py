@@ -72,7 +72,7 @@ def test_work_after_a_cat_is_not_done_both_whole_and_in_parts():
     assert "sin" not in programs(plan(fn, normal(24, 16), normal(16, 320), normal(24, 8)))
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama"])
+@pytest.mark.parametrize("name", ["gpt2", "qwen3"])
 def test_hugging_face_models_train_as_in_eager(name):
     model, *data = models.build(name, layers=1, device="cpu", small=True)
     record = plan(model, *data, check=False)
