@@ -116,7 +116,9 @@ class Denoising(Task):
         """Leaves Inductor's options alone, which torchao would otherwise set for the whole process."""
         from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
 
-        quantize_(self.model, Float8DynamicActivationFloat8WeightConfig(granularity=PerRow(), set_inductor_config=False))
+        quantize_(
+            self.model, Float8DynamicActivationFloat8WeightConfig(granularity=PerRow(), set_inductor_config=False)
+        )
 
     def compiled(self, **settings: Any) -> Callable:
         self.model.compile_repeated_blocks(fullgraph=True, **settings)

@@ -137,7 +137,9 @@ def speedup(pair: list[Row]) -> float:
 
 def line(pair: list[Row]) -> str:
     title = f"{pair[0]['name']:14}{pair[0]['phase']:6}"
-    failures = "".join(f"\n  FAILED {row['peer']}, {step}: {why}" for row in pair for step, why in row["failed"].items())
+    failures = "".join(
+        f"\n  FAILED {row['peer']}, {step}: {why}" for row in pair for step, why in row["failed"].items()
+    )
     if not all(row.get("checked") for row in pair):
         return title + failures
     times = "".join(f"{statistics.fmean(row['laps']):9.0f}" for row in pair)

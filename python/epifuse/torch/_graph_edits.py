@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch._guards import detect_fake_mode
-from torch._inductor.pattern_matcher import stable_topological_sort
+from torch._inductor.pattern_matcher import fwd_only, stable_topological_sort
 from torch._inductor.virtualized import V
 from torch.fx import Graph, Node
 
@@ -31,6 +31,20 @@ def add_call(graph: Graph, origin: Node, target: Callable[..., Any], *args: Any,
     return node
 
 
+def add_traced(graph: Graph, origin: Node, function: Callable[..., Any], *inputs: Node) -> Any:
+    """The nodes of a function of tensors, decomposed as Inductor would, before `origin`. Gives those of its results."""
+    values = [node.meta["val"] for node in inputs]
+    with detect_fake_mode(values) or V.fake_mode, torch.no_grad(), torch._C._DisableAutocast():
+        # The tracer tells tensors apart by their identity, and one may be given twice.
+        traced = fwd_only(lambda *x: function(*x), [x.detach() if torch.is_tensor(x) else x for x in values]).graph
+    made = dict(zip(traced.find_nodes(op="placeholder"), inputs, strict=True))
+    for node in traced.nodes:
+        if node.op == "call_function":
+            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), made.__getitem__)
+            made[node] = add_call(graph, origin, node.target, *args, **kwargs)
+    return torch.fx.map_arg(traced.output_node().args[0], made.__getitem__)
+
+
 def replace(graph: Graph, replacements: dict[Node, Node]) -> None:
     """The one step that changes what a graph computes. Until it is taken, new nodes are dead code."""
     for old, new in replacements.items():
@@ -43,5 +57,9 @@ def replace(graph: Graph, replacements: dict[Node, Node]) -> None:
 def remove_dead_work(graph: Graph) -> None:
     """Unlike FX's own sweep, it spares every op that we do not know to be free of effects."""
     for node in reversed(graph.nodes):
-        if not node.users and (node.target is GEMM or op_name(node) in _PURE or is_looped(node)):
+        if not node.users and (node.target is GEMM or is_pure(node)):
             graph.erase_node(node)
+
+
+def is_pure(node: Node) -> bool:
+    return op_name(node) in _PURE or is_looped(node)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
+from epifuse.torch._settings import Settings
+
 
 @dataclass(frozen=True)
 class Target:
@@ -28,3 +30,8 @@ def target_of(device: torch.device, arch: str | None) -> Target:
     if device.type == "cuda" and not torch.version.hip and (major := torch.cuda.get_device_capability(device)[0]) >= 8:
         return Target("", device.index or 0, is_gpu=True, is_hopper=major == 9)
     return Target("", 0, is_gpu=False, is_hopper=False)
+
+
+def has_fast_kernels(device: torch.device, settings: Settings) -> bool:
+    """Whether to make the rewrites that are known to pay on Hopper."""
+    return settings.force or target_of(device, settings.arch).is_hopper
