@@ -25,13 +25,14 @@ VIEWS = frozenset(
 )
 CASTS = frozenset("to type type_as float half bfloat16 long int char byte bool".split())
 _LAYOUT = tuple("shape ndim dtype device size dim numel len zeros_like ones_like full_like".split())
-# The derivatives of these need none of their arguments.
-_LINEAR = VIEWS | CASTS | set("+ - add sub subtract rsub neg negative sum mean cat concat concatenate stack".split())
+# The derivatives of these need none of their arguments, but for a dropout's seed.
+_LINEAR = VIEWS | CASTS | {"dropout"}
+_LINEAR |= set("+ - add sub subtract rsub neg negative sum mean cat concat concatenate stack".split())
 # These have no step or kink, at which a value that was rounded might fall on the other side.
 _SMOOTH = (_LINEAR - CASTS) | set(
     """[] * / ** mul multiply div divide true_divide pow square sqrt rsqrt reciprocal multiply_add addcmul lerp erf gelu
     silu sigmoid expit logsigmoid tanh softplus mish glu rms_norm layer_norm normalize var std softmax log_softmax
-    logsumexp cross_entropy mse_loss""".split()
+    logsumexp gather index_select cross_entropy mse_loss""".split()
 )
 
 
@@ -83,6 +84,7 @@ class Dataflow:
         moves = step.form == "unpack" or (step.form == "index" and not self.sources(step.args[1]))
         if not (moves or step.function in _LINEAR or self._scales(step)):
             self._needed |= every
+        self._needed |= self.sources(step.kwargs.get("seed"))
         if not (moves or _is_smooth(step)):
             self._kinked |= every
         for result in variables_in(step.results):

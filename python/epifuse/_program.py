@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple, TypedDict
 from epifuse import _core
 from epifuse._adapters.base import HOST, dtype_name, unsupported_dtype
 from epifuse._errors import Error, ProgramError
+from epifuse._seeds import SEED, draw_seed, with_seeds
 
 
 class Options(TypedDict, total=False):
@@ -27,6 +28,7 @@ class Options(TypedDict, total=False):
 class Program:
     def __init__(self, text: str, options: Mapping[str, Any], origin: str = "") -> None:
         """`options` come from `checked`. `origin` is the file that errors name."""
+        text = with_seeds(text)
         self.text, self.options, self.origin = text, dict(options), origin
         self.key = json.dumps([text, self.options])
         dtype = options["out_dtype"]
@@ -34,9 +36,19 @@ class Program:
         native["out_dtype"] = None if dtype is None else _core.DTYPES.index(dtype)
         self.native = _core.Program(text.encode(errors="surrogatepass"), os.fsencode(origin), **native)
         self.takes_out = "out" in self.native.parameters
+        self.seed_position = -1
+        """Among a call's arguments, if the program takes a seed that the call may leave out."""
+        if SEED in self.native.parameters:
+            self.seed_position = self.native.parameters.index(SEED) + 2 * self.native.takes_accum
 
     def call(self, execute: Execute, args: tuple[Any, ...], kwargs: dict[str, Any], gives_results: bool = True) -> Any:
-        return execute(self, args, kwargs)
+        return execute(self, args, kwargs if self.seed_position < 0 else self.seeded(args, kwargs))
+
+    def seeded(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """The keywords, with a fresh seed if the call needs one."""
+        if len(args) > self.seed_position or SEED in kwargs:
+            return kwargs
+        return {**kwargs, SEED: draw_seed((*args, *kwargs.values()))}
 
     def called_as(self) -> str:
         return f"({', '.join(['a', 'b', '/'] * self.native.takes_accum + self.native.parameters)})"

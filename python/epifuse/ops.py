@@ -72,6 +72,7 @@ mish = _Name("mish")
 hardswish = _Name("hardswish")
 hardsigmoid = _Name("hardsigmoid")
 hardtanh = _Name("hardtanh")
+dropout = _Name("dropout")
 
 # Products
 matmul = _Name("matmul")
@@ -79,6 +80,7 @@ linear = _Name("linear")
 
 # Positions
 arange = _Name("arange")
+gather = _Name("gather")
 
 # Reductions
 sum = _Name("sum")
@@ -87,7 +89,10 @@ amax = _Name("amax")
 amin = _Name("amin")
 max = _Name("max")
 min = _Name("min")
+argmax = _Name("argmax")
+argmin = _Name("argmin")
 logsumexp = _Name("logsumexp")
+cross_entropy = _Name("cross_entropy")
 rms_norm = _Name("rms_norm")
 softmax = _Name("softmax")
 

@@ -118,7 +118,7 @@ class SlackGraph {
   Slack own_error(Node node, NodeId id) {
     if (!is_floating(node.dtype) || node.kind == NodeKind::Cast) return std::nullopt;
     if (node.kind == NodeKind::Reduce) {
-      if (node.reduction == Reduction::LogSumExp) return function_error(id);
+      if (node.reduction == Reduction::LogSumExp || node.reduction == Reduction::SumExp) return function_error(id);
       if (node.reduction != Reduction::Sum) return std::nullopt;
       node.operands = {apply(Op::Abs, node.operands)};
       return share(add(node), kFunctionRelative);
@@ -184,7 +184,7 @@ class SlackGraph {
 
   NodeId apply(Op op, const std::vector<NodeId>& operands) {
     const Node& last = graph_.nodes[operands.back()];
-    const DType dtype = info(op).rule == TypeRule::Compare ? DType::Bool : last.dtype;
+    const DType dtype = result_type(op, last.dtype);
     return add({.kind = NodeKind::Pointwise, .dtype = dtype, .shape = last.shape, .operands = operands, .op = op});
   }
 

@@ -5,7 +5,6 @@
 #include <limits>
 #include <numeric>
 #include <span>
-#include <stdexcept>
 #include <type_traits>
 
 #include "cpu/parallel.h"
@@ -77,11 +76,13 @@ struct Group {
   }
 };
 
+double sum_exp(const Group& group, double largest) {
+  return group.fold(0.0, [&](double total, double next) { return total + std::exp(next - largest); });
+}
+
 double log_sum_exp(const Group& group) {
   const double largest = group.fold(-kInfinity, Op::Maximum);
-  if (!std::isfinite(largest)) return largest;
-  return largest +
-         std::log(group.fold(0.0, [&](double total, double next) { return total + std::exp(next - largest); }));
+  return std::isfinite(largest) ? largest + std::log(sum_exp(group, largest)) : largest;
 }
 
 template <class Wide>
@@ -95,7 +96,7 @@ Number reduce_group(Reduction reduction, const Group& group) {
     case Reduction::Min:
       return group.fold(Limits::has_infinity ? Limits::infinity() : Limits::max(), Op::Minimum);
     case Reduction::SumExp:
-      throw std::logic_error("the CPU interprets reductions as they are written");
+      return sum_exp(group, group.fold(-kInfinity, Op::Maximum));
     case Reduction::LogSumExp:
       break;
   }

@@ -58,7 +58,7 @@ Array gather(const Graph& graph, const Node& node, const Array& from, const Arra
     const auto index = std::get<std::int64_t>(load_number(element_at(indices, at * indices.strides[0]), indices.dtype));
     if (index < node.start || index >= size) {
       throw OperandError(graph.source->report(
-          node.location, fmt::format("index {} is out of bounds for dim {}, whose size is {}", index, dim, size), {}));
+          node.location, fmt::format("index {} is out of bounds for a dim whose size is {}", index, size), {}));
     }
     copy(slice(from, dim, index < 0 ? index + size : index, 1, 1), slice(result, dim, at, 1, 1));
   }

@@ -136,6 +136,7 @@ KernelLaunch print_gemm(const Plan& plan, const GemmPlan& gemm, const std::strin
   }
   print_dispatch(members, gemm.staging.segments.size());
 
+  Code body = begin_body(*plan.analysis->problem, parameters);
   Code code;
   parameters.finish(code, launch);
   code.line("\nstruct Kernel {{\nusing Params = {}_code::Params;", name);
@@ -149,7 +150,6 @@ KernelLaunch print_gemm(const Plan& plan, const GemmPlan& gemm, const std::strin
   code.line("}};\n");
   code.add(members);
 
-  Code body;
   constexpr std::size_t kMostPrefetchedMaps = 8;
   for (std::size_t i = 0; i < std::min(launch.parameters.size(), kMostPrefetchedMaps); ++i) {
     if (!std::holds_alternative<TensorMapSpec>(launch.parameters[i].value)) break;

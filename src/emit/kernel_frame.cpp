@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "emit/device_headers.h"
+#include "ir/types.h"
 
 namespace epifuse {
 
@@ -21,6 +22,18 @@ void assemble(KernelLaunch& launch, const std::string& preamble, const Code& dec
   launch.source = inline_device_headers(preamble) + code.indented();
 }
 
+Code begin_body(const Problem& problem, Parameters& parameters) {
+  Code body;
+  const auto index = std::ranges::find(problem.input_names, "_only_if") - problem.input_names.begin();
+  const Tensor* flag = index < std::ssize(problem.input_names) ? std::get_if<Tensor>(&problem.inputs[index]) : nullptr;
+  if (flag != nullptr && flag->dtype == DType::Bool && element_count(flag->shape) == 1) {
+    body.line("wait_for_previous_kernel(false);");
+    body.line("if (!*{}) return;",
+              parameters.pointer("only_if", "bool", {{Buffer::Kind::Input, static_cast<int>(index)}}));
+  }
+  return body;
+}
+
 void open_job(Code& code, Parameters& parameters, KernelLaunch& launch, const std::string& prefix,
               std::int64_t blocks) {
   const std::string first = parameters.count(prefix + "first_block", launch.blocks);
@@ -30,7 +43,7 @@ void open_job(Code& code, Parameters& parameters, KernelLaunch& launch, const st
 
 void assemble_jobs(KernelLaunch& launch, const Analysis& analysis, Parameters& parameters, std::string_view header,
                    const Code& jobs) {
-  Code body;
+  Code body = begin_body(*analysis.problem, parameters);
   body.line("wait_for_previous_kernel({});", !analysis.leaves_sms_free());
   if (analysis.leaves_sms_free()) {
     body.line("for (u32 job_block = blockIdx.x; job_block < {}; job_block += gridDim.x) {{",

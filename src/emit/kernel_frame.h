@@ -16,6 +16,11 @@ namespace epifuse {
 void assemble(KernelLaunch& launch, const std::string& preamble, const Code& declarations,
               const std::string& attributes, const Code& body);
 
+/// The start of a kernel's body. If the program has a bool tensor named `_only_if`, and that is false, the kernel
+/// returns there. So the device can decide whether a call that repeats an earlier one, into the same outputs, is
+/// needed.
+Code begin_body(const Problem& problem, Parameters& parameters);
+
 /// Opens a job: the code that the next `blocks` of a kernel's blocks run, in which `block` counts from 0.
 void open_job(Code& code, Parameters& parameters, KernelLaunch& launch, const std::string& prefix, std::int64_t blocks);
 

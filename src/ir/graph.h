@@ -17,7 +17,7 @@ namespace epifuse {
 
 using NodeId = int;
 
-/// A mean is a Sum and a division. SumExp is the sum of exp(x - max(x)), which only kernels take as one reduction.
+/// A mean is a Sum and a division. SumExp is the sum of exp(x - max(x)).
 enum class Reduction : std::uint8_t { Sum, Max, Min, LogSumExp, SumExp };
 
 /// The keys of tuning records hold these numbers, so new kinds go last.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <limits>
 #include <numbers>
@@ -89,6 +90,12 @@ double normal_pdf(double x) { return kSqrtTwoOverPi / 2 * std::exp(-x * x / 2); 
 /// The tanh form's stand-in for normal_cdf.
 double tanh_cdf(double x) { return sigmoid(2 * kSqrtTwoOverPi * (x + kGeluCubic * x * x * x)); }
 double tanh_pdf(double x) { return tanh_cdf(x) * tanh_cdf(-x) * 2 * kSqrtTwoOverPi * (1 + 3 * kGeluCubic * x * x); }
+
+/// A float32's place in the order of them all. The two zeros share theirs, and NaN has the last.
+double ordinal(double x) {
+  if (std::isnan(x)) return std::numeric_limits<std::int32_t>::max();
+  return std::copysign(std::bit_cast<std::int32_t>(static_cast<float>(std::abs(x))), x);
+}
 
 Int unchanged(Ints x) { return x[0]; }
 
@@ -182,6 +189,7 @@ constexpr auto kOps = std::to_array<OpInfo>({
 
     {Op::Where, "where", 3, Select, [](Floats x) { return x[0] != 0 ? x[1] : x[2]; },
      [](Ints x) { return x[0] != 0 ? x[1] : x[2]; }, "{0} ? {1} : {2}", 1},
+    {Op::Ordinal, "ordinal", 1, Order, [](Floats x) { return ordinal(x[0]); }, nullptr, "ordinal({0})", 4},
 });
 // clang-format on
 
@@ -189,7 +197,7 @@ constexpr bool rows_follow_the_enum() {
   for (std::size_t row = 0; row < kOps.size(); ++row) {
     if (static_cast<std::size_t>(kOps[row].op) != row) return false;
   }
-  return kOps.back().op == Op::Where;
+  return kOps.back().op == Op::Ordinal;
 }
 static_assert(rows_follow_the_enum());
 
@@ -198,6 +206,11 @@ static_assert(rows_follow_the_enum());
 const OpInfo& info(Op op) { return kOps.at(static_cast<std::size_t>(op)); }
 
 std::span<const OpInfo> all_ops() { return kOps; }
+
+DType result_type(Op op, DType dtype) {
+  const TypeRule rule = info(op).rule;
+  return rule == Compare ? DType::Bool : rule == Order ? DType::Int32 : dtype;
+}
 
 IntegerFunction on_integers(Op op, DType dtype) {
   // A bool is true unless it is 0, which the bits of ~1 are not.

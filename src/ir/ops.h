@@ -19,7 +19,7 @@ enum class Op : std::uint8_t {
   SiluSlope, GeluSlope, GeluTanhSlope,
   Equal, NotEqual, Less, LessEqual, IsNan, IsInf, IsFinite,
   And, Or, Xor, Not, ShiftLeft, ShiftRight,
-  Where,
+  Where, Ordinal,
   // clang-format on
 };
 
@@ -30,6 +30,7 @@ enum class TypeRule : std::uint8_t {
   Bitwise,   ///< as Promote, but floating operands are an error
   Compare,   ///< to their common type; the result is bool
   Select,    ///< a bool, and two operands as for Promote
+  Order,     ///< to float32; the result is int32
 };
 
 using IntegerFunction = std::int64_t (*)(const std::int64_t* operands);
@@ -52,6 +53,9 @@ struct OpInfo {
 
 const OpInfo& info(Op op);
 std::span<const OpInfo> all_ops();
+
+/// The type of what `op` gives for operands that are promoted to `dtype`.
+DType result_type(Op op, DType dtype);
 
 /// The meaning of `op` on operands of `dtype`, which is bool or an integer type. Callers convert the result to its
 /// type.

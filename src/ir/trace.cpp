@@ -239,7 +239,7 @@ class Interpreter {
 
   // Tuples are flattened. `expr` is what the value was written as, if that is known.
   void add_outputs(const Value& value, const Expr* expr, DType out_dtype) {
-    if (const auto* tuple = value.as<Tuple>(); tuple != nullptr && tuple->kind != Tuple::Kind::Extrema) {
+    if (const auto* tuple = value.as<Tuple>()) {
       const auto is_starred = [this](ExprId id) { return expression(id).kind == ExprKind::Starred; };
       const bool written_out = expr != nullptr && (expr->kind == ExprKind::Tuple || expr->kind == ExprKind::List) &&
                                std::ranges::none_of(expr->operands, is_starred);

@@ -65,6 +65,12 @@ template <class T> EPIFUSE_DEVICE bool is_infinite(T x) { return kSame<T, float>
 template <class T> EPIFUSE_DEVICE bool is_finite(T x) { return !kSame<T, float> || abs(x) < kInfinity; }
 // clang-format on
 
+/// A float's place in the order of them all. The two zeros share theirs, and NaN has the last.
+EPIFUSE_DEVICE i32 ordinal(float x) {
+  const i32 size = bit_cast<i32>(x) & 0x7FFFFFFF;
+  return select(is_nan(x), 0x7FFFFFFF, select(x < 0, -size, size));
+}
+
 // Division
 
 /// Exact when the quotient is a float32 and `a` is not below 2^-100. All that depends on `b` alone comes first, so the

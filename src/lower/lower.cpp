@@ -124,9 +124,28 @@ class Lowering {
     return buffer.kind == Buffer::Kind::Workspace || (!given.empty() && !given.contains(buffer.index));
   }
 
+  /// A value of the tiles that is computed from this one element by element, or else this one. Such tiles have each of
+  /// its elements at hand, as they do a dropout's mask, and store them faster than a sweep would.
+  [[nodiscard]] NodeId tile_reader_of(NodeId id) const {
+    std::set<NodeId> derived = {id};
+    for (NodeId reader = id + 1; reader < std::ssize(graph_.nodes) && graph_.nodes[id].kind == NodeKind::Pointwise;
+         ++reader) {
+      const Node& node = graph_.nodes[reader];
+      const auto is_derived = [&](NodeId operand) { return derived.contains(operand); };
+      if ((node.kind != NodeKind::Pointwise && node.kind != NodeKind::Cast) ||
+          std::ranges::none_of(node.operands, is_derived))
+        continue;
+      const Placement& placement = facts_.placements[reader];
+      if (placement.site == Site::Tile && placement.obstacle < 0 && !placement.is_spread) return reader;
+      derived.insert(reader);
+    }
+    return id;
+  }
+
   void store(NodeId id, Buffer buffer, DType dtype, const Shape& strides) {
-    if (site(id) == Site::Tile) {
-      for (const Patch& patch : patches_of(facts_.placements[id])) {
+    const NodeId host = site(id) == Site::Free && buffer.kind == Buffer::Kind::Output ? tile_reader_of(id) : id;
+    if (site(host) == Site::Tile) {
+      for (const Patch& patch : patches_of(facts_.placements[host])) {
         builders_[patch.frame].store(id, patch.index, buffer, dtype, strides);
       }
       return;

@@ -44,29 +44,11 @@ std::map<std::string_view, Function<T>> functions() {
       UNARY(abs),   UNARY(sign),   UNARY(floor),       UNARY(ceil),          UNARY(round),
       UNARY(trunc), UNARY(is_nan), UNARY(is_infinite), UNARY(is_finite)};
   if constexpr (kSame<T, float>) {
-    all.insert({BINARY(divide),
-                UNARY(sqrt),
-                UNARY(rsqrt),
-                UNARY(reciprocal),
-                UNARY(exp),
-                UNARY(ex2),
-                UNARY(expm1),
-                UNARY(log),
-                UNARY(log2),
-                UNARY(log1p),
-                UNARY(sin),
-                UNARY(cos),
-                UNARY(erf),
-                UNARY(tanh),
-                UNARY(sigmoid),
-                UNARY(silu),
-                UNARY(gelu),
-                UNARY(mish),
-                UNARY(silu_slope),
-                UNARY(gelu_slope),
-                UNARY(gelu_tanh),
-                UNARY(softplus),
-                UNARY(gelu_tanh_slope)});
+    all.insert({BINARY(divide),   UNARY(sqrt),     UNARY(rsqrt),   UNARY(reciprocal),     UNARY(exp),
+                UNARY(ex2),       UNARY(expm1),    UNARY(log),     UNARY(log2),           UNARY(log1p),
+                UNARY(sin),       UNARY(cos),      UNARY(erf),     UNARY(tanh),           UNARY(sigmoid),
+                UNARY(silu),      UNARY(gelu),     UNARY(mish),    UNARY(silu_slope),     UNARY(gelu_slope),
+                UNARY(gelu_tanh), UNARY(softplus), UNARY(ordinal), UNARY(gelu_tanh_slope)});
   } else {
     all.insert({UNARY(invert), BINARY(left_shift), BINARY(right_shift)});
   }

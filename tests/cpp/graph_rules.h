@@ -22,7 +22,7 @@ inline bool pointwise_is_sound(const Node& node, const std::vector<Node>& nodes)
     if (operand.dtype != (op.rule == TypeRule::Select && i == 0 ? DType::Bool : common)) return false;
   }
   const bool has_meaning = is_floating(common) ? op.on_floats != nullptr : op.on_integers != nullptr;
-  return has_meaning && node.dtype == (op.rule == TypeRule::Compare ? DType::Bool : common);
+  return has_meaning && node.dtype == result_type(node.op, common);
 }
 
 inline bool cat_is_sound(const Node& node, const std::vector<Node>& nodes) {

@@ -25,7 +25,7 @@ std::int64_t whole(Op op, std::int64_t a, std::int64_t b = 0) { return info(op).
 TEST(Ops, EachRowHasTheMeaningsThatItsRuleNeeds) {
   for (const OpInfo& row : all_ops()) {
     EXPECT_EQ(row.on_floats != nullptr, row.rule != TypeRule::Bitwise) << row.name;
-    EXPECT_EQ(row.on_integers != nullptr, row.rule != TypeRule::Floating) << row.name;
+    EXPECT_EQ(row.on_integers != nullptr, row.rule != TypeRule::Floating && row.rule != TypeRule::Order) << row.name;
   }
 }
 

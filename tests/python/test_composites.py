@@ -38,7 +38,7 @@ def test_function_is_pytorchs(expression):
         ("accum.norm('nuc')", "fro"),
         ("F.mse_loss(accum, 1, reduction='batchmean')", "mean"),
         ("F.prelu(accum, accum[:, 0])", "one slope"),
-        ("F.dropout(accum)", "random numbers"),
+        ("F.dropout(accum, 2.0)", "between 0 and 1"),
     ],
 )
 def test_misuse_is_named(expression, message):

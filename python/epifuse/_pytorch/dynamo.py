@@ -30,7 +30,7 @@ def call(
 ) -> Any:
     if isinstance(source, Program):
         if _are_operands(args, without_out(kwargs, source.takes_out)[0]):
-            return execute(source, args, kwargs)
+            return execute(source, args, source.seeded(args, kwargs))
         problem = "an argument is neither one of PyTorch's tensors nor a number"
     else:
         inputs, out = without_out(kwargs, source.takes_out)
@@ -40,7 +40,9 @@ def call(
             variant = getattr(_variants, name)
             operands = variant.read(source.function, args, inputs)
             if operands is not None and source.key == variant.key and _are_operands(operands, {}):
-                return variant.finish(execute(variant.program, operands, {"out": out}))
+                return variant.finish(
+                    execute(variant.program, operands, variant.program.seeded(operands, {"out": out}))
+                )
             problem = "it reads something that the compiled code has changed, or an array that is not PyTorch's"
     torch._dynamo.graph_break(msg=f"A fused function cannot be compiled: {problem}")
     return torch.compiler.disable(eagerly)(source, args, kwargs)  # type: ignore[no-untyped-call]

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from epifuse._errors import Error
+from epifuse._pytorch.dropout import dropout, dropout_mask
 from epifuse._steps import BINARY_OPERATORS
 
 Function = Callable[..., Any]
@@ -28,7 +29,7 @@ def _floor_divide(x: Any, other: Any) -> Any:
 BINARY: dict[str, Function] = {symbol: getattr(operator, f"__{name}__") for name, symbol in BINARY_OPERATORS.items()}
 BINARY["//"] = _floor_divide
 UNARY: dict[str, Function] = {"+": operator.pos, "-": operator.neg, "~": operator.invert}
-FACTORIES = frozenset("arange zeros ones full tensor scalar_tensor".split())
+FACTORIES = frozenset("arange zeros ones full tensor scalar_tensor dropout_mask".split())
 TAKE_ONLY_TENSORS = frozenset(
     """maximum minimum logical_and logical_or logical_xor lerp addcmul addcdiv sigmoid_backward tanh_backward
     silu_backward logaddexp mse_loss l1_loss smooth_l1_loss huber_loss""".split()
@@ -96,6 +97,10 @@ def _extremum(name: str, is_bare: bool) -> Function:
     return extremum
 
 
+def _index_of_extremum(name: str) -> Function:
+    return lambda x, dim=None, keepdim=False: getattr(x.byte() if x.dtype == torch.bool else x, name)(dim, keepdim)
+
+
 def _affine(y: Tensor, weight: Any, bias: Any = None) -> Any:
     y = y if weight is None else y * weight
     return y if bias is None else y + bias
@@ -137,7 +142,13 @@ _SPELT_OUT: dict[str, Function] = {
     "gelu_backward": lambda dy, input, approximate="none": _aten.gelu_backward(dy, input, approximate=approximate),
     "silu_backward": lambda dy, input: dy * input.sigmoid() * (1 + input * (1 - input.sigmoid())),
     "threshold_backward": lambda dy, input, threshold: torch.where(input <= threshold, 0, dy),
-    "dropout": lambda x, *rest, **named: x,  # the core takes it only where it drops nothing
+    "dropout": dropout,
+    "dropout_mask": dropout_mask,
+    "gather": lambda x, dim, index, sparse_grad=False: x.gather(dim, index.long()),
+    "cross_entropy": lambda x, target, *rest, **named: F.cross_entropy(
+        x, target if target.is_floating_point() else target.long(), *rest, **named
+    ),
+    **{name: _index_of_extremum(name) for name in ("argmax", "argmin")},
     **{name: _extremum(name, False) for name in ("max", "min")},
     "amax": lambda x, dim=None, keepdim=False: x.amax(_all_dims(x, dim), keepdim),
     "amin": lambda x, dim=None, keepdim=False: x.amin(_all_dims(x, dim), keepdim),

@@ -79,10 +79,19 @@ class Function:
         return variant.finish(outputs) if gives_results else outputs
 
     def select(self, execute: Execute, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Variant, Any]:
-        keywords = {}
+        keywords: dict[str, Any] = {}
         if "out" in kwargs:
             kwargs, out = without_out(kwargs, self.takes_out)
             keywords["out"] = out
+        seeded = keywords
+
+        def run(program: Program, operands: tuple[Any, ...]) -> Any:
+            nonlocal seeded  # a call draws once, however many recordings it tries, so that a recomputation agrees
+            if program.seed_position < 0:
+                return execute(program, operands, keywords)
+            seeded = program.seeded(operands, seeded)
+            return execute(program, operands, seeded)
+
         for variant in self._variants:
             try:
                 operands = variant.read(self.function, args, kwargs)
@@ -91,7 +100,7 @@ class Function:
             if operands is None or (variant.misfits and _shapes(operands) in variant.misfits):
                 continue
             try:
-                return variant, execute(variant.program, operands, keywords)
+                return variant, run(variant.program, operands)
             except Error as error:
                 if line_of(error) not in variant.assumptions:
                     raise moved(error, variant.places) from None
@@ -100,7 +109,7 @@ class Function:
             variant.misfits.add(_shapes(operands))
         variant, operands = self._record(args, kwargs)
         try:
-            return variant, execute(variant.program, operands, keywords)
+            return variant, run(variant.program, operands)
         except Error as error:
             raise moved(error, variant.places) from None
 

@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from epifuse import _core, ops
-from epifuse._program import Layout, refusal_of
+from epifuse._program import refusal_of
 from epifuse._record import outside
 from epifuse._record.recording import Recording
 from epifuse._record.values import Number, Size, StandIn, Tensor, Value, call, compute, dtype_object, is_a, record
@@ -125,23 +125,13 @@ class Name(StandIn):
         return call(recording, "call", self._path, args, kwargs)
 
 
-def _dropout(recording: Recording, input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False) -> Any:
-    """The mask is an input, which PyTorch draws before each call, and which the backward pass then reads too."""
-    if not training or p == 0:
+def _dropout(
+    recording: Recording, input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False, **named: Any
+) -> Any:
+    """Where it drops nothing it is no step, so the call draws no seed."""
+    if not named.pop("train", training) or p == 0:
         return input
-    reader, first, p = recording.reader, recording.tensors[0], float(p)
-    if not 0 <= p <= 1 or not hasattr(first.value, "bernoulli_"):
-        recording.refuse("dropout needs a probability between 0 and 1, and PyTorch's tensors")
-    for source in recording.tensors:  # which together decide the mask's shape
-        reader.require("{}.shape == {}", source, reader.constant(Layout.of(source.value).shape))
-    shape = reader.constant(tuple(map(int, input.shape)))
-    draw = "{}.new_empty({}, dtype={}).bernoulli_({})"
-    mask = reader.read(
-        draw, first, shape, reader.constant(dtype_object("bool")), reader.constant(1 - p), repeatable=False, last=True
-    )
-    keep = recording.variable("keep")
-    recording.inputs[keep] = mask
-    return input * Tensor(recording, keep) * (1 / (1 - p) if p < 1 else 0.0)
+    return call(recording, "call", "F.dropout", (input, p), named)
 
 
 class _Limits:

@@ -31,8 +31,8 @@ class Reader:
         self.function, self.args, self.kwargs = (Source(name, name, value) for name, value in roots.items())
         self._values = roots
         self._constants: dict[str, object] = {}
-        self._lines: dict[str, bool] = {}
-        """Each line of the reader, in order, and whether it waits until the end."""
+        self._lines: dict[str, None] = {}
+        """Each line of the reader, in order."""
         self._known: dict[str, Source] = {}
 
     def constant(self, value: object) -> Source:
@@ -42,12 +42,9 @@ class Reader:
         self._constants[slot] = self._values[slot] = value
         return Source(slot, getattr(value, "__qualname__", type(value).__name__), value)
 
-    def read(
-        self, template: str, *sources: Source, repeatable: bool = True, last: bool = False, expected: Any = ()
-    ) -> Source:
+    def read(self, template: str, *sources: Source, repeatable: bool = True, expected: Any = ()) -> Source:
         """Evaluates an expression, now and on each call. `template` has a {} for each source.
 
-        With `last`, a call evaluates it only once all the conditions have held, as a draw of random numbers needs.
         `expected` are the exceptions for which the caller notes a quicker condition itself.
         """
         expression = template.format(*(source.slot for source in sources))
@@ -58,11 +55,11 @@ class Reader:
         except Exception as error:  # which the function may catch, and so depend on
             if not isinstance(error, expected):
                 kind = self.constant(type(error)).slot
-                self._lines[f"try: {expression}\n    except {kind}: pass\n    else: return None"] = False
+                self._lines[f"try: {expression}\n    except {kind}: pass\n    else: return None"] = None
             raise
         slot = f"v{len(self._lines)}"
         self._values[slot] = value
-        self._lines[f"{slot} = {expression}"] = last
+        self._lines[f"{slot} = {expression}"] = None
         self._known[expression] = Source(slot, template.format(*(source.path for source in sources)), value)
         return self._known[expression]
 
@@ -72,13 +69,13 @@ class Reader:
                 return self.read(f"{{}}.{name}", owner, expected=AttributeError)
             return self.read("getattr({}, {})", owner, self.constant(name), expected=AttributeError)
         except AttributeError:
-            self._lines[f"if hasattr({owner.slot}, {name!r}): return None"] = False
+            self._lines[f"if hasattr({owner.slot}, {name!r}): return None"] = None
             raise
 
     def require(self, template: str, *sources: Source) -> None:
         """Notes a condition that holds now, and that the recording depends on."""
         if not all(source.is_constant for source in sources):
-            self._lines[f"if not ({template.format(*(source.slot for source in sources))}): return None"] = False
+            self._lines[f"if not ({template.format(*(source.slot for source in sources))}): return None"] = None
 
     def require_same(self, source: Source) -> None:
         """For an object that is told by its identity."""
@@ -99,7 +96,7 @@ class Reader:
 
     def compile(self, operands: list[str], result: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
         """`read(function, args, kwargs)`, which gives the operands or None, and `finish(outputs)`, the result."""
-        body = "".join(f"    {line}\n" for line in sorted(self._lines, key=self._lines.__getitem__))
+        body = "".join(f"    {line}\n" for line in self._lines)
         code = f"def read(function, args, kwargs):\n{body}    return ({''.join(f'{x}, ' for x in operands)})\n"
         code += f"def finish(outputs):\n    return {result}\n"
         names: dict[str, Any] = dict(self._constants)

@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <numbers>
+#include <optional>
 #include <utility>
 
 #include "ir/tracer/functions.h"
@@ -100,6 +101,105 @@ Value binary_cross_entropy_with_logits(const Call& call) {
   const Traced terms = b.apply(Op::Add, {if_true, if_false});
   return loss(call, call.has(2) ? b.apply(Op::Mul, {terms, call.term(2)}) : terms, 3);
 }
+
+// Cross-entropy is made of sums over the logits, since log-probabilities would feed a reduction back into them.
+class CrossEntropy {
+ public:
+  explicit CrossEntropy(const Call& call)
+      : call_(call), b_(call.builder()), logits_(call.tensor(0)), dim_(logits_.rank() > 1 ? 1 : 0) {
+    if (!is_floating(logits_.dtype) || logits_.shape.empty() || logits_.shape[dim_] == 0)
+      call.refuse(0, "a floating tensor with a dim of classes");
+    Shape along(logits_.shape.size(), 1);
+    along[dim_] = logits_.shape[dim_];
+    if (call.has(2)) {
+      if (call.tensor(2).shape != Shape{along[dim_]})
+        b_.mismatch("cross_entropy() needs one weight for each class", {logits_, call.tensor(2)});
+      weights_ = b_.reshape(as_float(call, 2), along);
+    }
+    const double smoothing = as_double(b_.scalars().pin(call.scalar(7)));
+    if (std::isnan(smoothing) || smoothing < 0 || smoothing > 1) call.refuse(7, "between 0 and 1");
+    is_smoothed_ = smoothing > 0;
+    greatest_ = b_.reduce(Reduction::Max, logits_, {dim_});
+    log_total_ = b_.apply(Op::Log, {b_.reduce(Reduction::SumExp, logits_, {dim_})});
+  }
+
+  [[nodiscard]] Traced run() const {
+    const Traced target = call_.tensor(1);
+    Shape samples = logits_.shape;
+    samples.erase(samples.begin() + dim_);
+    const bool has_labels = !is_floating(target.dtype);
+    if (target.shape != (has_labels ? samples : logits_.shape) &&
+        !(has_labels && samples.empty() && target.shape == Shape{1})) {
+      b_.mismatch(fmt::format("cross_entropy() needs labels of the shape {}, or probabilities of the shape {}",
+                              describe(samples), describe(logits_.shape)),
+                  {logits_, target});
+    }
+    const auto [losses, shares] = has_labels ? of_labels(target) : of_probabilities(target);
+    const std::size_t how = reduction();
+    if (how == 0) return b_.reshape(losses, samples);
+    const Traced total = invoke(call_, "sum", {losses});
+    return how == 2 ? total : b_.apply(Op::Div, {total, invoke(call_, "sum", {shares})});
+  }
+
+ private:
+  /// Each sample's loss, and what it adds to the divisor of their mean.
+  using Losses = std::pair<Traced, Traced>;
+
+  /// None, mean or sum, for which PyTorch still takes two older flags.
+  [[nodiscard]] std::size_t reduction() const {
+    if (!call_.has(3) && !call_.has(5)) return call_.choice(6, {"none", "mean", "sum"});
+    if (call_.has(5) && !call_.flag(5)) return 0;
+    return call_.has(3) && !call_.flag(3) ? 2 : 1;
+  }
+
+  [[nodiscard]] Losses of_labels(const Traced& target) const {
+    if (target.dtype != DType::Int64 && target.dtype != DType::Int32 && target.dtype != DType::UInt8)
+      call_.refuse(1, "int64 labels, or floating probabilities");
+    const Traced given = b_.reshape(b_.convert(target, DType::Int64), greatest_.shape);
+    const Traced counts = b_.apply(Op::NotEqual, {given, call_.scalar(4)});
+    const Traced labels = b_.apply(Op::Where, {counts, given, 0});
+    const Traced share = weights_ ? gather_elements(b_, b_.expand(*weights_, logits_.shape), dim_, labels)
+                                  : b_.fill({1.0}, DType::Float32, labels.shape);
+    const Traced gap = b_.apply(Op::Sub, {greatest_, gather_elements(b_, logits_, dim_, labels)});
+    const Traced losses = smoothed(b_.apply(Op::Mul, {b_.apply(Op::Add, {gap, log_total_}), share}));
+    return {b_.apply(Op::Where, {counts, losses, 0}), b_.apply(Op::Where, {counts, share, 0})};
+  }
+
+  [[nodiscard]] Losses of_probabilities(const Traced& target) const {
+    if (call_.integer(4) >= 0) call_.refuse(4, "negative, since probabilities have no label to ignore");
+    const Traced losses = summed_over_classes(weights_ ? b_.apply(Op::Mul, {target, *weights_}) : target);
+    return {smoothed(losses), b_.fill({1.0}, DType::Float32, losses.shape)};
+  }
+
+  [[nodiscard]] Traced smoothed(const Traced& losses) const {
+    if (!is_smoothed_) return losses;
+    const Scalar smoothing = call_.scalar(7);
+    const Traced uniform = summed_over_classes(weights_);
+    return b_.apply(Op::Add, {b_.apply(Op::Mul, {losses, b_.operate(Operator::Subtract, {1, smoothing})}),
+                              b_.apply(Op::Mul, {uniform, b_.operate(Operator::Divide, {smoothing, classes()})})});
+  }
+
+  /// The sum of -log p over the classes, each times its factor if there are any.
+  [[nodiscard]] Traced summed_over_classes(const std::optional<Traced>& factors) const {
+    const Term total = factors ? Term(b_.reduce(Reduction::Sum, *factors, {dim_})) : Term(classes());
+    const Traced sum = b_.reduce(Reduction::Sum, factors ? b_.apply(Op::Mul, {logits_, *factors}) : logits_, {dim_});
+    const Traced gaps = b_.apply(Op::Sub, {b_.apply(Op::Mul, {greatest_, total}), sum});
+    return b_.apply(Op::Add, {gaps, b_.apply(Op::Mul, {log_total_, total})});
+  }
+
+  [[nodiscard]] Scalar classes() const { return count_of(b_, logits_, {dim_}); }
+
+  const Call& call_;
+  Builder& b_;
+  Traced logits_;
+  int dim_;
+  std::optional<Traced> weights_;
+  bool is_smoothed_ = false;
+  Traced greatest_;
+  Traced log_total_;
+};
+
+Value cross_entropy(const Call& call) { return CrossEntropy(call).run(); }
 
 // Positions
 
@@ -211,14 +311,6 @@ Value count_nonzero(const Call& call) {
   return invoke(call, "sum", {call.builder().apply(Op::NotEqual, {call.term(0), 0}), call[1]});
 }
 
-Value dropout(const Call& call) {
-  if (call.flag(2) && as_double(call.builder().scalars().pin(call.scalar(1))) != 0) {
-    call.builder().fail("dropout() draws random numbers, which program text cannot do",
-                        "Give fuse a Python function, or pass a mask and multiply by it.");
-  }
-  return call.tensor(0);
-}
-
 constexpr auto kRows = std::to_array<FunctionRow>({
     {"norm", "input, p='fro', dim=None, keepdim=False", norm},
     {"torch.linalg.vector_norm", "x, ord=2, dim=None, keepdim=False", norm},
@@ -230,6 +322,10 @@ constexpr auto kRows = std::to_array<FunctionRow>({
     {"huber_loss", "input, target, reduction='mean', delta=1.0", huber_loss},
     {"binary_cross_entropy_with_logits", "input, target, weight=None, *, reduction='mean', pos_weight=None",
      binary_cross_entropy_with_logits},
+    {"cross_entropy",
+     "input, target, weight=None, size_average=None, ignore_index=-100, reduce=None, reduction='mean', "
+     "label_smoothing=0.0",
+     cross_entropy},
     {"tril", "input, diagonal=0", triangle<true>},
     {"triu", "input, diagonal=0", triangle<false>},
     {"outer", "input, vec2", outer},
@@ -246,7 +342,6 @@ constexpr auto kRows = std::to_array<FunctionRow>({
     {"frac", "input", frac},
     {"softmin", "input, dim", softmin},
     {"count_nonzero", "input, dim=None", count_nonzero},
-    {"dropout", "input, p=0.5, training|train=True, inplace=False", dropout},
 });
 
 }  // namespace

@@ -29,6 +29,7 @@ std::span<const FunctionRow> composite_functions();
 std::span<const FunctionRow> view_functions();
 std::span<const FunctionRow> group_functions();
 std::span<const FunctionRow> index_functions();
+std::span<const FunctionRow> dropout_functions();
 std::span<const FunctionRow> number_functions();
 
 /// The table in Markdown, for the manual.
@@ -58,6 +59,8 @@ Traced select(Builder& builder, const Traced& x, int dim, std::int64_t index);
 Tuple unbind_along(Builder& builder, const Traced& x, int dim);
 /// Whether `path` is F.ScalingType or one of its members.
 bool is_scaling_type(std::string_view path);
+/// PyTorch's `x.gather(dim, indices)`. The caller has checked the shapes.
+Traced gather_elements(Builder& builder, const Traced& x, int dim, const Traced& indices);
 /// `value[index]`.
 Value subscript(Builder& builder, const Value& value, const Value& index);
 

@@ -33,6 +33,7 @@ constexpr auto kFamilies = std::to_array<Family>({
     {"Views", view_functions},
     {"Column groups", group_functions},
     {"Indexing", index_functions},
+    {"Dropout", dropout_functions},
     {"Python numbers and tuples", number_functions},
 });
 
@@ -42,15 +43,14 @@ constexpr auto kLibraries =
 constexpr auto kOtherModules =
     std::to_array<std::string_view>({"math", "torch.nn", "torch.linalg", "torch.ops", "epifuse"});
 constexpr auto kProperties = std::to_array<std::string_view>(
-    {"T", "mT", "shape", "ndim", "dtype", "device", "values", "eps", "tiny", "smallest_normal"});
+    {"T", "mT", "shape", "ndim", "dtype", "device", "values", "indices", "eps", "tiny", "smallest_normal"});
 
 // Names that are no misspellings, but that the language does not have. A space stands on each side of each.
 constexpr std::string_view kOtherLibraries = " np numpy cp cupy jnp jax scipy einops ";
 constexpr std::string_view kOtherFunctions =
     " topk sort argsort kthvalue median mode quantile cumsum cumprod cummax cummin prod nonzero unique scatter"
-    " scatter_add index_add index_put gather take argmax argmin einsum dot conv1d conv2d conv3d pad flip repeat tile "
-    "diag"
-    " diagonal trace tan asin acos atan atan2 asinh acosh atanh sinc erfc erfinv fmod embedding one_hot cross_entropy"
+    " scatter_add index_add index_put take einsum dot conv1d conv2d conv3d pad flip repeat tile diag"
+    " diagonal trace tan asin acos atan atan2 asinh acosh atanh sinc erfc erfinv fmod embedding one_hot"
     " nll_loss batch_norm group_norm scaled_dot_product_attention rand randn item tolist cpu cuda ";
 
 using Table = std::map<std::string, Callable, std::less<>>;
@@ -228,8 +228,8 @@ Value attribute(Builder& builder, const Value& value, std::string_view name) {
     const std::optional<Number> limit = dtype ? type_limit(*dtype, name) : std::nullopt;
     found = limit ? Scalar{*limit} : find_member(*symbol, name);
   } else if (const auto* tuple = value.as<Tuple>();
-             tuple != nullptr && tuple->kind == Tuple::Kind::Extrema && name == "values") {
-    found = tuple->items->front();
+             tuple != nullptr && tuple->kind == Tuple::Kind::Extrema && (name == "values" || name == "indices")) {
+    found = name == "values" ? tuple->items->front() : tuple->items->back();
   }
   if (!found)
     builder.fail(fmt::format("{} has no attribute {}", describe(value), in_quotes(name)), suggestion(name, {}));

@@ -124,10 +124,7 @@ Traced Builder::pointwise(Op op, const std::vector<Term>& operands) {
     if (operand.tensor() != nullptr) tensors.push_back(*operand.tensor());
   }
   const DType common = operand_type(op, operands);
-  Node node{.kind = NodeKind::Pointwise,
-            .dtype = info(op).rule == TypeRule::Compare ? DType::Bool : common,
-            .shape = broadcast(tensors),
-            .op = op};
+  Node node{.kind = NodeKind::Pointwise, .dtype = result_type(op, common), .shape = broadcast(tensors), .op = op};
   for (const Term& operand : operands) {
     const DType dtype = op == Op::Where && node.operands.empty() ? DType::Bool : common;
     node.operands.push_back(read(operand.tensor() != nullptr ? expand(convert(*operand.tensor(), dtype), node.shape)
@@ -141,7 +138,7 @@ Traced Builder::pointwise(Op op, const std::vector<Term>& operands) {
 
 DType Builder::operand_type(Op op, const std::vector<Term>& operands) const {
   const OpInfo& facts = info(op);
-  if (facts.rule == TypeRule::Floating) return DType::Float32;
+  if (facts.rule == TypeRule::Floating || facts.rule == TypeRule::Order) return DType::Float32;
   if (facts.rule == TypeRule::Select) {
     if (operands[0].dtype() != DType::Bool) {
       fail(fmt::format("a condition or mask must be bool, but this one is {}", name_of(operands[0].dtype())),

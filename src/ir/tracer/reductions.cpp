@@ -53,16 +53,49 @@ Value mean(const Call& call) {
   return typed(call, finish(call, mean_of(call.builder(), x, dims), dims), 3);
 }
 
-template <Reduction reduction>
-Value extremum(const Call& call) {
-  const Traced x = call.tensor(0);
-  const std::vector<int> dims = reduced_dims(call, x);
+std::vector<int> nonempty_dims(const Call& call, const Traced& x) {
+  std::vector<int> dims = reduced_dims(call, x);
   for (const int dim : dims) {
     if (x.shape[dim] > 0) continue;
     call.builder().mismatch(
         fmt::format("{}() of nothing has no value: dim {} of {} is empty", call.name(), dim, describe(x.shape)), {x});
   }
+  return dims;
+}
+
+template <Reduction reduction>
+Value extremum(const Call& call) {
+  const Traced x = call.tensor(0);
+  const std::vector<int> dims = nonempty_dims(call, x);
   return finish(call, call.builder().reduce(reduction, x, dims), dims);
+}
+
+// The index of the first NaN, or else of the first of the greatest or the least.
+Traced index_of_extremum(Builder& b, Reduction reduction, const Traced& x, const std::vector<int>& dims) {
+  const Scalar low_half{std::int64_t{0xFFFFFFFF}};
+  Shape along(x.shape.size(), 1);
+  for (const int dim : dims) along[dim] = x.shape[dim];
+  const Traced index = b.reshape(b.arange(element_count(along)), along);
+  if (x.dtype == DType::Int64 || element_count(along) > std::get<std::int64_t>(low_half.value)) {
+    const Traced is_best =
+        b.apply(Op::Or, {b.apply(Op::Equal, {x, b.reduce(reduction, x, dims)}), b.apply(Op::IsNan, {x})});
+    return b.reduce(Reduction::Min, b.apply(Op::Where, {is_best, index, count_of(b, x, dims)}), dims);
+  }
+  // One maximum finds it, of a key that has the element's order above its index's complement.
+  Traced order = is_floating(x.dtype) ? x : b.convert(x, DType::Int64);
+  if (reduction == Reduction::Min) order = b.apply(is_floating(x.dtype) ? Op::Neg : Op::Not, {order});
+  if (is_floating(x.dtype)) order = b.convert(b.apply(Op::Ordinal, {order}), DType::Int64);
+  const auto complement = [&](const Traced& bits) { return b.apply(Op::And, {b.apply(Op::Not, {bits}), low_half}); };
+  const Traced key = b.apply(Op::Or, {b.apply(Op::ShiftLeft, {order, 32}), complement(index)});
+  return complement(b.reduce(Reduction::Max, key, dims));
+}
+
+template <Reduction reduction>
+Value arg_extremum(const Call& call) {
+  const Traced x = call.tensor(0);
+  if (call[1].as<Tuple>() != nullptr) call.refuse(1, "one dim, or None");
+  const std::vector<int> dims = nonempty_dims(call, x);
+  return finish(call, index_of_extremum(call.builder(), reduction, x, dims), dims);
 }
 
 // `max` and `min` compare two tensors, or reduce; over one dim that is not in a list they also give the indices.
@@ -70,8 +103,8 @@ template <Reduction reduction>
 Value max_or_min(const Call& call) {
   if (call[1].as<Traced>() != nullptr)
     return apply_to_arguments(reduction == Reduction::Max ? Op::Maximum : Op::Minimum, call);
-  const Value values = extremum<reduction>(call);
-  return call[1].as<Scalar>() != nullptr ? call.builder().tuple({values, None{}}, Tuple::Kind::Extrema) : values;
+  if (call[1].as<Scalar>() == nullptr) return extremum<reduction>(call);
+  return call.builder().tuple({extremum<reduction>(call), arg_extremum<reduction>(call)}, Tuple::Kind::Extrema);
 }
 
 // Python's own, when it is given numbers.
@@ -186,6 +219,8 @@ constexpr auto kRows = std::to_array<FunctionRow>({
     {"mean", "input, dim=None, keepdim=False, *, dtype=None", mean},
     {"amax", "input, dim=None, keepdim=False", extremum<Reduction::Max>},
     {"amin", "input, dim=None, keepdim=False", extremum<Reduction::Min>},
+    {"argmax", "input, dim=None, keepdim=False", arg_extremum<Reduction::Max>},
+    {"argmin", "input, dim=None, keepdim=False", arg_extremum<Reduction::Min>},
     {"max", "input, dim|other=None, keepdim=False", max_or_min<Reduction::Max>},
     {"min", "input, dim|other=None, keepdim=False", max_or_min<Reduction::Min>},
     {"builtins.max", "input, dim|other=None, keepdim=False", bare_max_or_min<Reduction::Max>},

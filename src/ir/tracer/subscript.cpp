@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <limits>
 
 #include "ir/tracer/functions.h"
 #include "ir/types.h"
@@ -81,11 +82,37 @@ Traced pick(Builder& b, const Traced& x, int dim, const Traced& indices, bool wr
   return b.reshape(b.gather(x, dim, b.reshape(b.convert(indices, DType::Int64), {count}), wraps), shape);
 }
 
+// The indices as int64, none of them negative. One that is out of bounds is an error wherever this is computed.
+Traced checked(Builder& b, const Traced& indices, std::int64_t size, bool wraps) {
+  return pick(b, b.arange(size), 0, indices, wraps);
+}
+
+// Indexes each of `dims` by a tensor. These broadcast, and their dims go first unless `dims` are neighbours.
+Traced pick_together(Builder& b, Traced x, const std::vector<int>& dims, const std::vector<Traced>& indices) {
+  if (dims.size() == 1) return pick(b, x, dims[0], indices[0], true);
+  Traced joint = checked(b, indices[0], x.shape[dims[0]], true);
+  for (std::size_t i = 1; i < dims.size(); ++i) {
+    const Traced outer = b.apply(Op::Mul, {joint, count_of(b, x, {dims[i]})});
+    joint = b.apply(Op::Add, {outer, checked(b, indices[i], x.shape[dims[i]], true)});
+  }
+  int first = dims[0];
+  if (dims.back() - first >= std::ssize(dims)) {
+    std::vector<int> order = all_dims(x.rank());
+    std::ranges::stable_partition(order, [&](int dim) { return std::ranges::binary_search(dims, dim); });
+    x = b.permute(x, order);
+    first = 0;
+  }
+  Shape shape = x.shape;
+  const auto begin = shape.begin() + first;
+  *begin = element_count(Shape(begin, begin + std::ssize(dims)));
+  shape.erase(begin + 1, begin + std::ssize(dims));
+  return pick(b, b.reshape(x, shape), first, joint, false);
+}
+
 Traced index_tensor(Builder& b, Traced x, std::span<const Value> indices) {
   const int spare = spare_dims(b, x, indices);
-  if (std::ranges::count_if(indices, [](const Value& index) { return index.as<Traced>() != nullptr; }) > 1) {
-    b.fail("only one index may be a tensor", "Flatten the dims, and combine the indices: x.flatten()[i * n + j].");
-  }
+  std::vector<int> picked_dims;
+  std::vector<Traced> pickers;
   int dim = 0;
   for (const Value& index : indices) {
     if (index.as<Ellipsis>() != nullptr) {
@@ -97,15 +124,31 @@ Traced index_tensor(Builder& b, Traced x, std::span<const Value> indices) {
       if (range.step < 0) b.fail("as in PyTorch, a slice of a tensor needs a positive step");
       x = b.slice(x, dim++, range.start, range.step, range.count);
     } else if (const auto* positions = index.as<Traced>()) {
-      x = pick(b, x, dim, *positions, true);
-      dim += positions->rank();
+      picked_dims.push_back(dim++);
+      pickers.push_back(*positions);
     } else if (index.as<Tuple>() != nullptr) {
       b.fail("a tensor cannot be indexed by a list", "Pass the indices as a tensor, or stack the slices.");
     } else {
       x = select(b, x, dim, to_integer(b, index, "an index"));
     }
   }
-  return x;
+  return pickers.empty() ? x : pick_together(b, x, picked_dims, pickers);
+}
+
+Value gather(const Call& call) {
+  Builder& b = call.builder();
+  const auto with_a_dim = [&](const Traced& t) { return t.shape.empty() ? b.reshape(t, {1}) : t; };
+  Traced x = with_a_dim(call.tensor(0));
+  const Traced indices = with_a_dim(call.tensor(2));
+  const int dim = call.dim(1, x.rank());
+  for (int other = 0; other < x.rank(); ++other) {
+    if (indices.rank() != x.rank() || (other != dim && indices.shape[other] > x.shape[other])) {
+      b.mismatch(fmt::format("gather() needs indices that fit in the shape {}, but for dim {}", describe(x.shape), dim),
+                 {x, indices});
+    }
+    if (other != dim) x = b.slice(x, other, 0, 1, indices.shape[other]);
+  }
+  return b.reshape(gather_elements(b, x, dim, indices), call.tensor(2).shape);
 }
 
 Value index_select(const Call& call) {
@@ -135,6 +178,7 @@ Value repeat_interleave(const Call& call) {
 }
 
 constexpr auto kRows = std::to_array<FunctionRow>({
+    {"gather", "input, dim, index, *, sparse_grad=False", gather},
     {"index_select", "input, dim, index", index_select},
     {"repeat_interleave", "input, repeats, dim=None, *, output_size=None", repeat_interleave},
 });
@@ -142,6 +186,29 @@ constexpr auto kRows = std::to_array<FunctionRow>({
 }  // namespace
 
 std::span<const FunctionRow> index_functions() { return kRows; }
+
+Traced gather_elements(Builder& builder, const Traced& x, int dim, const Traced& indices) {
+  const Traced places = checked(builder, indices, x.shape[dim], false);
+  if (x.origin.kind == Origin::Kind::Elements && is_floating(x.dtype) && indices.shape[dim] == 1 && x.shape[dim] > 0) {
+    // As a maximum over a mask, one element of each row is found without storing the product.
+    constexpr double kNone = -std::numeric_limits<double>::infinity();
+    Shape along(x.shape.size(), 1);
+    along[dim] = x.shape[dim];
+    const Traced is_named = builder.apply(Op::Equal, {builder.reshape(builder.arange(x.shape[dim]), along), indices});
+    const Traced found = builder.reduce(Reduction::Max, builder.apply(Op::Where, {is_named, x, kNone}), {dim});
+    // Reading `places` only here has each index checked once, and not in every tile.
+    Traced result = builder.copy(x);
+    result.node = builder.apply(Op::Where, {builder.apply(Op::Equal, {places, indices}), found, kNone}).node;
+    result.shape = indices.shape;
+    return result;
+  }
+  const std::int64_t count = element_count(x.shape);
+  const std::vector<int> dims = all_dims(x.rank());
+  const Traced firsts = builder.slice(builder.reshape(builder.arange(count), x.shape), dim, 0, 1,
+                                      std::min<std::int64_t>(x.shape[dim], 1));
+  const Traced steps = builder.apply(Op::Mul, {places, count_of(builder, x, {dims.begin() + dim + 1, dims.end()})});
+  return pick(builder, builder.reshape(x, {count}), 0, builder.apply(Op::Add, {firsts, steps}), false);
+}
 
 Value subscript(Builder& builder, const Value& value, const Value& index) {
   if (const auto* tuple = value.as<Tuple>()) return index_tuple(builder, *tuple, index);

@@ -28,7 +28,7 @@ std::string describe(const Value& value) {
   if (const auto* text = value.as<std::string_view>()) return "the string " + in_quotes(*text);
   if (const auto* symbol = value.as<Symbol>()) return in_quotes(symbol->path);
   if (const auto* tuple = value.as<Tuple>()) {
-    if (tuple->kind == Tuple::Kind::Extrema) return "a pair of values and indices (amax and amin give the values)";
+    if (tuple->kind == Tuple::Kind::Extrema) return "a pair of values and indices (take .values or .indices)";
     return tuple->kind == Tuple::Kind::Slice ? "a slice" : fmt::format("a tuple of {}", tuple->items->size());
   }
   const Number& number = std::get<Scalar>(value).value;

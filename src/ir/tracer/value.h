@@ -83,7 +83,7 @@ struct Tuple {
     Plain,
     List,     ///< differs only as an index, where it would gather
     Slice,    ///< start, stop and step
-    Extrema,  ///< what `max` and `min` give for one dim; the indices are None
+    Extrema,  ///< what `max` and `min` give for one dim: the values and their indices
   };
 
   std::shared_ptr<const std::vector<Value>> items;
