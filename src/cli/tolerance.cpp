@@ -82,6 +82,7 @@ class SlackGraph {
       std::vector<NodeId> both = node.operands;
       both[0] = a;
       both[1] = b;
+      for (NodeId& scales : std::span(both).last(block_scales_of(node).size())) scales = apply(Op::Abs, {scales});
       return add({.kind = NodeKind::MatMul,
                   .shape = node.shape,
                   .operands = both,

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "cpu/array.h"
+#include "cpu/block_scales.h"
 #include "cpu/compute.h"
 #include "cpu/product.h"
 #include "cpu/views.h"
@@ -66,8 +67,13 @@ Array gather(const Graph& graph, const Node& node, const Array& from, const Arra
 }
 
 Array product(const Graph& graph, const Node& node, const std::vector<Array>& operands) {
-  const Array a = rounded(operands[0], node.factor_types[0]);
-  const Array b = rounded(operands[1], node.factor_types[1]);
+  Array a = rounded(operands[0], node.factor_types[0]);
+  Array b = rounded(operands[1], node.factor_types[1]);
+  if (!block_scales_of(node).empty()) {
+    const std::vector<int> transposition = b.shape.size() == 2 ? std::vector{1, 0} : std::vector{0, 2, 1};
+    a = dequantise(a, operands.rbegin()[1]);
+    b = permute(dequantise(permute(b, transposition), operands.back()), transposition);
+  }
   const Ragged axis = ragged_axis(node);
   if (axis == Ragged::None) return multiply(a, b);
 

@@ -126,7 +126,7 @@ KernelLaunch print_gemm(const Plan& plan, const GemmPlan& gemm, const std::strin
   SegmentScope first(plan, gemm, 0, parameters);
   print_rows(members, first);
   members.add("");
-  print_stretches(members, *plan.analysis, parameters);
+  print_stretches(members, first);
   members.line("\nstruct Kernel::Rows {{");
   if (!plan.analysis->main_loop->gathers_rows) print_a_boxes(members, first);
   members.line("}};");

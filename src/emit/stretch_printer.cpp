@@ -1,6 +1,10 @@
 #include "emit/stretch_printer.h"
 
 #include <algorithm>
+#include <bit>
+
+#include "ir/types.h"
+#include "plan/block_scales.h"
 
 namespace epifuse {
 namespace {
@@ -42,13 +46,70 @@ std::ptrdiff_t scaled_subtotals(const Product& product) {
   return std::ranges::count_if(product.subtotals, &Subtotal::is_scaled);
 }
 
+/// The ScaleLine of number `line` of an operand's `lines` rows or columns. `at` is the Row or the Column that it is at.
+std::string scale_line(SegmentScope& scope, const std::string& label, const std::optional<Factor>& scales,
+                       const Affine& line, std::int64_t lines, std::string_view at) {
+  if (!scales || element_count(scales->shape) == 0) return "ScaleLine{}";
+  Parameters& parameters = scope.parameters;
+  const auto field = [&](std::string_view part) { return fmt::format("{}_{}", scope.cells.field_name(label), part); };
+  const int shift = std::countr_zero(static_cast<unsigned>(lines_per_scale(scales->shape, lines)));
+  std::string first = fmt::format(
+      "{} + (u32({} + {}) >> {}) * {}",
+      scope.cells.address(label, scales->buffer, scales->dtype, {scales->offset}, Steps::Wide),
+      parameters.count(field("first"), line.offset), scope.cells.terms(label, line, Steps::Narrow),
+      parameters.count(field("shift"), shift), parameters.wide(field("pitch"), scales->strides.rbegin()[1]));
+  if (scales->shape.size() > 2) first += " + tile.group * " + parameters.wide(field("group_step"), scales->strides[0]);
+  // Rows past the last group stay zero, whatever their scales hold.
+  const bool is_ragged = scope.plan.analysis->ragged() == Ragged::Rows;
+  return fmt::format("{{{}, {}, {}.valid{}}}", first, parameters.wide(field("stride"), scales->strides.back()), at,
+                     is_ragged ? " && tile.group < p.groups" : "");
+}
+
+void print_row_scales(Code& code, SegmentScope& scope) {
+  const Product& product = scope.plan.analysis->problem->product;
+  code.line("static constexpr int kRunColumns = {};", columns_in_a_run(*scope.plan.analysis, scope.plan.config));
+  code.line(
+      "EPIFUSE_DEVICE static ScaleLine row_scales(const Params& p, const Tile& tile, int stretch, u32 offset) {{");
+  code.line("const Row row = locate_row(p, tile, offset);");
+  std::vector<std::string> lines;
+  for (const Stretch& stretch : product.stretches) {
+    if (!stretch.scales) continue;
+    lines.push_back(scale_line(scope, fmt::format("a{}_scales", lines.size()), stretch.scales->a,
+                               scope.gemm.layout->lowered->row, product.m(), "row"));
+  }
+  print_choice(code, "stretch", lines);
+}
+
+void print_column_scales(Code& code, SegmentScope& scope) {
+  const Product& product = scope.plan.analysis->problem->product;
+  code.line(
+      "\nEPIFUSE_DEVICE static ScaleLine column_scales(const Params& p, const Tile& tile, int stretch, u32 offset) {{");
+  code.line("const u32 tap = offset / kTapWidth;");
+  code.line("Column column = locate_column(p, tile, offset % kTapWidth & ~15, offset & 15);");
+  const std::vector<Affine>& taps = scope.segment().taps;
+  code.line("column.valid = column.valid && tap < {};", taps.size());
+  std::vector<std::string> lines;
+  for (const Stretch& stretch : product.stretches) {
+    for (std::size_t tap = 0; stretch.scales && tap < taps.size(); ++tap) {
+      const int block = product.block_at(taps[tap].offset);
+      lines.push_back(scale_line(scope, fmt::format("b{}_scales", lines.size()), stretch.scales->b[block],
+                                 taps[tap] + -product.block_starts[block], product.block_width(block), "column"));
+    }
+  }
+  print_choice(code, fmt::format("stretch * {} + tap", taps.size()), lines);
+}
+
 }  // namespace
 
-void print_stretches(Code& code, const Analysis& analysis, Parameters& parameters) {
+void print_stretches(Code& code, SegmentScope& scope) {
+  const Analysis& analysis = *scope.plan.analysis;
+  Parameters& parameters = scope.parameters;
   const Product& product = analysis.problem->product;
   code.line("struct Kernel::Stretches {{");
   code.line("static constexpr int kCount = {}, kSubtotals = {}, kScaledSubtotals = {};", product.stretches.size(),
             product.subtotals.size(), scaled_subtotals(product));
+  code.line("static constexpr bool kScalesBlocks = {};", product.has_block_scales());
+  if (product.has_block_scales()) print_row_scales(code, scope);
   if (!analysis.skeleton().has_tma) {
     std::vector<std::string> depths;
     depths.reserve(product.stretches.size());
@@ -77,7 +138,9 @@ void print_stretches(Code& code, const Analysis& analysis, Parameters& parameter
 }
 
 void print_scalings(Code& code, SegmentScope& scope) {
-  const std::ptrdiff_t count = scaled_subtotals(scope.plan.analysis->problem->product);
+  const Product& product = scope.plan.analysis->problem->product;
+  if (product.has_block_scales()) print_column_scales(code, scope);
+  const std::ptrdiff_t count = scaled_subtotals(product);
   if (count == 0) return;
   code.line(
       "\nEPIFUSE_DEVICE static void scale(const Params& p, const Tile& tile, Place<Kernel> place, int subtotal, "

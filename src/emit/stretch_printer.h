@@ -6,9 +6,10 @@
 namespace epifuse {
 
 /// Defines `Kernel::Stretches`.
-void print_stretches(Code& code, const Analysis& analysis, Parameters& parameters);
+void print_stretches(Code& code, SegmentScope& scope);
 
-/// Defines a segment's `scale`, if the product has a subtotal to scale.
+/// Defines a segment's `scale`, if the product has a subtotal to scale, and its `column_scales`, if it has block
+/// scales.
 void print_scalings(Code& code, SegmentScope& scope);
 
 }  // namespace epifuse

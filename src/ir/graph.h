@@ -36,7 +36,8 @@ enum class NodeKind : std::uint8_t {
   Slice,      ///< along `dims[0]`, element i is the operand's `start + i * step`, with `step` positive
   Cat,        ///< the operands, of one type, joined along `dims[0]`
   MatMul,     ///< [batch..., M, K] by [batch..., K, N], each rounded to its `factor_types` entry; see `fast_accum`.
-              ///< A third operand, an int32 vector, has the ends of groups: see Ragged
+              ///< A third operand, an int32 vector, has the ends of groups: see Ragged. Two more, which come
+              ///< last, are A's and B's BlockScales
   Gather,     ///< along `dims[0]`, the elements that operand 1, an int64 vector, names; a negative index, which must
               ///< be at least `start`, counts from the end
 };

@@ -11,9 +11,15 @@
 namespace epifuse {
 
 Ragged ragged_axis(const Node& product) {
-  if (product.operands.size() < 3) return Ragged::None;
+  if (product.operands.size() % 2 == 0) return Ragged::None;
   return product.shape.size() == 2 ? Ragged::Rows : Ragged::K;
 }
+
+std::span<const NodeId> block_scales_of(const Node& product) {
+  return std::span(product.operands).last(product.operands.size() > 3 ? 2 : 0);
+}
+
+int lines_per_scale(const Shape& scales, std::int64_t lines) { return scales.rbegin()[1] == lines ? 1 : kScaleBlock; }
 
 std::uintptr_t Factor::address() const { return reinterpret_cast<std::uintptr_t>(data) + offset * bytes_of(dtype); }
 
@@ -36,11 +42,15 @@ int Product::block_at(std::int64_t column) const {
 
 std::vector<const Factor*> Product::factors() const {
   std::vector<const Factor*> all;
-  for (const Stretch& stretch : stretches) {
-    all.push_back(&stretch.a);
-    for (const std::optional<Factor>& b : stretch.b) {
+  const auto add = [&](const auto& pair) {
+    all.push_back(&pair.a);
+    for (const std::optional<Factor>& b : pair.b) {
       if (b) all.push_back(&*b);
     }
+  };
+  for (const Stretch& stretch : stretches) add(stretch);
+  for (const Stretch& stretch : stretches) {
+    if (stretch.scales) add(*stretch.scales);
   }
   if (ragged != Ragged::None) all.push_back(&ends);
   if (gathered) all.insert(all.end(), {&gathered->table, &gathered->indices});
@@ -54,6 +64,7 @@ bool Product::is_plain() const { return factors().size() == 2 && computed.empty(
 const Stretch& plain_stretch(const Product& product, std::string_view user) {
   if (product.is_plain()) return product.stretches[0];
   const char* const excess = product.ragged != Ragged::None ? "has a grouped one"
+                             : product.has_block_scales()   ? "has one with block scales"
                              : product.factors().size() > 2 ? "has several"
                                                             : "computes an operand";
   throw OperandError(
@@ -72,6 +83,7 @@ std::string describe(const Product& product) {
                                     blocks.size() > 1 ? fmt::format("({})", joined) : joined));
   }
   std::string sum = fmt::format("{}", fmt::join(stretches, " + "));
+  if (product.has_block_scales()) sum += " with block scales";
   if (product.ragged == Ragged::None) return sum;
   return fmt::format("{} in {} groups of {}", sum, product.groups(), product.ragged == Ragged::Rows ? "rows" : "K");
 }

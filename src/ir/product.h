@@ -6,6 +6,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -29,6 +30,14 @@ enum class Ragged : std::uint8_t {
 /// For a MatMul.
 Ragged ragged_axis(const Node& product);
 
+/// The elements of K, and the most rows or columns, that share one of the BlockScales.
+constexpr int kScaleBlock = 128;
+
+/// A MatMul's operands that are BlockScales: A's and B's, or none.
+std::span<const NodeId> block_scales_of(const Node& product);
+/// How many of an operand's rows or columns, of which it has `lines`, share each of its BlockScales.
+int lines_per_scale(const Shape& scales, std::int64_t lines);
+
 /// An A, [batch..., M, K], or a B, [batch..., K, N], with stride 0 where a batch broadcasts. `data` is its buffer's.
 struct Factor : Tensor {
   /// An input, or the Workspace buffer that is numbered as in `Product::computed`.
@@ -50,10 +59,20 @@ struct ComputedFactor {
   bool operator==(const ComputedFactor&) const = default;
 };
 
+/// What a stretch's fp8 factors are multiplied by. Each is float32 [groups..., lines, K / 128], where `lines` is the
+/// number of A's rows or B's columns, or that divided by 128. Both quotients are rounded up. A product with these has
+/// no batches, and no groups of K.
+struct BlockScales {
+  Factor a;
+  std::vector<std::optional<Factor>> b;
+};
+
 /// A stretch of K: one A, and what each block multiplies it by, if anything.
 struct Stretch {
   Factor a;
   std::vector<std::optional<Factor>> b;
+  /// All stretches have them, or none.
+  std::optional<BlockScales> scales;
 
   [[nodiscard]] std::int64_t k() const { return a.shape.back(); }
   /// The first B that there is.
@@ -111,8 +130,10 @@ struct Product {
   [[nodiscard]] std::int64_t groups() const { return ends.shape[0]; }
   [[nodiscard]] DType a_type() const { return stretches[0].a.dtype; }
   [[nodiscard]] DType b_type() const { return stretches[0].any_b().dtype; }
+  [[nodiscard]] bool has_block_scales() const { return stretches[0].scales.has_value(); }
 
   [[nodiscard]] int blocks() const { return static_cast<int>(block_starts.size()) - 1; }
+  [[nodiscard]] std::int64_t block_width(int block) const { return block_starts[block + 1] - block_starts[block]; }
   [[nodiscard]] int block_at(std::int64_t column) const;
   /// Each stretch's A and then its Bs, and last what else the main loop may read.
   [[nodiscard]] std::vector<const Factor*> factors() const;

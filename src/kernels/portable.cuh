@@ -4,6 +4,7 @@
 #ifndef EPIFUSE_PORTABLE_CUH
 #define EPIFUSE_PORTABLE_CUH
 
+#include "block_scales.cuh"
 #include "portable_copy.cuh"
 #include "split_k.cuh"
 #include "staging.cuh"
@@ -191,12 +192,38 @@ struct FmaMultiplier {
   }
 };
 
+/// Adds some steps of a block-scaled stretch to `sums`. The ring starts afresh for each block, which is slow.
+template <class Kernel, class Segment>
+EPIFUSE_DEVICE void multiply_blocks(const typename Kernel::Params& p, const Tile& tile, Place<Kernel> place,
+                                    int stretch, Steps steps, Sums<Kernel>& sums) {
+#pragma unroll 1
+  while (steps.count > 0) {
+    const u32 count = smaller(steps.count, (kScaleBlock - steps.first_k % kScaleBlock) / Kernel::kStepK);
+    Patch<Kernel> patch{.place = place};
+    CopyRing<Kernel, Segment> ring(p, tile, stretch, {steps.first_k, count});
+    Kernel::Multiplier::run(patch, ring, count);
+    ring.drain();
+    Sums<Kernel> fresh;
+    patch.deliver(fresh);
+    add_scaled_block<Kernel, Segment>(p, tile, place, stretch, steps.first_k / kScaleBlock, fresh, sums);
+    steps = {steps.first_k + count * Kernel::kStepK, steps.count - count};
+  }
+}
+
 template <class Kernel, class Segment>
 EPIFUSE_DEVICE void multiply_tile(const typename Kernel::Params& p, const Tile& tile, Place<Kernel> place,
                                   Sums<Kernel>& sums) {
   using Stretches = typename Kernel::Stretches;
   sync_block();  // The last tile's epilogue is done with the ring's memory.
   const auto multiply = [&](int first, int end, u32 /*steps*/) {
+    if constexpr (Stretches::kScalesBlocks) {
+      clear(sums);
+#pragma unroll 1
+      for (int stretch = first; stretch < end; ++stretch)
+        multiply_blocks<Kernel, Segment>(p, tile, place, stretch, steps_in<Kernel>(p, tile, stretch, stretch + 1),
+                                         sums);
+      return;
+    }
     Patch<Kernel> patch{.place = place};
 #pragma unroll 1
     for (int stretch = first; stretch < end; ++stretch) {

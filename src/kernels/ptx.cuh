@@ -142,6 +142,12 @@ EPIFUSE_DEVICE void copy_async(u32 destination, const void* source, int bytes) {
                : "memory");
 }
 
+/// The same for 4 bytes, which are zeros unless the source `exists`.
+EPIFUSE_DEVICE void copy_word_async(u32 destination, const void* source, bool exists) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(destination), "l"(source), "r"(exists ? 4 : 0)
+               : "memory");
+}
+
 /// Closes this thread's group of copies.
 EPIFUSE_DEVICE void copy_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

@@ -98,9 +98,20 @@ struct WgmmaMultiplier {
   }
 };
 
+/// How the sums of one wgmma, which start at a thread's sum `first` of an atom, are added to the total. It is made
+/// while the wgmma runs.
+template <class Kernel>
+struct Unscaled {
+  /// Whether `add` reads the stage.
+  static constexpr bool kHoldsStage = false;
+
+  EPIFUSE_DEVICE Unscaled(const Ring<Kernel>&, Place<Kernel>, int /*atom*/, int /*first*/) {}
+  EPIFUSE_DEVICE float add(float sum, float fresh, int /*i*/) const { return sum + fresh; }
+};
+
 /// The tensor cores keep too few bits of an fp8 sum, so this adds each step's in float32. While one warpgroup adds, the
 /// other multiplies.
-template <class Kernel>
+template <class Kernel, template <class> class Scales = Unscaled>
 struct PromotingMultiplier {
   template <class Subtotals, class Pacer, class Meanwhile>
   EPIFUSE_DEVICE static void run(Sums<Kernel>& sums, u32 steps, Ring<Kernel>& ring, Place<Kernel> place,
@@ -124,6 +135,7 @@ struct PromotingMultiplier {
                                        Pacer& pacer) {
     constexpr int kCount = Kernel::kWgmmaColumns / 2;
     constexpr int kPieces = Kernel::kTileColumns / Kernel::kWgmmaColumns;
+    constexpr bool kHoldsStage = Scales<Kernel>::kHoldsStage;
 #pragma unroll 1
     for (u32 step = first; step < end; ++step, ring.advance()) {
       const u64 a = a_descriptor(ring, place);
@@ -137,12 +149,18 @@ struct PromotingMultiplier {
 #pragma unroll
         for (int quarter = 0; quarter < 4; ++quarter) multiply_quarter<Kernel>(fresh, a, b, atom, quarter, quarter > 0);
         wgmma_commit();
+        const int at = piece % kPieces * kCount;
+        const Scales<Kernel> scales(ring, place, atom, at);
         wgmma_wait<0>();
         pin_registers(fresh);
-        if (piece == Kernel::kAtoms * kPieces - 1) ring.release(ring.stage, place.lane);
+        if (!kHoldsStage && piece == Kernel::kAtoms * kPieces - 1) ring.release(ring.stage, place.lane);
 #pragma unroll
-        for (int i = 0; i < kCount; ++i) sums[atom][piece % kPieces * kCount + i] += fresh[i];
+        for (int i = 0; i < kCount; ++i) sums[atom][at + i] = scales.add(sums[atom][at + i], fresh[i], i);
         pin_registers(sums[atom]);
+      }
+      if constexpr (kHoldsStage) {
+        sync_warp();
+        ring.release(ring.stage, place.lane);
       }
       pacer.after_step(step);
     }

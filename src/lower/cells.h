@@ -145,6 +145,8 @@ struct Gemm {
   /// For each stretch, where a row starts in its A.
   std::vector<Affine> a_addresses;
   bool has_b_for_each_batch = false;
+  /// The product's row, counted through all batches.
+  Affine row;
 };
 
 /// Elements that are computed outside the tiles, one to a thread. Cell 0 is the element's number.

@@ -59,6 +59,7 @@ void add_b_addresses(const Product& product, const Frame& frame, Segment& segmen
 
 Gemm start_gemm(const Product& product, const Frame& frame, int first_tiled) {
   Gemm gemm{{}, first_tiled, frame.row_digits()};
+  gemm.row = frame.row;
   gemm.has_b_for_each_batch = product.ragged == Ragged::K;
   for (const Stretch& stretch : product.stretches) gemm.a_addresses.push_back(a_address(product, frame, stretch.a));
   for (int digit = 0; digit < first_tiled; ++digit) {

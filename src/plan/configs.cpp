@@ -8,6 +8,7 @@
 #include <set>
 
 #include "ir/types.h"
+#include "plan/block_scales.h"
 #include "plan/schedule.h"
 #include "plan/staging.h"
 
@@ -94,7 +95,7 @@ Config with_stage_size(const Analysis& analysis, const TileShape& tile) {
       analysis.gemms.empty() ? analysis.main_loop->step_bytes : analysis.step_bytes(analysis.gemms[0].b);
   if (analysis.main_loop->swaps()) config.transposing_bytes = transposing_bytes(config);
   config.a_bytes = config.loaded_rows * analysis.main_loop->step_bytes;
-  config.stage_bytes = config.a_bytes + config.columns * b_step_bytes;
+  config.stage_bytes = config.a_bytes + config.columns * b_step_bytes + stage_scale_bytes(analysis, tile);
   return config;
 }
 

@@ -36,6 +36,13 @@ constexpr auto kGatheringTiles = std::to_array<TileShape>({
 constexpr auto kPromotedGatheringTiles = std::to_array<TileShape>({
     {2, 1, 160}, {2, 1, 128}, {2, 1, 64}, {1, 1, 256}, {1, 1, 128}, {1, 1, 64}, {1, 1, 32},
 });
+constexpr auto kBlockScaledTiles = std::to_array<TileShape>({
+    {2, 2, 128}, {2, 1, 256}, {3, 1, 128}, {2, 1, 192}, {2, 1, 160}, {2, 1, 128}, {2, 1, 64},
+    {1, 1, 256}, {1, 1, 128}, {1, 1, 64}, {1, 1, 32},
+});
+constexpr auto kPortableBlockScaledTiles = std::to_array<TileShape>({
+    {2, 1, 128}, {1, 1, 64, false, 2}, {1, 1, 32, false, 2}, {1, 1, 256},
+});
 constexpr auto kPortableTiles = std::to_array<TileShape>({
     {2, 2, 128}, {1, 2, 128, false, 2}, {2, 1, 128}, {1, 2, 64, false, 2}, {1, 1, 64, false, 2},
     {1, 1, 32, false, 2}, {2, 1, 256}, {1, 1, 256},
@@ -52,10 +59,29 @@ constexpr DeviceClass kPromotingMultiplier{"wgmma_multipliers.cuh", "PromotingMu
 
 constexpr auto kMainLoops = std::to_array<MainLoop>({
     {.skeleton = kHopper,
+     .takes = suits_tensor_cores,
+     .scales_blocks = true,
+     .producer = {"block_scaled_loop.cuh", "ScaleProducer"},
+     .multiplier = {"block_scaled_loop.cuh", "ScalingMultiplier"},
+     .producer_registers = 40,
+     .tiles = kBlockScaledTiles,
+     .widest_wgmma = 192,
+     .has_fresh_sums = true,
+     .slowness = 1.2},
+    {.skeleton = kPortable,
+     .takes = suits_tensor_cores,
+     .scales_blocks = true,
+     .multiplier = {"portable.cuh", "MmaMultiplier"},
+     .tiles = kPortableBlockScaledTiles,
+     .has_fresh_sums = true,
+     .widens_fp8 = true,
+     .slowness = 4},
+    {.skeleton = kHopper,
      .takes = needs_promotion,
      .gathers_rows = true,
      .producer = kGatherProducer,
      .multiplier = kPromotingMultiplier,
+     .producer_registers = 56,
      .tiles = kPromotedGatheringTiles,
      .widest_wgmma = 192,
      .has_fresh_sums = true,
@@ -66,6 +92,7 @@ constexpr auto kMainLoops = std::to_array<MainLoop>({
      .gathers_rows = true,
      .producer = kGatherProducer,
      .multiplier = kWgmmaMultiplier,
+     .producer_registers = 56,
      .tiles = kGatheringTiles,
      .widest_wgmma = 256},
     {.skeleton = kHopper,
@@ -105,7 +132,7 @@ const MainLoop& choose_main_loop(const Product& product, const GpuFacts& gpu, co
   const bool allows_wgmma = gpu.capability == 90 && options.backend != Backend::Portable;
   return *std::ranges::find_if(kMainLoops, [&](const MainLoop& main_loop) {
     return (allows_wgmma || main_loop.widest_wgmma == 0) && main_loop.takes(product.a_type(), options) &&
-           (product.gathered || !main_loop.gathers_rows);
+           (product.gathered || !main_loop.gathers_rows) && main_loop.scales_blocks == product.has_block_scales();
   });
 }
 

@@ -67,10 +67,14 @@ struct MainLoop {
   bool (*takes)(DType dtype, const Options& options) = nullptr;
   /// Whether its producer picks A's rows from a table. It then takes only products that have one.
   bool gathers_rows = false;
+  /// It takes the products that have BlockScales, and only those.
+  bool scales_blocks = false;
 
   /// How a stage is filled, and how it is multiplied. Only a warp-specialised skeleton has a producer.
   DeviceClass producer;
   DeviceClass multiplier;
+  /// What each of the producer's threads needs, if several warps take part; 0 if one thread does it all.
+  int producer_registers = 0;
 
   std::span<const TileShape> tiles;
   /// The bytes of each row of A that a step covers.

@@ -63,16 +63,17 @@ GemmPlan plan_gemm(Plan& plan, const GemmLayout& layout) {
   }
   gemm.shared = lay_out_shared(analysis, config, gemm.staging);
   // Registers are handed over by whole warpgroups. A lone warpgroup needs no more, so its TMA producer is one warp.
-  const bool gathers = analysis.main_loop->gathers_rows;
-  const int producer_threads = config.warpgroups > 1 || gathers ? kWarpgroupThreads : 32;
+  const int needed = analysis.main_loop->producer_registers;
+  const int producer_threads = config.warpgroups > 1 || needed > 0 ? kWarpgroupThreads : 32;
   gemm.threads =
       config.warpgroups * kWarpgroupThreads + (analysis.skeleton().is_warp_specialised ? producer_threads : 0);
   const bool is_roomy = can_spare_registers_for_producer(analysis, config);
   gemm.producer_registers = is_roomy ? 40 : 24;
   gemm.consumer_registers = config.most_registers() - (is_roomy ? 8 : 0);
-  if (gathers) {
-    gemm.producer_registers = 56;
-    gemm.consumer_registers = config.warpgroups > 2 ? 152 : 224;
+  if (needed > 0) {
+    // The block starts with 504 registers for each thread of a warpgroup, or with four warpgroups 512.
+    gemm.producer_registers = needed;
+    gemm.consumer_registers = (config.warpgroups > 2 ? (512 - needed) / 3 : (504 - needed) / 2) / 8 * 8;
   }
   gemm.blocks = static_cast<int>(std::min(most_items, gemm.schedule.workers)) * config.cluster();
   const std::int64_t splits = (gemm.schedule.items - gemm.schedule.whole_items) * config.cluster();

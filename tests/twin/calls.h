@@ -52,7 +52,7 @@ void store_shared(u32 address, const void* value, int bytes, int alignment);
 void load_matrices(u32* registers, u32 address, bool transposed);
 void store_matrices(u32 address, const u32* registers, bool transposed);
 
-void copy_async(u32 destination, const void* source, int bytes);
+void copy_async(u32 destination, const void* source, int bytes, int size = 16);
 void copy_async_commit();
 void copy_async_arrive(u32 barrier);
 void copy_async_wait(int pending);

@@ -141,6 +141,10 @@ Packed<T, 4> load_coherent(const Packed<T, 4>* address) {
 
 using twin::copy_async, twin::copy_async_arrive, twin::copy_async_commit;
 
+inline void copy_word_async(u32 destination, const void* source, bool exists) {
+  twin::copy_async(destination, source, exists ? 4 : 0, 4);
+}
+
 template <int kPending>
 void copy_async_wait() {
   twin::copy_async_wait(kPending);

@@ -108,7 +108,8 @@ struct WarpBarrier {
 struct SharedUnit {
   /// Asynchronous operations in flight.
   std::uint16_t readers = 0;
-  bool being_written = false;
+  /// A bit for each byte.
+  std::uint16_t being_written = 0;
   bool holds_barrier = false;
   /// The last ordinary store, which TMA and wgmma see only after a proxy fence.
   const Thread* writer = nullptr;

@@ -24,10 +24,13 @@ std::span<SharedUnit> units(Block& block, u32 address, int bytes) {
   return {&block.units[address / 16], (address + bytes + 15) / 16 - address / 16};
 }
 
+/// A bit for each byte that an aligned access touches in each of its units.
+unsigned bytes_in_unit(u32 address, int bytes) { return ((1U << std::min(bytes, 16)) - 1) << address % 16; }
+
 void check_undisturbed(Block& block, u32 address, int bytes, bool write, const char* what) {
   for (const SharedUnit& unit : units(block, address, bytes)) {
     const int at = from_base(std::max(address, static_cast<u32>(&unit - block.units.data()) * 16));
-    if (unit.being_written) {
+    if ((unit.being_written & bytes_in_unit(address, bytes)) != 0) {
       fail("%s touches base + %d of block %d, where a load is still in flight", what, at, block.index);
     }
     if (write && unit.readers != 0) {
@@ -156,18 +159,18 @@ void end_async_read(Block& block, u32 address, int bytes) {
 }
 
 void begin_async_write(Block& block, u32 address, int bytes, const char* what) {
-  check_shared_range(block, address, bytes, 16, what);
+  check_shared_range(block, address, bytes, std::min(bytes, 16), what);
   check_undisturbed(block, address, bytes, true, what);
   std::memset(&block.shared[address], 0xFF, bytes);
   for (SharedUnit& unit : units(block, address, bytes)) {
-    unit.being_written = true;
+    unit.being_written |= bytes_in_unit(address, bytes);
     unit.writer = nullptr;
-    unit.history.reset();
+    if (bytes >= 16) unit.history.reset();
   }
 }
 
 void end_async_write(Block& block, u32 address, int bytes) {
-  for (SharedUnit& unit : units(block, address, bytes)) unit.being_written = false;
+  for (SharedUnit& unit : units(block, address, bytes)) unit.being_written &= ~bytes_in_unit(address, bytes);
 }
 
 void fence_async_shared() { self->last_proxy_fence = ++cluster->clock; }
@@ -202,17 +205,17 @@ void store_matrices(u32 address, const u32* registers, bool transposed) {
   gather("stmatrix", &operands, move_matrices<true>);
 }
 
-void copy_async(u32 destination, const void* source, int bytes) {
-  if (bytes < 0 || bytes > 16) fail("cp.async cannot read %d bytes", bytes);
-  if (reinterpret_cast<std::uintptr_t>(source) % 16 != 0) fail("cp.async from %p, which is misaligned", source);
-  if (bytes != 0) check_access(source, bytes, 16, false);
+void copy_async(u32 destination, const void* source, int bytes, int size) {
+  if (bytes < 0 || bytes > size) fail("cp.async cannot read %d bytes", bytes);
+  if (reinterpret_cast<std::uintptr_t>(source) % size != 0) fail("cp.async from %p, which is misaligned", source);
+  if (bytes != 0) check_access(source, bytes, size, false);
   Block& block = *self->block;
-  begin_async_write(block, destination, 16, "cp.async");
-  self->copies.open.emplace_back([&block, destination, source, bytes] {
-    std::memset(&block.shared[destination], 0, 16);
+  begin_async_write(block, destination, size, "cp.async");
+  self->copies.open.emplace_back([&block, destination, source, bytes, size] {
+    std::memset(&block.shared[destination], 0, size);
     if (bytes != 0) std::memcpy(&block.shared[destination], source, bytes);
-    end_async_write(block, destination, 16);
-    access_shared(destination, 16, true, "cp.async");
+    end_async_write(block, destination, size);
+    access_shared(destination, size, true, "cp.async");
   });
 }
 

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from epifuse._pytorch import functions, groups
+from epifuse._pytorch import block_scales, functions, groups
 
 NARROW = (torch.float16, torch.bfloat16)
 
@@ -60,6 +60,10 @@ class Products:
     def _addmm(self, x: Any, a: Tensor, b: Tensor, out_dtype: Any = None, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
         return self._finished(self._wide(self._mm(a, b)) * alpha, self._wide(x) * beta if beta else None, out_dtype)
 
+    def _by_blocks(self, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, offs: Tensor | None = None) -> Tensor:
+        a = block_scales.dequantised(self._wide(a), self._wide(scale_a))
+        return self._grouped_mm(a, block_scales.dequantised(self._wide(b).mT, self._wide(scale_b)).mT, offs)
+
     def _private_scaled_mm(
         self,
         a: Tensor,
@@ -71,6 +75,8 @@ class Products:
         out_dtype: torch.dtype | None = None,
         use_fast_accum: bool = False,
     ) -> Tensor:
+        if block_scales.are_inferred(a, b, scale_a, scale_b):
+            return self._finished(self._by_blocks(a, b, scale_a, scale_b.mT), bias, out_dtype)
         product = self._wide(self._mm(a, b)) * self._wide(scale_a).reshape(-1, 1) * self._wide(scale_b).reshape(1, -1)
         return self._finished(product, bias, out_dtype)
 
@@ -90,6 +96,9 @@ class Products:
         use_fast_accum: bool = False,
     ) -> Tensor:
         scale_a, scale_b = (x if isinstance(x, Tensor) else x[0] for x in (scale_a, scale_b))
+        if block_scales.is_named(scale_recipe_a):
+            scales = block_scales.named(a, scale_a, scale_recipe_a), block_scales.named(b.mT, scale_b, scale_recipe_b)
+            return self._finished(self._by_blocks(a, b, *scales), bias, output_dtype)
         return self._private_scaled_mm(a, b, scale_a, scale_b, bias, out_dtype=output_dtype)
 
     def _grouped_mm(
@@ -114,6 +123,8 @@ class Products:
         out_dtype: torch.dtype | None = None,
         use_fast_accum: bool = False,
     ) -> Tensor:
+        if b.ndim == 3 and block_scales.are_inferred(a, b, scale_a, scale_b):
+            return self._finished(self._by_blocks(a, b, scale_a, scale_b.mT, offs), bias, out_dtype)
         product = self._wide(self._grouped_mm(a, b, offs))
         scale_a = self._wide(scale_a).reshape(*product.shape[:-1], 1)
         scale_b = self._wide(scale_b).reshape(len(product if offs is None else offs), 1, product.shape[-1])
@@ -143,4 +154,8 @@ class Products:
         use_fast_accum: bool = False,
     ) -> Tensor:
         scale_a, scale_b = (x if isinstance(x, Tensor) else x[0] for x in (scale_a, scale_b))
+        if block_scales.is_named(scale_recipe_a):
+            scale_a = block_scales.named(a, scale_a, scale_recipe_a, offs)
+            scale_b = block_scales.named(b.mT, scale_b, scale_recipe_b)
+            return self._finished(self._by_blocks(a, b, scale_a, scale_b, offs), bias, output_dtype)
         return self._private_scaled_grouped_mm(a, b, scale_a, scale_b, offs, bias, out_dtype=output_dtype)

@@ -40,6 +40,7 @@ class Aligner {
     for (const Node& node : graph.nodes) {
       if (node.kind != NodeKind::MatMul) continue;
       ++stretches_;
+      has_block_scales_ = has_block_scales_ || !block_scales_of(node).empty();
       if (model_ == nullptr || (shares_b(*model_) && !shares_b(node))) model_ = &node;
     }
   }
@@ -88,6 +89,9 @@ class Aligner {
     if (product.factor_types != model_->factor_types) {
       refuse("their types differ", "Cast the operands of one to the other's types, or make two calls.");
     }
+    if (has_block_scales_ && product.shape.size() > 2) {
+      refuse("beside block scales no product may have batches", "Flatten the batches into rows, or make two calls.");
+    }
     const Ragged axis = ragged_axis(product);
     if (axis != ragged_axis(*model_) || (axis != Ragged::None && product.operands[2] != model_->operands[2])) {
       refuse("they are not cut into the same groups", "Make two calls, and pass the first's result to the second.");
@@ -116,8 +120,21 @@ class Aligner {
     return product;
   }
 
+  /// A product that has none gets scales of 1.
+  Node with_block_scales(Node product) {
+    if (!block_scales_of(product).empty()) return product;
+    for (const int side : {0, 1}) {
+      Shape shape = graph_.nodes[product.operands[side]].shape;
+      if (side == 1) std::swap(shape.rbegin()[0], shape.rbegin()[1]);
+      for (std::int64_t& size : std::span(shape).last(2)) size = ceil_div(size, kScaleBlock);
+      product.operands.push_back(graph_.add({.shape = shape, .value = 1.0}));
+    }
+    return product;
+  }
+
   NodeId align(Node product) {
     if (ragged_axis(product) == Ragged::K) return graph_.add(with_wide_factors(std::move(product)));
+    if (has_block_scales_) return graph_.add(with_block_scales(std::move(product)));
     const Shape written = product.shape;
     if (const Shape rows = rows_of(*model_); rows != rows_of(product)) {
       const auto shaped = [](Shape shape, std::int64_t height, std::int64_t width) {
@@ -227,6 +244,7 @@ class Aligner {
   /// The product whose rows the others take: the first with a B for each batch, or else the first.
   const Node* model_ = nullptr;
   std::size_t stretches_ = 0;
+  bool has_block_scales_ = false;
 };
 
 }  // namespace

@@ -16,7 +16,7 @@ namespace epifuse {
 std::vector<Factor> find_factors(const Graph& graph, std::span<const Input> inputs, const std::vector<NodeId>& operands,
                                  DType dtype, int k_from_end, bool is_k_ragged, std::vector<ComputedFactor>& computed);
 
-/// The same for a vector of integers.
+/// The same for a vector of integers, or for block scales, which may have any strides.
 Factor find_vector(const Graph& graph, std::span<const Input> inputs, NodeId vector,
                    std::vector<ComputedFactor>& computed);
 

@@ -21,6 +21,9 @@ struct StretchNodes {
   NodeId a;
   std::vector<std::optional<NodeId>> b;
   std::vector<Scaling> scalings;
+  /// Its BlockScales, if it has any.
+  std::optional<NodeId> a_scales;
+  std::vector<std::optional<NodeId>> b_scales;
 };
 
 /// Products of different blocks share a stretch if they share their A.
@@ -28,12 +31,15 @@ std::vector<StretchNodes> share_stretches(const std::vector<std::vector<ScaledPr
   std::vector<StretchNodes> stretches;
   for (std::size_t block = 0; block < blocks.size(); ++block) {
     for (const ScaledProduct& product : blocks[block]) {
-      auto stretch =
-          std::ranges::find_if(stretches, [&](const StretchNodes& s) { return s.a == product.a && !s.b[block]; });
+      const auto a_scales = product.block_scales.empty() ? std::nullopt : std::optional(product.block_scales[0]);
+      auto stretch = std::ranges::find_if(
+          stretches, [&](const StretchNodes& s) { return s.a == product.a && s.a_scales == a_scales && !s.b[block]; });
       if (stretch == stretches.end()) {
-        stretch = stretches.insert(stretch, {product.a, std::vector<std::optional<NodeId>>(blocks.size()),
-                                             std::vector<Scaling>(blocks.size(), {.is_kept = false})});
+        const std::vector<std::optional<NodeId>> none(blocks.size());
+        stretch = stretches.insert(
+            stretch, {product.a, none, std::vector<Scaling>(blocks.size(), {.is_kept = false}), a_scales, none});
       }
+      if (a_scales) stretch->b_scales[block] = product.block_scales[1];
       stretch->b[block] = product.b;
       stretch->scalings[block] = {.scale = product.scale};
     }
@@ -59,6 +65,15 @@ void broadcast_over(std::int64_t batches, Factor& factor) {
   factor.strides.insert(factor.strides.begin(), 0);
 }
 
+std::optional<BlockScales> find_block_scales(const Graph& graph, std::span<const Input> inputs,
+                                             const StretchNodes& stretch, std::vector<ComputedFactor>& computed) {
+  if (!stretch.a_scales) return std::nullopt;
+  BlockScales scales{find_vector(graph, inputs, *stretch.a_scales, computed)};
+  for (const std::optional<NodeId>& b : stretch.b_scales)
+    scales.b.push_back(b ? std::optional(find_vector(graph, inputs, *b, computed)) : std::nullopt);
+  return scales;
+}
+
 void add_stretches(const Graph& graph, std::span<const Input> inputs, const std::vector<StretchNodes>& stretches,
                    std::array<DType, 2> types, Product& product) {
   std::vector<NodeId> a_nodes;
@@ -81,6 +96,7 @@ void add_stretches(const Graph& graph, std::span<const Input> inputs, const std:
     Stretch& stretch = product.stretches.emplace_back(Stretch{as[i]});
     for (const std::optional<NodeId>& b : stretches[i].b)
       stretch.b.push_back(b ? std::optional(*next_b++) : std::nullopt);
+    stretch.scales = find_block_scales(graph, inputs, stretches[i], product.computed);
   }
 }
 
@@ -98,6 +114,7 @@ BlockSums find_blocks(const Graph& written) {
     for (ScaledProduct& product : block) {
       roots.insert(roots.end(), {&product.a, &product.b});
       if (product.scale) roots.push_back(&*product.scale);
+      for (NodeId& scales : product.block_scales) roots.push_back(&scales);
     }
   }
   for (NodeId& operand : sums.model.operands) roots.push_back(&operand);

@@ -6,6 +6,7 @@
 
 #include "ir/convert.h"
 #include "ir/passes.h"
+#include "ir/product.h"
 #include "lang/arithmetic.h"
 
 namespace epifuse {
@@ -135,7 +136,8 @@ class SumFinder {
     const std::vector<NodeId>& operands = node.operands;
     if (node.kind == NodeKind::MatMul) {
       result_.model = with_copied_operands(id);
-      return {node.shape, {{copies_[operands[0]], copies_[operands[1]]}}};
+      const std::span<const NodeId> scales = block_scales_of(result_.model);
+      return {node.shape, {{copies_[operands[0]], copies_[operands[1]], {}, {scales.begin(), scales.end()}}}};
     }
     if (is_op(node, Op::Neg)) return scaled(node, take(operands[0]), Op::Neg);
     if (is_op(node, Op::Mul) || is_op(node, Op::Div)) {

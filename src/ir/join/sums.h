@@ -13,6 +13,8 @@ struct ScaledProduct {
   NodeId a = 0;
   NodeId b = 0;
   std::optional<NodeId> scale;
+  /// A's and B's, or none.
+  std::vector<NodeId> block_scales;
 };
 
 struct BlockSums {

@@ -61,10 +61,12 @@ class Builder {
   Traced cat(const std::vector<Traced>& parts, int dim);
   /// `indices` is an int64 vector. If it `wraps`, a negative index counts from the end.
   Traced gather(const Traced& x, int dim, const Traced& indices, bool wraps);
-  /// PyTorch's `a @ b`.
-  Traced matmul(const Traced& a, const Traced& b, bool fast_accum = false);
+  /// PyTorch's `a @ b`. `block_scales` are A's and B's, as BlockScales describes them, or none.
+  Traced matmul(const Traced& a, const Traced& b, bool fast_accum = false,
+                const std::vector<Traced>& block_scales = {});
   /// PyTorch's `grouped_mm`, with `ends` for its `offs`.
-  Traced grouped_matmul(const Traced& a, const Traced& b, const Traced& ends, bool fast_accum);
+  Traced grouped_matmul(const Traced& a, const Traced& b, const Traced& ends, bool fast_accum,
+                        const std::vector<Traced>& block_scales = {});
 
   // The callers of these have checked the arguments against the shape.
   Traced reshape(const Traced& x, const Shape& shape);
@@ -93,7 +95,7 @@ class Builder {
   [[nodiscard]] DType operand_type(Op op, const std::vector<Term>& operands) const;
   /// `operands` are as the node has them.
   Traced add_product(const Traced& a, const Traced& b, const Shape& shape, const std::vector<Traced>& operands,
-                     bool fast_accum);
+                     bool fast_accum, const std::vector<Traced>& block_scales = {});
   void check_factors(const Traced& a, const Traced& b) const;
   [[noreturn]] void refuse_product(const Traced& a, const Traced& b, std::string_view reason) const;
   [[nodiscard]] Shape broadcast(const std::vector<Traced>& tensors) const;

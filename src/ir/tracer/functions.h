@@ -57,6 +57,8 @@ Traced drop_dims(Builder& builder, const Traced& x, const std::vector<int>& dims
 /// One position along `dim`, which is dropped.
 Traced select(Builder& builder, const Traced& x, int dim, std::int64_t index);
 Tuple unbind_along(Builder& builder, const Traced& x, int dim);
+/// The size of each group, given their ends.
+Traced group_sizes(Builder& builder, const Traced& ends);
 /// Whether `path` is F.ScalingType or one of its members.
 bool is_scaling_type(std::string_view path);
 /// PyTorch's `x.gather(dim, indices)`. The caller has checked the shapes.

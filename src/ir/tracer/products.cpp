@@ -3,8 +3,10 @@
 
 #include <algorithm>
 #include <array>
+#include <optional>
 #include <utility>
 
+#include "ir/tracer/block_scales.h"
 #include "ir/tracer/functions.h"
 #include "ir/types.h"
 #include "lang/limits.h"
@@ -13,16 +15,17 @@ namespace epifuse::tracer {
 namespace {
 
 constexpr std::string_view kScalingType = "ScalingType";
+/// Those that are supported come first, in the order of Recipe.
 constexpr auto kScalings = std::to_array<std::string_view>(
-    {"TensorWise", "RowWise", "BlockWise1x16", "BlockWise1x32", "BlockWise1x128", "BlockWise128x128"});
+    {"TensorWise", "RowWise", "BlockWise1x128", "BlockWise128x128", "BlockWise1x16", "BlockWise1x32"});
 
 bool can_multiply(DType a, DType b) {
   if (is_fp8(a)) return is_fp8(b);
   return a == b && (a == DType::Float16 || a == DType::BFloat16 || a == DType::Float32 || a == DType::Int8);
 }
 
-// The product of the arguments `slot` and `slot + 1`, which have `rank` dims and do not broadcast.
-Traced strict_product(const Call& call, std::size_t slot, int rank, bool fast_accum = false) {
+// The arguments `slot` and `slot + 1` must have `rank` dims, and do not broadcast.
+void check_ranks(const Call& call, std::size_t slot, int rank) {
   const Traced a = call.tensor(slot);
   const Traced b = call.tensor(slot + 1);
   if (a.rank() != rank || b.rank() != rank || (rank == 3 && a.shape[0] != b.shape[0])) {
@@ -31,7 +34,11 @@ Traced strict_product(const Call& call, std::size_t slot, int rank, bool fast_ac
                     rank == 2 ? "matrices" : "batches of as many matrices", describe(a.shape), describe(b.shape)),
         {a, b});
   }
-  return call.builder().matmul(a, b, fast_accum);
+}
+
+Traced strict_product(const Call& call, std::size_t slot, int rank, bool fast_accum = false) {
+  check_ranks(call, slot, rank);
+  return call.builder().matmul(call.tensor(slot), call.tensor(slot + 1), fast_accum);
 }
 
 // Naming the result's type is casting it.
@@ -101,9 +108,32 @@ Traced scaled(const Call& call, const Traced& product, const Traced& scale, int 
   return b.apply(Op::Mul, {product, b.reshape(scale, lines)});
 }
 
+// With scales by blocks in the arguments 2 and 3, whose shapes tell their recipes.
+Traced with_inferred_blocks(const Call& call, std::optional<Traced> ends) {
+  const BlockScaledProduct product(call, std::move(ends));
+  const Traced scale_a = product.inferred(call.tensor(2), 0);
+  return product.multiply(scale_a, product.inferred(call.tensor(3), 1));
+}
+
+// The shape of a scale for each row of A, or for each column of B.
+Shape by_row(const Call& call, int side) {
+  Shape lines = call.tensor(side).shape;
+  lines.rbegin()[side] = 1;
+  return lines;
+}
+
+// Whether the scale of the operand `side` is a matrix, and neither by tensor nor by row.
+bool is_by_blocks(const Call& call, int side) {
+  const Shape scale = call.tensor(2 + side).shape;
+  return scale.size() == 2 && element_count(scale) != 1 && scale != by_row(call, side);
+}
+
 Value private_scaled_mm(const Call& call) {
-  const Traced product = strict_product(call, 0, 2, call.flag(7));
+  check_ranks(call, 0, 2);
   if (call.has(5)) call.builder().fail("scale_result is not supported", "Scale the result, and then cast it.");
+  if (is_by_blocks(call, 0) || is_by_blocks(call, 1))
+    return typed(call, with_bias(call, with_inferred_blocks(call, std::nullopt), 4), 6);
+  const Traced product = strict_product(call, 0, 2, call.flag(7));
   return typed(call, with_bias(call, scaled(call, scaled(call, product, call.tensor(2), 0), call.tensor(3), 1), 4), 6);
 }
 
@@ -114,16 +144,33 @@ const Value& only_item(const Call& call, std::size_t slot) {
   return items[0];
 }
 
-/// A scale, and whether the recipe after it is TensorWise rather than RowWise.
-std::pair<Traced, bool> scale_and_recipe(const Call& call, int side) {
+std::pair<Traced, Recipe> scale_and_recipe(const Call& call, int side) {
   const auto* scale = only_item(call, 2 + 2 * side).as<Traced>();
-  const auto* recipe = only_item(call, 3 + 2 * side).as<Symbol>();
+  const auto* symbol = only_item(call, 3 + 2 * side).as<Symbol>();
   if (scale == nullptr) call.refuse(2 + 2 * side, "a tensor");
-  const bool by_tensor = recipe != nullptr && recipe->path.ends_with(".TensorWise");
-  if (!by_tensor && (recipe == nullptr || !recipe->path.ends_with(".RowWise"))) {
-    call.refuse(3 + 2 * side, "ScalingType.TensorWise or ScalingType.RowWise");
+  for (const Recipe recipe : {Recipe::TensorWise, Recipe::RowWise, Recipe::BlockWise1x128, Recipe::BlockWise128x128}) {
+    if (symbol != nullptr && symbol->path.ends_with(fmt::format(".{}", kScalings.at(static_cast<int>(recipe)))))
+      return {*scale, recipe};
   }
-  return {*scale, by_tensor};
+  call.refuse(3 + 2 * side, "ScalingType.TensorWise, RowWise, BlockWise1x128 or BlockWise128x128");
+}
+
+// Whether the recipes are by blocks. Both must be, or neither.
+bool names_blocks(const Call& call) {
+  const auto has_blocks = [&](int side) { return scale_and_recipe(call, side).second >= Recipe::BlockWise1x128; };
+  const bool first = has_blocks(0);
+  if (first != has_blocks(1)) call.refuse(first ? 5 : 3, "by blocks too, as the other recipe is");
+  return first;
+}
+
+Traced with_named_blocks(const Call& call, std::optional<Traced> ends) {
+  const BlockScaledProduct product(call, std::move(ends));
+  const auto scales = [&](int side) {
+    const auto [scale, recipe] = scale_and_recipe(call, side);
+    return product.named(scale, side, recipe);
+  };
+  const Traced scale_a = scales(0);
+  return product.multiply(scale_a, scales(1));
 }
 
 void refuse_given(const Call& call, std::initializer_list<std::size_t> slots) {
@@ -134,10 +181,13 @@ void refuse_given(const Call& call, std::initializer_list<std::size_t> slots) {
 
 Value scaled_mm(const Call& call) {
   Builder& b = call.builder();
-  Traced product = strict_product(call, 0, 2, call.flag(11));
+  check_ranks(call, 0, 2);
   refuse_given(call, {6, 7, 10});
+  if (names_blocks(call)) return typed(call, with_bias(call, with_named_blocks(call, std::nullopt), 8), 9);
+  Traced product = strict_product(call, 0, 2, call.flag(11));
   for (const int side : {0, 1}) {
-    const auto [scale, by_tensor] = scale_and_recipe(call, side);
+    const auto [scale, recipe] = scale_and_recipe(call, side);
+    const bool by_tensor = recipe == Recipe::TensorWise;
     if (const std::int64_t count = by_tensor ? 1 : product.shape[side]; element_count(scale.shape) != count) {
       b.mismatch(fmt::format("{} needs a scale_{} of {} element(s), but its shape is {}",
                              describe(only_item(call, 3 + 2 * side)), "ab"[side], count, describe(scale.shape)),
@@ -148,13 +198,20 @@ Value scaled_mm(const Call& call) {
   return typed(call, with_bias(call, product, 8), 9);
 }
 
-// The product of the first two arguments, in the groups that the argument `offs` ends, or else in batches.
-Traced grouped_product(const Call& call, std::size_t offs, bool fast_accum = false) {
-  if (call.has(offs))
-    return call.builder().grouped_matmul(call.tensor(0), call.tensor(1), call.tensor(offs), fast_accum);
+// The argument `offs`, or nothing if the first two are batches.
+std::optional<Traced> group_ends(const Call& call, std::size_t offs) {
+  if (call.has(offs)) return call.tensor(offs);
   if (call.tensor(0).rank() != 3 || call.tensor(1).rank() != 3)
     call.refuse(offs, "a tensor, unless both operands are 3-D");
-  return strict_product(call, 0, 3, fast_accum);
+  check_ranks(call, 0, 3);
+  return std::nullopt;
+}
+
+// The product of the first two arguments, in the groups that the argument `offs` ends, or else in batches.
+Traced grouped_product(const Call& call, std::size_t offs, bool fast_accum = false) {
+  const std::optional<Traced> ends = group_ends(call, offs);
+  return ends ? call.builder().grouped_matmul(call.tensor(0), call.tensor(1), *ends, fast_accum)
+              : call.builder().matmul(call.tensor(0), call.tensor(1), fast_accum);
 }
 
 Value grouped_mm(const Call& call) { return typed(call, with_bias(call, grouped_product(call, 2), 3), 4); }
@@ -188,8 +245,8 @@ Traced scaled_in_groups(const Call& call, std::size_t offs, bool fast_accum, Tra
 
   const Traced ends = call.tensor(offs);
   if (product.rank() == 3) {
-    const Traced starts = b.slice(b.cat({b.fill({std::int64_t{0}}, DType::Int32, {1}), ends}, 0), 0, 0, 1, groups);
-    return b.apply(Op::Where, {b.reshape(b.apply(Op::Less, {starts, ends}), {groups, 1, 1}), times_scales(), product});
+    const Traced is_used = b.apply(Op::Less, {0, group_sizes(b, ends)});
+    return b.apply(Op::Where, {b.reshape(is_used, {groups, 1, 1}), times_scales(), product});
   }
   const Traced group = b.convert(group_of_each_row(b, ends, rows[0]), DType::Int64);
   const Traced is_in_a_group = b.apply(Op::Less, {group, count_of(b, ends, {0})});
@@ -199,15 +256,23 @@ Traced scaled_in_groups(const Call& call, std::size_t offs, bool fast_accum, Tra
 
 Value private_scaled_grouped_mm(const Call& call) {
   if (call.has(6)) call.builder().fail("scale_result is not supported", "Scale the result, and then cast it.");
+  const auto is_by_row = [&](int side) {
+    return element_count(call.tensor(2 + side).shape) == element_count(by_row(call, side));
+  };
+  const bool may_have_blocks = call.tensor(0).rank() > 1 && call.tensor(1).rank() == 3 && call.tensor(3).rank() == 3;
+  if (may_have_blocks && !(is_by_row(0) && is_by_row(1))) {
+    return typed(call, with_bias(call, with_inferred_blocks(call, group_ends(call, 4)), 5), 7);
+  }
   return typed(call, with_bias(call, scaled_in_groups(call, 4, call.flag(8), call.tensor(2), call.tensor(3)), 5), 7);
 }
 
 Value scaled_grouped_mm(const Call& call) {
   refuse_given(call, {6, 7, 11});
+  if (names_blocks(call)) return typed(call, with_bias(call, with_named_blocks(call, group_ends(call, 9)), 8), 10);
   const auto scale = [&](int side) {
-    const auto [by_row, by_tensor] = scale_and_recipe(call, side);
-    if (by_tensor) call.refuse(3 + 2 * side, "ScalingType.RowWise");
-    return by_row;
+    const auto [given, recipe] = scale_and_recipe(call, side);
+    if (recipe == Recipe::TensorWise) call.refuse(3 + 2 * side, "ScalingType.RowWise, or by blocks");
+    return given;
   };
   return typed(call, with_bias(call, scaled_in_groups(call, 9, call.flag(12), scale(0), scale(1)), 8), 10);
 }
@@ -268,7 +333,7 @@ void Builder::check_factors(const Traced& a, const Traced& b) const {
 }
 
 Traced Builder::add_product(const Traced& a, const Traced& b, const Shape& shape, const std::vector<Traced>& operands,
-                            bool fast_accum) {
+                            bool fast_accum, const std::vector<Traced>& block_scales) {
   if (++products_ > kMaxProducts) fail(fmt::format("the program has more products than the limit of {}", kMaxProducts));
   Node node{.kind = NodeKind::MatMul,
             .dtype = is_floating(a.eager) ? DType::Float32 : DType::Int32,
@@ -276,12 +341,19 @@ Traced Builder::add_product(const Traced& a, const Traced& b, const Shape& shape
             .factor_types = {a.eager, b.eager},
             .fast_accum = fast_accum};
   for (const Traced& operand : operands) node.operands.push_back(read(operand));
+  for (const Traced& scales : block_scales) {
+    if (product_behind_[scales.node] >= 0) {
+      fail("a block scale depends on a product, which cannot be known in the same kernel",
+           "Make two calls, and pass the scales to the second.");
+    }
+    node.operands.push_back(read(scales));
+  }
   Traced product = add(std::move(node));
   product.origin.kind = Origin::Kind::Elements;
   return product;
 }
 
-Traced Builder::matmul(const Traced& a, const Traced& b, bool fast_accum) {
+Traced Builder::matmul(const Traced& a, const Traced& b, bool fast_accum, const std::vector<Traced>& block_scales) {
   check_factors(a, b);
   const Traced left = a.rank() == 1 ? unsqueeze(*this, a, 0) : a;
   const Traced right = b.rank() == 1 ? unsqueeze(*this, b, 1) : b;
@@ -303,14 +375,15 @@ Traced Builder::matmul(const Traced& a, const Traced& b, bool fast_accum) {
   };
   if (has_too_many_elements(batch_of(m, n))) refuse_product(a, b, "the product must have at most 2^59 elements");
 
-  const Traced product =
-      add_product(a, b, batch_of(m, n), {expand(left, batch_of(m, k)), expand(right, batch_of(k, n))}, fast_accum);
+  const Traced product = add_product(
+      a, b, batch_of(m, n), {expand(left, batch_of(m, k)), expand(right, batch_of(k, n))}, fast_accum, block_scales);
   if (a.rank() > 1) batch.push_back(m);
   if (b.rank() > 1) batch.push_back(n);
   return reshape(product, batch);
 }
 
-Traced Builder::grouped_matmul(const Traced& a, const Traced& b, const Traced& ends, bool fast_accum) {
+Traced Builder::grouped_matmul(const Traced& a, const Traced& b, const Traced& ends, bool fast_accum,
+                               const std::vector<Traced>& block_scales) {
   check_factors(a, b);
   if (product_behind_[ends.node] >= 0) {
     fail("offs depends on a product, which cannot be known in the same kernel",
@@ -331,11 +404,17 @@ Traced Builder::grouped_matmul(const Traced& a, const Traced& b, const Traced& e
   const std::int64_t n = b.shape.back();
   if (b.rank() == 3) {
     if (b.shape[0] != groups) refuse_product(a, b, fmt::format("offs has {} groups, and not {}", groups, b.shape[0]));
-    return add_product(a, b, {m, n}, {a, b, ends}, fast_accum);
+    return add_product(a, b, {m, n}, {a, b, ends}, fast_accum, block_scales);
   }
   // With no K there is nothing to cut, and no memory for a kernel to address.
   if (k == 0) return matmul(expand(a, {groups, m, k}), b, fast_accum);
   return add_product(a, b, {groups, m, n}, {a, b, ends}, fast_accum);
+}
+
+Traced group_sizes(Builder& builder, const Traced& ends) {
+  if (ends.rank() != 1) builder.mismatch("offs must be an int32 vector with the end of each group", {ends});
+  const Traced from_zero = builder.cat({builder.fill({std::int64_t{0}}, DType::Int32, {1}), ends}, 0);
+  return builder.apply(Op::Sub, {ends, builder.slice(from_zero, 0, 0, 1, ends.shape[0])});
 }
 
 bool is_scaling_type(std::string_view path) {
