@@ -77,6 +77,7 @@ dropout = _Name("dropout")
 # Products
 matmul = _Name("matmul")
 linear = _Name("linear")
+unpack_sparse = _Name("unpack_sparse")
 
 # Positions
 arange = _Name("arange")

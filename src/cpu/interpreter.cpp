@@ -122,6 +122,8 @@ struct Interpreter {
         return reduce(node, operands[0]);
       case NodeKind::Reshape:
         return reshape(std::move(operands[0]), node.shape);
+      case NodeKind::Unpacked:
+        return std::move(operands[0]);
       case NodeKind::Expand:
         return expand(std::move(operands[0]), node.shape);
       case NodeKind::Permute:

@@ -89,6 +89,7 @@ std::int64_t fused_bytes(const Plan& plan) {
 }
 
 std::string describe_operand(const OperandPlan& operand, char other_dim) {
+  if (operand.is_sparse) return "2:4 sparse, on the sparse tensor cores";
   if (!operand.repacks.empty()) return "copied to the workspace";
   return fmt::format("contiguous along {}", operand.is_k_major ? 'K' : other_dim);
 }

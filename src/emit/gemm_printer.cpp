@@ -6,6 +6,7 @@
 #include "emit/group_printer.h"
 #include "emit/kernel_frame.h"
 #include "emit/kernel_printers.h"
+#include "emit/sparse_printer.h"
 #include "emit/stretch_printer.h"
 #include "emit/wgmma_printer.h"
 #include "ir/types.h"
@@ -95,6 +96,7 @@ void print_segment(Code& code, SegmentScope& scope) {
   print_columns(code, scope);
   code.add("");
   print_b_boxes(code, scope);
+  print_metadata_boxes(code, scope);
   print_scalings(code, scope);
   code.add("");
   print_epilogue(code, scope);

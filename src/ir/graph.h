@@ -40,6 +40,7 @@ enum class NodeKind : std::uint8_t {
               ///< last, are A's and B's BlockScales
   Gather,     ///< along `dims[0]`, the elements that operand 1, an int64 vector, names; a negative index, which must
               ///< be at least `start`, counts from the end
+  Unpacked,   ///< operand 0, which is the 2:4 sparse weight whose values and metadata are operands 1 and 2
 };
 
 /// A field that the kind's comment does not name keeps its default.

@@ -54,6 +54,7 @@ std::vector<const Factor*> Product::factors() const {
   }
   if (ragged != Ragged::None) all.push_back(&ends);
   if (gathered) all.insert(all.end(), {&gathered->table, &gathered->indices});
+  for (const auto& [index, weight] : sparse) all.insert(all.end(), {&weight.values, &weight.metadata});
   return all;
 }
 
@@ -65,7 +66,7 @@ const Stretch& plain_stretch(const Product& product, std::string_view user) {
   if (product.is_plain()) return product.stretches[0];
   const char* const excess = product.ragged != Ragged::None ? "has a grouped one"
                              : product.has_block_scales()   ? "has one with block scales"
-                             : product.factors().size() > 2 ? "has several"
+                             : product.factors().size() > 2 + 2 * product.sparse.size() ? "has several"
                                                             : "computes an operand";
   throw OperandError(
       fmt::format("{} takes a single product of two inputs, or of views of them, but this program {}: {}", user, excess,

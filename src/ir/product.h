@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -107,6 +108,18 @@ struct GatheredRows {
   std::int64_t least = 0;
 };
 
+/// A sparse weight's metadata comes in panels, each of which has a bit for each of this many elements of a row.
+constexpr int kPanelK = 128;
+constexpr int kPanelBytes = kPanelK / 8;
+
+/// A 2:4 sparse weight, [N, K], as TMA can read it.
+struct SparseWeight {
+  /// [N, K / 2].
+  Factor values;
+  /// [panels, N, kPanelBytes], contiguous in its last two dims.
+  Factor metadata;
+};
+
 struct Product {
   /// [batch..., M].
   Shape rows;
@@ -116,6 +129,8 @@ struct Product {
   /// Only the last can be unscaled.
   std::vector<Subtotal> subtotals;
   std::vector<ComputedFactor> computed;
+  /// Those of them that are Bs unpacked from a sparse weight, by their numbers. Only with one stretch, and no groups.
+  std::map<int, SparseWeight> sparse;
   /// Every product allows what `Options::fast_accum` does.
   bool fast_accum = false;
   Ragged ragged = Ragged::None;

@@ -156,6 +156,9 @@ CellBuilder::Task CellBuilder::begin(const Element& element) {
       task.picked = indexer_.around(index, node.shape, node.dims[0]);
       task.operands = {{node.operands[1], task.picked->coordinate}};
       break;
+    case NodeKind::Unpacked:
+      task.operands = {{node.operands[0], index}};
+      break;
     case NodeKind::Cat:
       begin_cat(node, task);
       break;

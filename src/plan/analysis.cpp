@@ -4,10 +4,11 @@
 
 #include "ir/types.h"
 #include "plan/groups.h"
+#include "plan/sparse.h"
 
 namespace epifuse {
 
-int Analysis::step_bytes(const OperandPlan& operand) const { return step_k * bytes_of(operand.dtype); }
+int Analysis::step_bytes(const OperandPlan& operand) const { return operand.is_sparse ? kSparseStepBytes : step_k * bytes_of(operand.dtype); }
 
 bool Analysis::trims_a(const GemmLayout& layout) const {
   // Each stretch costs one more tensor map among the kernel's parameters.
@@ -21,10 +22,14 @@ Analysis analyse(const Problem& problem, const Cells& cells, const GpuFacts& gpu
   analysis.sms = options.max_sms > 0 ? std::min(options.max_sms, gpu.sms) : gpu.sms;
   Options allowed = options;
   allowed.fast_accum = options.fast_accum || product.fast_accum;
-  analysis.main_loop = &choose_main_loop(product, gpu, allowed);
+  analysis.main_loop = &choose_main_loop(product, gpu, allowed, can_multiply_sparse(problem, cells));
   analysis.is_tf32 = product.a_type() == DType::Float32 && options.tf32;
   if (analysis.main_loop->gathers_rows) {
     analysis.pruned_cells = std::make_shared<const Cells>(without_gathering_sweep(product, cells));
+    analysis.cells = analysis.pruned_cells.get();
+  }
+  if (analysis.is_sparse()) {
+    analysis.pruned_cells = std::make_shared<const Cells>(without_unpacking_sweeps(product, cells));
     analysis.cells = analysis.pruned_cells.get();
   }
   analysis.temporaries = analysis.cells->temporaries;
@@ -48,7 +53,7 @@ Analysis analyse(const Problem& problem, const Cells& cells, const GpuFacts& gpu
       layout.epilogue_bytes += cells * layout.traffic.back().bytes;
     }
     layout.a = plan_a(problem, lowered, layout.rows, multiplied(product.a_type()), analysis.temporaries);
-    layout.b = plan_b(problem, lowered, layout.columns, multiplied(product.b_type()), analysis.temporaries);
+    layout.b = analysis.is_sparse() ? plan_sparse_b(product, lowered) : plan_b(problem, lowered, layout.columns, multiplied(product.b_type()), analysis.temporaries);
   }
   return analysis;
 }

@@ -47,6 +47,7 @@ struct Analysis {
 
   [[nodiscard]] const Skeleton& skeleton() const { return main_loop->skeleton; }
   [[nodiscard]] Ragged ragged() const { return problem->product.ragged; }
+  [[nodiscard]] bool is_sparse() const { return main_loop->wgmma_a == WgmmaA::Sparse; }
   /// Whether the options leave SMs to other work, on which no block of ours may run or wait.
   [[nodiscard]] bool leaves_sms_free() const { return sms < gpu.sms; }
   /// Whether TMA is spared filling the rows past A's last with zeros, which takes it longer than loading them would.

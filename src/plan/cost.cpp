@@ -52,6 +52,9 @@ constexpr double kRestart = 200;
 /// The share of an epilogue that still shows in ping-pong.
 constexpr double kUnhidden = 0.07;
 
+/// For each sum of a tile that is transposed back.
+constexpr double kPerTransposedSum = 0.04;
+
 // Adding up a split tile.
 constexpr double kGatherStart = 1300;
 constexpr double kPerSplit = 200;
@@ -104,6 +107,7 @@ class GemmCost {
         sms_(analysis.sms),
         real_rows_(std::min<double>(config.rows(), real(layout.rows.inner_count))),
         blocks_at_once_(std::min<double>(config.blocks_per_sm, std::ceil(real(schedule_.items) / sms_))) {
+    if (analysis.main_loop->swaps()) epilogue_ = kPerTransposedSum * config.loaded_rows * config.columns;
     const StagingPlan staging = plan_staging(analysis, layout, config);
     for (std::size_t i = 0; i < layout.traffic.size(); ++i) {
       const std::int64_t tiles = schedule_.segment_starts[i + 1] - schedule_.segment_starts[i];
@@ -146,18 +150,30 @@ class GemmCost {
     issues_ += share * issues;
   }
 
-  [[nodiscard]] double tensor_clocks() const { return 2.0 * config_.rows() * config_.columns / kAtomRows; }
+  /// The lines in a step of one row of A, or one column of B.
+  [[nodiscard]] double depth(const OperandPlan& operand) const {
+    return analysis_.main_loop->swaps() ? real(analysis_.step_bytes(operand)) / kSwizzleBytes : 1;
+  }
+
+  [[nodiscard]] double tensor_clocks() const {
+    if (analysis_.is_sparse()) return real(config_.loaded_rows) * config_.columns / kAtomRows;
+    return 2.0 * config_.rows() * config_.columns / kAtomRows; }
   [[nodiscard]] double multiplying() const { return kPerTensorClock * tensor_clocks() * analysis_.main_loop->slowness; }
   [[nodiscard]] double shared_lines() const {
+    if (analysis_.is_sparse()) {
+      // Each team reads all of B, and its own rows once for each 64 columns.
+      const double readers = real(config_.rows()) / config_.team_rows();
+      return tensor_clocks() + (readers + 1) * config_.columns * depth(layout_.b) + config_.loaded_rows;
+    }
     return real(config_.rows()) / kAtomRows * (kAtomRows + config_.columns) + config_.loaded_rows + config_.columns;
   }
   [[nodiscard]] double a_lines() const { return real_rows_ / config_.cluster_columns; }
-  [[nodiscard]] double b_lines() const { return real(config_.columns) / config_.cluster_rows; }
+  [[nodiscard]] double b_lines() const { return config_.columns * depth(layout_.b) / config_.cluster_rows; }
 
   [[nodiscard]] double delivering() const {
     // Blocks get a TPC each while there are enough, but those of a cluster share one.
     const double blocks_in_tpc = config_.cluster() > 1 || 2 * real(schedule_.items) > sms_ ? 2 : 1;
-    return blocks_in_tpc * (kPerDeliveredLine * (real_rows_ + config_.columns) + kPerZeroedLine * zeroed_lines());
+    return blocks_in_tpc * (kPerDeliveredLine * (real_rows_ + config_.columns * depth(layout_.b)) + kPerZeroedLine * zeroed_lines());
   }
 
   /// In a mean step of the busiest SM.

@@ -13,7 +13,9 @@ constexpr double kMicrosecondsInANanosecond = 1e-3;
 /// For ragged rows: a launch, and a few rounds of loads.
 constexpr double kTileListMicroseconds = 3;
 
-OperandPlan read_in_place(DType dtype) { return {.dtype = dtype, .by_segment = {{.by_stretch = {{BoxView{}}}}}}; }
+OperandPlan read_in_place(const OperandPlan& like) {
+  return {.dtype = like.dtype, .by_segment = {{.by_stretch = {{BoxView{}}}}}, .is_sparse = like.is_sparse};
+}
 
 /// The fastest kernel for as many rows and columns as `layout` multiplies, if it did nothing but store them.
 double bare_nanoseconds(const Analysis& analysis, const GemmLayout& layout) {
@@ -30,8 +32,8 @@ double bare_nanoseconds(const Analysis& analysis, const GemmLayout& layout) {
   Analysis bare = analysis;
   bare.gemms = {{.lowered = &lowered,
                  .rows = layout.rows,
-                 .a = read_in_place(layout.a.dtype),
-                 .b = read_in_place(layout.b.dtype),
+                 .a = read_in_place(layout.a),
+                 .b = read_in_place(layout.b),
                  .columns = {{.inner_count = columns}},
                  .traffic = {{.transfers = {store}, .cost = 1, .bytes = bytes_of(stored), .registers = 4}},
                  .epilogue_bytes = cells * bytes_of(stored)}};

@@ -6,6 +6,7 @@
 
 #include "epifuse/error.h"
 #include "ir/types.h"
+#include "plan/operands.h"
 
 namespace epifuse {
 namespace {
@@ -55,12 +56,7 @@ bool runs_empty_tiles(const GemmLayout& layout) {
 }
 
 Cells without_gathering_sweep(const Product& product, Cells cells) {
-  const Buffer a = product.stretches[0].a.buffer;
-  for (std::vector<Sweep>& kernel : cells.before) {
-    std::erase_if(kernel, [&](const Sweep& sweep) { return sweep.body.stores[0].buffer == a; });
-  }
-  std::erase_if(cells.before, [](const std::vector<Sweep>& kernel) { return kernel.empty(); });
-  cells.temporaries[a.index].elements = 0;
+  drop_sweeps_into(product.stretches[0].a.buffer, cells);
   return cells;
 }
 

@@ -43,6 +43,16 @@ constexpr auto kBlockScaledTiles = std::to_array<TileShape>({
 constexpr auto kPortableBlockScaledTiles = std::to_array<TileShape>({
     {2, 1, 128}, {1, 1, 64, false, 2}, {1, 1, 32, false, 2}, {1, 1, 256},
 });
+// Sparse wgmmas are bound by shared memory, of which those of 128 rows or more read least.
+constexpr auto kSparseTiles = std::to_array<TileShape>({
+    {2, 2, 192, true}, {2, 3, 128, true}, {2, 2, 128, true}, {2, 2, 192}, {2, 2, 128, false, 1, true},
+    {2, 1, 256, false, 1, true}, {3, 1, 192, false, 1, true}, {2, 1, 128, false, 1, true}, {1, 2, 64},
+    {1, 1, 256}, {1, 1, 128}, {1, 1, 64}, {1, 1, 128, false, 2}, {1, 1, 64, false, 2},
+});
+constexpr auto kPromotedSparseTiles = std::to_array<TileShape>({
+    {2, 2, 128}, {2, 1, 256, false, 1, true}, {2, 1, 128, false, 1, true}, {1, 1, 256}, {1, 1, 128}, {1, 1, 64},
+    {1, 1, 128, false, 2}, {1, 1, 64, false, 2},
+});
 constexpr auto kPortableTiles = std::to_array<TileShape>({
     {2, 2, 128}, {1, 2, 128, false, 2}, {2, 1, 128}, {1, 2, 64, false, 2}, {1, 1, 64, false, 2},
     {1, 1, 32, false, 2}, {2, 1, 256}, {1, 1, 256},
@@ -54,6 +64,7 @@ constexpr Skeleton kPortable{.name = "portable"};
 
 constexpr DeviceClass kTmaProducer{"tma_producer.cuh", "TmaProducer"};
 constexpr DeviceClass kGatherProducer{"gather_producer.cuh", "GatherProducer"};
+constexpr DeviceClass kSparseProducer{"sparse_loop.cuh", "SparseProducer"};
 constexpr DeviceClass kWgmmaMultiplier{"wgmma_multipliers.cuh", "WgmmaMultiplier"};
 constexpr DeviceClass kPromotingMultiplier{"wgmma_multipliers.cuh", "PromotingMultiplier"};
 
@@ -97,6 +108,22 @@ constexpr auto kMainLoops = std::to_array<MainLoop>({
      .widest_wgmma = 256},
     {.skeleton = kHopper,
      .takes = needs_promotion,
+     .producer = kSparseProducer,
+     .multiplier = {"sparse_loop.cuh", "PromotingSparseMultiplier"},
+     .tiles = kPromotedSparseTiles,
+     .widest_wgmma = 128,
+     .has_fresh_sums = true,
+     .slowness = 1.6,
+     .wgmma_a = WgmmaA::Sparse},
+    {.skeleton = kHopper,
+     .takes = suits_tensor_cores,
+     .producer = kSparseProducer,
+     .multiplier = {"sparse_loop.cuh", "SparseMultiplier"},
+     .tiles = kSparseTiles,
+     .widest_wgmma = 256,
+     .wgmma_a = WgmmaA::Sparse},
+    {.skeleton = kHopper,
+     .takes = needs_promotion,
      .producer = kTmaProducer,
      .multiplier = kPromotingMultiplier,
      .tiles = kPromotedTiles,
@@ -124,13 +151,14 @@ constexpr auto kMainLoops = std::to_array<MainLoop>({
 
 }  // namespace
 
-const MainLoop& choose_main_loop(const Product& product, const GpuFacts& gpu, const Options& options) {
+const MainLoop& choose_main_loop(const Product& product, const GpuFacts& gpu, const Options& options, bool has_sparse_b) {
   if (options.backend == Backend::Hopper && gpu.capability != 90) {
     throw DeviceError(
         fmt::format("the hopper back end needs an sm_90a GPU, and this is {}: use backend \"auto\"", gpu.arch()));
   }
   const bool allows_wgmma = gpu.capability == 90 && options.backend != Backend::Portable;
   return *std::ranges::find_if(kMainLoops, [&](const MainLoop& main_loop) {
+    if (main_loop.wgmma_a == WgmmaA::Sparse && !has_sparse_b) return false;
     return (allows_wgmma || main_loop.widest_wgmma == 0) && main_loop.takes(product.a_type(), options) &&
            (product.gathered || !main_loop.gathers_rows) && main_loop.scales_blocks == product.has_block_scales();
   });

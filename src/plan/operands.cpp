@@ -222,6 +222,14 @@ OperandPlan plan_b(const Problem& problem, const Gemm& lowered, const std::vecto
   return OperandPlanner(problem, true, dtype, temporaries).plan(wanted);
 }
 
+void drop_sweeps_into(Buffer factor, Cells& cells) {
+  for (std::vector<Sweep>& kernel : cells.before) {
+    std::erase_if(kernel, [&](const Sweep& sweep) { return sweep.body.stores[0].buffer == factor; });
+  }
+  std::erase_if(cells.before, [](const std::vector<Sweep>& kernel) { return kernel.empty(); });
+  cells.temporaries[factor.index].elements = 0;
+}
+
 int tap_width_unit(const Segment& segment, const OperandPlan& b, const OperandSources& own) {
   // A lone source's last box may stick out past its columns.
   const bool is_free = b.is_k_major || (own.in_a_stretch() == 1 && common_box_divisor(b, own) == 0);
@@ -233,6 +241,8 @@ BoxCut cut_boxes(const OperandPlan& operand, const OperandSources& own, int widt
   std::int64_t size = operand.is_k_major ? source_mn : round_up(source_mn, kMnMajorBoxSide);
   size = std::gcd(size, common_box_divisor(operand, own));
   if (!operand.is_k_major && by_tma) size = kMnMajorBoxSide;
+  // A box of metadata is one line, which has at most 256 elements of 8 bytes.
+  if (operand.is_sparse && size > 256 * 8 / kPanelBytes) size /= 2;
   if (operand.is_k_major && is_shared && own.in_a_stretch() * (source_mn / size) % 2 != 0) size /= 2;
   return {static_cast<int>(size), static_cast<int>(ceil_div(source_mn, size))};
 }

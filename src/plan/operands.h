@@ -27,12 +27,20 @@ struct Repack {
   std::int64_t pitch = 0;
 };
 
+/// The metadata of a sparse source, and which of its rows a column is.
+struct MetadataSource {
+  const Factor* metadata = nullptr;
+  Affine row;
+};
+
 /// Where one segment finds one operand.
 struct OperandSources {
   /// For each stretch: one for A; for B one for each tap, or for each two if `is_paired`.
   std::vector<std::vector<BoxView>> by_stretch;
   /// Two taps are neighbouring columns, which are loaded together and parted in registers.
   bool is_paired = false;
+  /// For each source of a sparse B.
+  std::vector<MetadataSource> metadata;
 
   [[nodiscard]] std::size_t in_a_stretch() const { return by_stretch[0].size(); }
 };
@@ -44,6 +52,8 @@ struct OperandPlan {
   /// One for A; for B one for each segment.
   std::vector<OperandSources> by_segment;
   std::vector<Repack> repacks;
+  /// Whether the sources are the kept half of 2:4 sparse weights.
+  bool is_sparse = false;
 
   /// The dim of a source that follows M or N rather than K.
   [[nodiscard]] const BoxDim& mn_dim(const BoxView& source) const { return is_k_major ? source.middle : source.inner; }
@@ -57,6 +67,9 @@ OperandPlan plan_a(const Problem& problem, const Gemm& lowered, const AxisLayout
                    std::vector<Temporary>& temporaries);
 OperandPlan plan_b(const Problem& problem, const Gemm& lowered, const std::vector<AxisLayout>& columns, DType dtype,
                    std::vector<Temporary>& temporaries);
+
+/// Drops the temporary of a computed factor that the main loop does without, and the sweep that fills it.
+void drop_sweeps_into(Buffer factor, Cells& cells);
 
 /// What the width of a segment's taps must be a multiple of.
 int tap_width_unit(const Segment& segment, const OperandPlan& b, const OperandSources& own);

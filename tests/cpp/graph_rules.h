@@ -103,6 +103,8 @@ inline bool node_is_sound(const Node& node, const Graph& graph) {
       return pointwise_is_sound(node, graph.nodes);
     case NodeKind::Cast:
       return node.dtype == compute_type(node.target) && node.shape == graph.nodes[node.operands.at(0)].shape;
+    case NodeKind::Unpacked:
+      return node.operands.size() == 3 && node.shape == graph.nodes[node.operands[0]].shape;
     case NodeKind::Cat:
       return cat_is_sound(node, graph.nodes);
     default:

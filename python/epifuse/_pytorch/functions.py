@@ -15,6 +15,7 @@ from torch import Tensor
 
 from epifuse._errors import Error
 from epifuse._pytorch.dropout import dropout, dropout_mask
+from epifuse._pytorch.sparse import unpack_sparse
 from epifuse._steps import BINARY_OPERATORS
 
 Function = Callable[..., Any]
@@ -157,6 +158,7 @@ _SPELT_OUT: dict[str, Function] = {
     "softmin": lambda x, dim: (-x).softmax(dim),
     "rms_norm": _rms_norm,
     "layer_norm": _layer_norm,
+    "unpack_sparse": unpack_sparse,
     "identity": lambda x: x,
     **dict.fromkeys(("reshape", "view"), lambda x, *sizes, **named: x.reshape(_sizes(*sizes, **named))),
     **dict.fromkeys(("expand", "broadcast_to"), lambda x, *sizes, **named: x.expand(_sizes(*sizes, **named))),

@@ -178,6 +178,7 @@ class Flattener {
       case NodeKind::Reduce:
         return make_reduction(node, placement);
       case NodeKind::Reshape:
+      case NodeKind::Unpacked:
         return value_of(node.operands[0], placement);
       case NodeKind::Expand:
       case NodeKind::Permute:

@@ -145,6 +145,31 @@ Factor find_vector(const Graph& graph, std::span<const Input> inputs, NodeId vec
   return numbered(FactorFinder(graph, inputs, graph.nodes[vector].dtype).find(vector), computed);
 }
 
+void find_sparse_weights(const Graph& graph, std::span<const Input> inputs, Product& product) {
+  if (product.ragged != Ragged::None || product.stretches.size() > 1 || bytes_of(product.b_type()) > 2) return;
+  // Whether each index of its first dim starts an aligned line of its own.
+  const auto has_lines = [](const Factor& factor) {
+    const Shape dense = contiguous_strides(factor.shape);
+    for (std::size_t dim = 1; dim < dense.size(); ++dim) {
+      if (factor.shape[dim] > 1 && factor.strides[dim] != dense[dim]) return false;
+    }
+    return factor.address() % kAlignment == 0 && factor.strides[0] >= dense[0] &&
+           factor.strides[0] * bytes_of(factor.dtype) % kAlignment == 0;
+  };
+  for (const std::optional<Factor>& b : product.stretches[0].b) {
+    if (!b || b->buffer.kind != Buffer::Kind::Workspace || product.sparse.contains(b->buffer.index)) continue;
+    const Node& node = graph.nodes[product.computed[b->buffer.index].node];
+    if (node.kind != NodeKind::Unpacked || node.shape[0] >= kSizeLimit / kPanelBytes) continue;
+
+    const auto find = [&](NodeId id, DType dtype) {
+      const FactorFinder finder(graph, inputs, dtype);
+      const FactorFinder::Found found = finder.find(id);
+      return numbered(has_lines(found.factor) ? found : finder.compute(id, 1), product.computed);
+    };
+    product.sparse[b->buffer.index] = {find(node.operands[1], b->dtype), find(node.operands[2], DType::UInt8)};
+  }
+}
+
 std::optional<GatheredRows> find_gathered_rows(const Graph& graph, std::span<const Input> inputs, NodeId a, DType dtype,
                                                std::vector<ComputedFactor>& computed) {
   const Node& gather = graph.nodes[a];

@@ -20,6 +20,9 @@ std::vector<Factor> find_factors(const Graph& graph, std::span<const Input> inpu
 Factor find_vector(const Graph& graph, std::span<const Input> inputs, NodeId vector,
                    std::vector<ComputedFactor>& computed);
 
+/// Fills `product.sparse`. Values or metadata that TMA cannot read in place are added to `product.computed`.
+void find_sparse_weights(const Graph& graph, std::span<const Input> inputs, Product& product);
+
 /// What the matrix `a` picks its rows from, if that is an input whose rows can be copied 16 bytes at a time.
 std::optional<GatheredRows> find_gathered_rows(const Graph& graph, std::span<const Input> inputs, NodeId a, DType dtype,
                                                std::vector<ComputedFactor>& computed);

@@ -137,6 +137,7 @@ Joined join_products(const Graph& written, std::span<const Input> inputs) {
   std::vector<StretchNodes> stretches = share_stretches(blocks);
   product.subtotals = order_by_scalings(stretches);
   add_stretches(graph, inputs, stretches, model.factor_types, product);
+  find_sparse_weights(graph, inputs, product);
   if (product.ragged != Ragged::None) product.ends = find_vector(graph, inputs, model.operands[2], product.computed);
   if (product.ragged == Ragged::Rows && stretches.size() == 1 &&
       std::ranges::count(product.factors(), product.stretches[0].a.buffer, &Factor::buffer) == 1) {

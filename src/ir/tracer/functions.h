@@ -21,6 +21,7 @@ struct FunctionRow {
 };
 
 std::span<const FunctionRow> product_functions();
+std::span<const FunctionRow> sparse_functions();
 std::span<const FunctionRow> arithmetic_functions();
 std::span<const FunctionRow> activation_functions();
 std::span<const FunctionRow> tensor_functions();

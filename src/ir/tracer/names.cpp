@@ -25,6 +25,7 @@ struct Family {
 
 constexpr auto kFamilies = std::to_array<Family>({
     {"Matrix products", product_functions},
+    {"Sparse weights", sparse_functions},
     {"Arithmetic and logic", arithmetic_functions},
     {"Activations", activation_functions},
     {"Casts, sizes and new tensors", tensor_functions},
