@@ -33,9 +33,9 @@ struct SwappedSums {
 
   /// The whole team calls this. Rows that were not multiplied become zero.
   ///
-  /// In a layer, each warp hands each other an 8 x 8 block through shared memory. A thread gets as many sums as it
-  /// gives, so no second set of registers is needed.
-  EPIFUSE_DEVICE void transpose(Sums<Kernel>& sums, Place<Kernel> place) const {
+  /// In a layer, each warp hands each other an 8 x 8 block through shared memory. In a full tile a thread takes as many
+  /// sums as it gives, and into the same registers.
+  EPIFUSE_DEVICE void transpose(Sums<Kernel>& sums, Place<Kernel> place) {
     constexpr int kRoom = Kernel::kTransposingBytes / (Kernel::kWarpgroups / kTeam);
     constexpr int kFitting = kRoom / kLayerBytes;
     // With two buffers, one barrier a round is enough.
@@ -56,11 +56,18 @@ struct SwappedSums {
         give(Layer(layer), given + offset(layer));
       }
       sync_team(place);
-      if (kIsShort && warp >= kTakers) continue;
+      // ptxas reuses none of a wgmma's registers until all are dead, but a write that it thinks may not happen has to
+      // go in place. Grids have one dim.
+      if (kIsShort ? warp >= kTakers : blockIdx.y > 0) continue;
 #pragma unroll
       for (int layer = first; layer < first + kInARound && layer < kLayers; ++layer) {
         take(sums, Layer(layer), taken_lines[0] + offset(layer), taken_lines[1] + offset(layer));
       }
+    }
+#pragma unroll
+    for (int i = 0; !kIsShort && i < kLayers * kWarps * 2; ++i) {
+      const Layer layer(i / 2 / kWarps);
+      taken_pair(sums, layer, i / 2 % kWarps)[i % 2] = given_pair(layer, i / 2 % kWarps)[i % 2];
     }
   }
 
@@ -95,20 +102,28 @@ struct SwappedSums {
     }
   }
 
-  EPIFUSE_DEVICE void give(Layer layer, u32 address) const {
+  EPIFUSE_DEVICE Sum* given_pair(Layer layer, int taker) {
+    const int row = (taker / 4 * Kernel::kAtoms + layer.atom) * kAtomRows + taker % 4 * 16 + layer.row_half * 8;
+    return &at[layer.part][row / 2 + layer.column_half * 2];
+  }
+
+  EPIFUSE_DEVICE static Sum* taken_pair(Sums<Kernel>& sums, Layer layer, int giver) {
+    const int column = (layer.part * kWarps + giver) * 16 + layer.column_half * 8;
+    return &sums[layer.atom][column / 2 + layer.row_half * 2];
+  }
+
+  EPIFUSE_DEVICE void give(Layer layer, u32 address) {
 #pragma unroll
     for (int taker = 0; taker < kTakers; ++taker) {
-      const int row = (taker / 4 * Kernel::kAtoms + layer.atom) * kAtomRows + taker % 4 * 16 + layer.row_half * 8;
-      const Sum* const pair = &at[layer.part][row / 2 + layer.column_half * 2];
+      const Sum* const pair = given_pair(layer, taker);
       store_shared(address + taker * kWarps * kBlockBytes, Packed<Sum, 2>{{pair[0], pair[1]}});
     }
   }
 
-  EPIFUSE_DEVICE static void take(Sums<Kernel>& sums, Layer layer, u32 even, u32 odd) {
+  EPIFUSE_DEVICE void take(Sums<Kernel>& sums, Layer layer, u32 even, u32 odd) {
 #pragma unroll
     for (int giver = 0; giver < kWarps; ++giver) {
-      const int column = (layer.part * kWarps + giver) * 16 + layer.column_half * 8;
-      Sum* const pair = &sums[layer.atom][column / 2 + layer.row_half * 2];
+      Sum* const pair = kIsShort ? taken_pair(sums, layer, giver) : given_pair(layer, giver);
       pair[0] = load_shared<Sum>(even + giver * kBlockBytes);
       pair[1] = load_shared<Sum>(odd + giver * kBlockBytes);
     }

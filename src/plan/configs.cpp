@@ -67,7 +67,7 @@ std::vector<TileShape> offered_tiles(const Analysis& analysis) {
 int rows_to_load(const Analysis& analysis, const TileShape& tile) {
   std::int64_t rows = kFragmentSide / 2;
   for (const GemmLayout& layout : analysis.gemms)
-    rows = std::max(rows, layout.a.is_k_major ? layout.rows.inner_count : kAtomRows);
+    rows = std::max<std::int64_t>({rows, layout.rows.inner_count, layout.a.is_k_major ? 0 : kAtomRows});
   if (analysis.main_loop->swaps()) {
     // The rows are then wgmma's N, which may be short. Powers of two keep the kernels few.
     const bool is_short = rows <= kAtomRows && tile.team_rows() == tile.rows();
