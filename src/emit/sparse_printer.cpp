@@ -34,7 +34,8 @@ void print_metadata_boxes(Code& code, SegmentScope& scope) {
     const std::string map =
         scope.parameters.map(scope.cells.field_name(label) + "_map", metadata_map(scope.plan, source, cut.mn));
     const std::string row = source.row.terms.empty() ? "0" : scope.cells.terms(label, source.row, Steps::Narrow);
-    const std::string test = i + 1 < own.metadata.size() ? fmt::format("if (index < {}) ", (i + 1) * cut.per_source) : "";
+    const std::string test =
+        i + 1 < own.metadata.size() ? fmt::format("if (index < {}) ", (i + 1) * cut.per_source) : "";
     sources.line("{}return {{&{}, column.valid ? int({}) * {} : 0, 0}};", test, map, row, kPanelElements);
   }
   code.line("struct Metadata {{");

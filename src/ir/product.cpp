@@ -64,10 +64,10 @@ bool Product::is_plain() const { return factors().size() == 2 && computed.empty(
 
 const Stretch& plain_stretch(const Product& product, std::string_view user) {
   if (product.is_plain()) return product.stretches[0];
-  const char* const excess = product.ragged != Ragged::None ? "has a grouped one"
-                             : product.has_block_scales()   ? "has one with block scales"
+  const char* const excess = product.ragged != Ragged::None                             ? "has a grouped one"
+                             : product.has_block_scales()                               ? "has one with block scales"
                              : product.factors().size() > 2 + 2 * product.sparse.size() ? "has several"
-                                                            : "computes an operand";
+                                                                                        : "computes an operand";
   throw OperandError(
       fmt::format("{} takes a single product of two inputs, or of views of them, but this program {}: {}", user, excess,
                   describe(product)));

@@ -29,7 +29,8 @@ struct SparseProducer : TmaProducer<Kernel> {
                                                                                                              rank);
     Kernel::with_segment(p, tile, [&]<class Segment>(Segment) {
       const OperandLoader<Segment, kValueBytes, true, Kernel::kClusterRows> values(p, tile, 0, rank);
-      const OperandLoader<typename Segment::Metadata, kPanelBytes, false, Kernel::kClusterRows> metadata(p, tile, 0, rank);
+      const OperandLoader<typename Segment::Metadata, kPanelBytes, false, Kernel::kClusterRows> metadata(p, tile, 0,
+                                                                                                         rank);
       before_loads();
 #pragma unroll 1
       for (u32 step = 0; step < tile.steps; ++step, ring.advance()) {

@@ -8,7 +8,9 @@
 
 namespace epifuse {
 
-int Analysis::step_bytes(const OperandPlan& operand) const { return operand.is_sparse ? kSparseStepBytes : step_k * bytes_of(operand.dtype); }
+int Analysis::step_bytes(const OperandPlan& operand) const {
+  return operand.is_sparse ? kSparseStepBytes : step_k * bytes_of(operand.dtype);
+}
 
 bool Analysis::trims_a(const GemmLayout& layout) const {
   // Each stretch costs one more tensor map among the kernel's parameters.
@@ -53,7 +55,9 @@ Analysis analyse(const Problem& problem, const Cells& cells, const GpuFacts& gpu
       layout.epilogue_bytes += cells * layout.traffic.back().bytes;
     }
     layout.a = plan_a(problem, lowered, layout.rows, multiplied(product.a_type()), analysis.temporaries);
-    layout.b = analysis.is_sparse() ? plan_sparse_b(product, lowered) : plan_b(problem, lowered, layout.columns, multiplied(product.b_type()), analysis.temporaries);
+    layout.b = analysis.is_sparse()
+                   ? plan_sparse_b(product, lowered)
+                   : plan_b(problem, lowered, layout.columns, multiplied(product.b_type()), analysis.temporaries);
   }
   return analysis;
 }

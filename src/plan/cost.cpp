@@ -157,7 +157,8 @@ class GemmCost {
 
   [[nodiscard]] double tensor_clocks() const {
     if (analysis_.is_sparse()) return real(config_.loaded_rows) * config_.columns / kAtomRows;
-    return 2.0 * config_.rows() * config_.columns / kAtomRows; }
+    return 2.0 * config_.rows() * config_.columns / kAtomRows;
+  }
   [[nodiscard]] double multiplying() const { return kPerTensorClock * tensor_clocks() * analysis_.main_loop->slowness; }
   [[nodiscard]] double shared_lines() const {
     if (analysis_.is_sparse()) {
@@ -173,7 +174,8 @@ class GemmCost {
   [[nodiscard]] double delivering() const {
     // Blocks get a TPC each while there are enough, but those of a cluster share one.
     const double blocks_in_tpc = config_.cluster() > 1 || 2 * real(schedule_.items) > sms_ ? 2 : 1;
-    return blocks_in_tpc * (kPerDeliveredLine * (real_rows_ + config_.columns * depth(layout_.b)) + kPerZeroedLine * zeroed_lines());
+    return blocks_in_tpc *
+           (kPerDeliveredLine * (real_rows_ + config_.columns * depth(layout_.b)) + kPerZeroedLine * zeroed_lines());
   }
 
   /// In a mean step of the busiest SM.

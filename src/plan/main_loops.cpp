@@ -151,7 +151,8 @@ constexpr auto kMainLoops = std::to_array<MainLoop>({
 
 }  // namespace
 
-const MainLoop& choose_main_loop(const Product& product, const GpuFacts& gpu, const Options& options, bool has_sparse_b) {
+const MainLoop& choose_main_loop(const Product& product, const GpuFacts& gpu, const Options& options,
+                                 bool has_sparse_b) {
   if (options.backend == Backend::Hopper && gpu.capability != 90) {
     throw DeviceError(
         fmt::format("the hopper back end needs an sm_90a GPU, and this is {}: use backend \"auto\"", gpu.arch()));

@@ -94,7 +94,8 @@ struct MainLoop {
 
 /// Throws a DeviceError if the options ask for a back end that the GPU lacks. With `has_sparse_b`, the main loop may
 /// be one that reads B as sparse weights.
-const MainLoop& choose_main_loop(const Product& product, const GpuFacts& gpu, const Options& options, bool has_sparse_b);
+const MainLoop& choose_main_loop(const Product& product, const GpuFacts& gpu, const Options& options,
+                                 bool has_sparse_b);
 
 /// Which tiles a block takes. Every main loop works with each scheduler.
 DeviceClass scheduler_for(Ragged ragged);

@@ -35,7 +35,8 @@ std::optional<WeightRows> find_rows(const Product& product, const Segment& segme
 /// Whether the taps are the even and the odd ones of neighbouring rows.
 bool come_in_pairs(const std::vector<WeightRows>& taps, const Segment& segment, const AxisLayout& columns) {
   for (std::size_t i = 0; i < taps.size(); i += 2) {
-    if (i + 1 == taps.size() || taps[i].weight != taps[i + 1].weight || taps[i].row + 1 != taps[i + 1].row) return false;
+    if (i + 1 == taps.size() || taps[i].weight != taps[i + 1].weight || taps[i].row + 1 != taps[i + 1].row)
+      return false;
     if (coalesce(segment.digits, columns, taps[i].row).stride != 2) return false;
   }
   return true;
@@ -72,7 +73,8 @@ bool can_multiply_sparse(const Problem& problem, const Cells& cells) {
     return factor.buffer.kind == Buffer::Kind::Workspace && product.sparse.contains(factor.buffer.index);
   };
   const auto has_runs = [&](const Gemm& gemm) {
-    return std::ranges::all_of(gemm.segments, [&](const Segment& one) { return plan_segment(product, one).has_value(); });
+    return std::ranges::all_of(gemm.segments,
+                               [&](const Segment& one) { return plan_segment(product, one).has_value(); });
   };
   const Stretch& stretch = product.stretches[0];
   return !product.sparse.empty() && !product.subtotals[0].is_scaled() && product.k() > 0 && !is_sparse(stretch.a) &&

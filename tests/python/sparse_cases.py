@@ -1,6 +1,6 @@
 """2:4 sparse products on whole numbers, whose results must have the bits of the dense product.
 
-    PYTHONPATH=tests/acceptance python tests/python/sparse_cases.py --device cuda --configurations 8 --jobs 16
+PYTHONPATH=tests/acceptance python tests/python/sparse_cases.py --device cuda --configurations 8 --jobs 16
 """
 
 import argparse
@@ -82,7 +82,9 @@ def program(case, **options):
     text = "def f(x, bias, w_values, w_metadata, u_values, u_metadata):\n    "
     text += "w, u = unpack_sparse(w_values, w_metadata), unpack_sparse(u_values, u_metadata)\n    "
     out_dtype = None if case.dtype == torch.int8 else torch.float32
-    return epifuse.fuse(f"{text}y = {case.y}\n    return {case.expression}", out_dtype=out_dtype, **dict(case.options), **options)
+    return epifuse.fuse(
+        f"{text}y = {case.y}\n    return {case.expression}", out_dtype=out_dtype, **dict(case.options), **options
+    )
 
 
 def prepare(name, device):
@@ -134,7 +136,9 @@ def main():
     parser.add_argument("--jobs", type=int, default=1)
     given = parser.parse_args()
     with ProcessPoolExecutor(given.jobs, multiprocessing.get_context("spawn")) as pool:
-        results = list(pool.map(_failures, CASES, itertools.repeat(given.device), itertools.repeat(given.configurations)))
+        results = list(
+            pool.map(_failures, CASES, itertools.repeat(given.device), itertools.repeat(given.configurations))
+        )
     failures = [failure for found, _ in results for failure in found]
     print(*failures, f"{len(failures)} of {sum(count for _, count in results)} runs failed", sep="\n")
     sys.exit(bool(failures))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def unpack_sparse(values: Tensor, metadata: Tensor) -> Tensor:
-    rows, fours = values.shape[0], values.shape[1] // 2
+    fours = values.shape[1] // 2
     in_rows = metadata.transpose(0, 1).flatten(1)
     nibbles = torch.stack([in_rows, in_rows >> 4], -1).flatten(1)[:, :fours, None]
     places = torch.arange(4, dtype=torch.uint8, device=values.device)
