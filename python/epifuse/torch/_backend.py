@@ -22,6 +22,7 @@ from epifuse.torch._cats import push_through_cats
 from epifuse.torch._experts import unroll_combines
 from epifuse.torch._fusion import Fusion, apply_fusions
 from epifuse.torch._graph_edits import remove_dead_work
+from epifuse.torch._hidden_matmuls import is_hidden_matmul, mark_summed_matmuls
 from epifuse.torch._joint import prepare_joint_graph
 from epifuse.torch._long_rows import long_rows_in_registers
 from epifuse.torch._matmuls import MATMULS
@@ -66,6 +67,7 @@ class _AfterUsersPasses(_PassBase):  # type: ignore[misc]
 
 class _JointPass(_AfterUsersPasses):
     def run(self, graph: Graph) -> None:
+        mark_summed_matmuls(graph)
         if _has_matmuls(graph):
             with _safely(graph, "preparing the joint graph"):
                 prepare_joint_graph(graph)
@@ -74,7 +76,7 @@ class _JointPass(_AfterUsersPasses):
 class FusionPass(_AfterUsersPasses):
     def run(self, graph: Graph) -> None:
         decisions: list[Decision] = []
-        if _has_matmuls(graph):
+        if _has_matmuls(graph) or any(map(is_hidden_matmul, graph.nodes)):
             with _safely(graph, "rearranging this graph"):
                 read_sizes_from_inputs(graph)
                 remove_dead_work(graph)  # Inductor's rewrites leave some, which would look like readers

@@ -27,6 +27,7 @@ from epifuse.torch._settings import Settings
 
 # ATen's, Inductor's and other libraries' names for products. Attention's are none of these.
 _PRODUCT = re.compile(r"(^|_)(add|badd)?(b?mm|mv)($|_)|gemm|matmul|linear$|^v?dot$|woq_int|^\w+16_(row|block)wise")
+_HAND_TUNED = re.compile(r"int[48]pack|[48]bit|marlin|machete|^\w+16_(row|block)wise")
 _SEVERAL_PRODUCTS = {"mm_plus_mm": 2, "_native_multi_head_attention": 2, "_transformer_encoder_layer_fwd": 4}
 _GPU = torch.device("cuda", 0)
 
@@ -140,6 +141,8 @@ def _other_products(node: Node) -> list[Decision]:
     operands = [x for x in node.all_input_nodes if is_tensor(x)]
     if is_a_product(name) or name in _SEVERAL_PRODUCTS:
         shape, reason = describe_operands(list(map(fake, operands))), f"epifuse has no kernel for {name}"
+        if _HAND_TUNED.search(name):
+            reason = f"{name} is a hand-tuned kernel for quantised weights, and is left as it is"
     elif is_a_product(origin) and name == "sum":
         terms, reason = fake(operands[0]), "Inductor turns it into a sum"
         k = terms.shape[node.args[1][0]] if node.args[1:] and node.args[1] else terms.numel()  # type: ignore[index]

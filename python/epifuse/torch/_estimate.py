@@ -10,9 +10,11 @@ from torch.fx import Node
 
 import epifuse
 from epifuse import _core
+from epifuse.torch._decodings import decoded_weights
 from epifuse.torch._expressions import OPS, Kind
 from epifuse.torch._flow import Value
 from epifuse.torch._fusion import layout_of
+from epifuse.torch._hidden_matmuls import is_hidden_matmul, is_woq_int8
 from epifuse.torch._matmuls import operands_of
 from epifuse.torch._nodes import arguments, count, fake, hint, op_name, static, stored_bytes
 from epifuse.torch._outputs import is_returned
@@ -25,12 +27,16 @@ _BYTES_IN_A_MICROSECOND = 2.7e6
 _INSTRUCTIONS_IN_A_MICROSECOND = 2e7
 _LAUNCH = 2.0  # microseconds
 _DEPENDENT_LAUNCH = 3.0  # an op starts up while the one before it ends, which the library's kernels do not
+# The bytes of codes that PyTorch's int8 kernel reads, for up to so many rows, and that a tuned sum for one row does.
+_WOQ_BYTES_IN_A_MICROSECOND, _WOQ_ROWS = 0.8e6, 16
+_SUMMED_BYTES_IN_A_MICROSECOND = 2.1e6
 
 
 def saving(region: Region, estimate: _core.Estimate, target: Target, follows_fused_op: bool) -> float:
     """Microseconds; it may be negative. `follows_fused_op` says that an earlier op has the same A."""
     products = region.reach.products
     spared = sum(_library_time(node, target) for product in products for node in product.matmuls)
+    spared += sum(map(_decoding_time, products))
     spared += sum(map(_copy_time, products)) + _loop_time(region) - sum(map(_time_to_store, region.inputs))
     followers = follows_fused_op + len(products) - 1
     return spared + _DEPENDENT_LAUNCH * followers * target.is_hopper - estimate.microseconds
@@ -53,6 +59,8 @@ def _has_fast_kernel(matmul: Node, target: Target) -> bool:
 
 def _library_time(matmul: Node, target: Target) -> float:
     """That of our own bare product, less a margin. The library has more kernels for shapes that fill no GPU."""
+    if is_hidden_matmul(matmul):
+        return 0  # its decoding's time is all
     options = {"tf32": target.uses_tf32, "fast_accum": arguments(matmul).get("use_fast_accum", False)}
     result, offsets = fake(matmul), arguments(matmul).get("offs")
     operands = tuple(layout_of(fake(x), target.device) for x in [*operands_of(matmul), *filter(None, [offsets])])
@@ -76,6 +84,19 @@ def _bare_product(is_grouped: bool, out_dtype: torch.dtype | None, tf32: bool, f
     return epifuse.fuse(text, out_dtype=out_dtype, tf32=tf32, fast_accum=fast_accum)
 
 
+def _decoding_time(product: Value) -> float:
+    """Inductor writes a dense copy of each decoded weight, unless it has a kernel that decodes and multiplies."""
+    weights, matmul = decoded_weights(product.computes), product.matmuls[0]
+    codes = sum(stored_bytes(node) for weight in weights for node in weight.nodes())
+    if is_woq_int8(matmul):
+        rows = count(matmul) // max(hint(fake(matmul).shape[-1]), 1)
+        return _LAUNCH + codes * max(1, rows / _WOQ_ROWS) / _WOQ_BYTES_IN_A_MICROSECOND
+    if is_hidden_matmul(matmul):  # its loop takes in the work before and after it, so it has no launch of its own
+        return codes / _SUMMED_BYTES_IN_A_MICROSECOND
+    dense = sum(hint(weight.numel) * weight.dtype.itemsize for weight in weights)
+    return _LAUNCH * len(weights) + (codes + dense) / _BYTES_IN_A_MICROSECOND
+
+
 def _copy_time(product: Value) -> float:
     """Of the pads, cats and gathers that only the library needs. A loop pads what it makes on the way."""
     loaded = product.computes.nodes("load")
@@ -83,7 +104,8 @@ def _copy_time(product: Value) -> float:
     for operand in {operand for node in product.matmuls for operand in operands_of(node)}.difference(loaded):
         if op_name(operand) == "constant_pad_nd":
             copied += [x for x in product.operands if x.node is operand.args[0] and not x.base.looped]
-    for part in (part for cat in product.computes.find(Kind.CAT) for part in cat.operands):
+    decoding = {part for weight in decoded_weights(product.computes) for part in weight.walk()}
+    for part in (part for cat in product.computes.find(Kind.CAT) if cat not in decoding for part in cat.operands):
         copied += [
             x for x in product.operands if part.op != "to_half" and x.node in part.nodes() and is_copied_by_cat(x)
         ]

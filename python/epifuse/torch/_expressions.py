@@ -65,7 +65,9 @@ OPS = {
     **_ops("read load label number variable", Op(Kind.LEAF)),
     **_ops("full arange", Op(Kind.POINTWISE)),
     **_ops("abs neg relu maximum minimum where", Op(Kind.POINTWISE, 1)),
-    **_ops("bitwise_and bitwise_or bitwise_xor bitwise_not", Op(Kind.POINTWISE, 1)),
+    **_ops(
+        "bitwise_and bitwise_or bitwise_xor bitwise_not bitwise_left_shift bitwise_right_shift", Op(Kind.POINTWISE, 1)
+    ),
     **_ops("floor ceil round trunc sign isnan isinf to_integer", Op(Kind.POINTWISE, 1, is_stepped=True)),
     **dict.fromkeys(COMPARISONS, Op(Kind.POINTWISE, 1, is_stepped=True)),
     "to_float32": Op(Kind.POINTWISE, 1),
@@ -78,6 +80,7 @@ OPS = {
     **_ops("gelu gelu_backward sin cos", Op(Kind.POINTWISE, 16, is_exact=False)),
     "pow": Op(Kind.POINTWISE, 30, is_exact=False),
     "copy": Op(Kind.COPY),
+    "decoded": Op(Kind.POINTWISE, is_exact=False),  # a product's B, computed from narrow codes and rounded to its type
     **_ops("reshape permute", Op(Kind.RESHAPE)),
     **_ops("slice select", Op(Kind.SLICE)),
     "expand": Op(Kind.EXPAND),
@@ -87,7 +90,8 @@ OPS = {
     # `sum_exp` is the sum of exp(x - max(x)), which takes one pass over x.
     **_ops("logsumexp sum_exp", Op(Kind.REDUCTION, 8, is_exact=False)),
     # A grouped product's operands are A, B and the offsets, with a scaled one's two scales before those.
-    **_ops("matmul grouped_mm scaled_grouped_mm", Op(Kind.PRODUCT, is_exact=False)),
+    # `scaled_mm` has A, B and two scales by blocks. The `parameters` of either, if any, name F.scaled_mm's recipes.
+    **_ops("matmul scaled_mm grouped_mm scaled_grouped_mm", Op(Kind.PRODUCT, is_exact=False)),
     "index": Op(Kind.POINTWISE, 1),  # rows of a table
     "gather": Op(Kind.GATHER, is_exact=False),
 }

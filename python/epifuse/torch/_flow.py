@@ -60,7 +60,7 @@ class Value:
 
     @property
     def uses_fast_accum(self) -> bool:
-        return any(arguments(node).get("use_fast_accum", False) for node in self.matmuls)
+        return any(arguments(node).get("use_fast_accum", False) for node in self.matmuls if op_name(node))
 
     @property
     def is_view(self) -> bool:

@@ -11,12 +11,13 @@ from torch._inductor.pattern_matcher import fwd_only, stable_topological_sort
 from torch._inductor.virtualized import V
 from torch.fx import Graph, Node
 
+from epifuse.torch._hidden_matmuls import is_woq_int8
 from epifuse.torch._import import IMPORTED
 from epifuse.torch._matmuls import MATMULS
 from epifuse.torch._nodes import SPLITS, is_looped, op_name
 from epifuse.torch._op import GEMM
 
-_PURE = {*IMPORTED, *MATMULS, *SPLITS}
+_PURE = {*IMPORTED, *MATMULS, *SPLITS, "copy", "empty", "ldexp", "lift_fresh_copy"}
 _PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "seq_nr", "custom")
 
 
@@ -62,4 +63,4 @@ def remove_dead_work(graph: Graph) -> None:
 
 
 def is_pure(node: Node) -> bool:
-    return op_name(node) in _PURE or is_looped(node)
+    return op_name(node) in _PURE or is_looped(node) or is_woq_int8(node)

@@ -320,6 +320,8 @@ _READERS: dict[str, Reader] = {
     **{name: _function(name, 1) for name in [*_UNARY.split(), "sin", "cos", "bitwise_not"]},
     **{name: _function(name, 2) for name in ("maximum", "minimum", "bitwise_and", "bitwise_or", "bitwise_xor")},
     **{f"logical_{name}": _function(f"bitwise_{name}", 1 + (name != "not")) for name in ("and", "or", "xor", "not")},
+    **dict.fromkeys(("bitwise_left_shift", "__lshift__"), _function("bitwise_left_shift", 2)),
+    **dict.fromkeys(("bitwise_right_shift", "__rshift__"), _function("bitwise_right_shift", 2)),
     **dict.fromkeys(("isnan", "isinf"), lambda call: apply(call.name, call.first)),
     **dict.fromkeys(COMPARISONS, _compare),
     **dict.fromkeys(("add", "sub"), _sum_or_difference),

@@ -73,7 +73,7 @@ class _Inliner:
         if depth == 0 or value.epoch != self._product.epoch:
             return None
         if value.computes.op == "index":  # plain loads are slow, and worth it only for each expert's bias
-            is_bias = self._product.term.op != "matmul" and fake(value.operands[0].node).dim() == 2
+            is_bias = "grouped" in self._product.term.op and fake(value.operands[0].node).dim() == 2
             return set(value.operands) if is_bias else None
         sources: set[Value] = set()
         for operand in value.operands:

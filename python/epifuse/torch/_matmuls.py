@@ -7,6 +7,7 @@ from torch.fx import Node
 
 from epifuse.torch._casts import cast
 from epifuse.torch._expressions import FLOATS, FP8, Expr, Unsupported, matmul, reshape
+from epifuse.torch._hidden_matmuls import hidden_operands
 from epifuse.torch._import import Call, Reader, imported_by
 from epifuse.torch._nodes import arguments, fake, is_tensor, op_name, same, same_shape
 
@@ -20,7 +21,7 @@ def import_matmul(node: Node) -> Expr:
 
 def operands_of(node: Node) -> list[Node]:
     """A and B."""
-    return list(arguments(node).values())[_READERS[op_name(node)] is _biased :][:2]
+    return hidden_operands(node) or list(arguments(node).values())[_READERS[op_name(node)] is _biased :][:2]
 
 
 def _factors(call: Call) -> tuple[Expr, Expr]:
@@ -39,8 +40,10 @@ def _grouped(call: Call) -> Expr:
     given, (a, b) = call.named, _factors(call)
     if given["offs"] is None or len(a.shape) != 2 or given["bias"] is not None or given.get("scale_result") is not None:
         raise Unsupported("its groups are neither rows nor stretches of K, or it has a bias")
-    rest = (call.tensor(given[name], "load") for name in ("scale_a", "scale_b", "offs") if name in given)
-    return Expr(call.name.removeprefix("_"), (a, b, *rest), torch.float32, tuple(call.result.shape))
+    scales, recipes = _scales(call) if "scale_a" in given else ([], ())
+    rest = (call.tensor(node, "load") for node in (*scales, given["offs"]))
+    op = "scaled_grouped_mm" if scales else "grouped_mm"
+    return Expr(op, (a, b, *rest), torch.float32, tuple(call.result.shape), recipes)
 
 
 def _biased(call: Call) -> Expr:
@@ -52,25 +55,31 @@ def _biased(call: Call) -> Expr:
     return product if beta == 0 else product + call.scaled(call.unrounded(call.values[0]), beta)
 
 
+def _scales(call: Call) -> tuple[list[Node], tuple[str, ...]]:
+    """The two scales, and the recipes if they are named and are by blocks."""
+    given = call.named
+    if "recipe_a" not in given:
+        return [given["scale_a"], given["scale_b"]], ()
+    recipes = tuple(_RECIPES.get(tuple(given[key]), "") for key in ("recipe_a", "recipe_b"))
+    if not all(recipes) or any(given["swizzle_a"]) or any(given["swizzle_b"]) or given["contraction_dim"]:
+        raise Unsupported("its scales are swizzled or by blocks of fewer than 128, or it names its own inner dims")
+    return [given["scale_a"][0], given["scale_b"][0]], recipes if any("Block" in x for x in recipes) else ()
+
+
 def _scaled(call: Call) -> Expr:
-    given, product = call.named, _product(call)
-    nodes = [given["scale_a"], given["scale_b"]]
-    if "recipe_a" in given:
-        # The recipes 0 and 1 are by tensor and by row; the swizzle 0 is none.
-        blocks = any(list(given[key]) not in ([0], [1]) for key in ("recipe_a", "recipe_b"))
-        if blocks or any(given["swizzle_a"]) or any(given["swizzle_b"]) or given["contraction_dim"]:
-            raise Unsupported("it is scaled by blocks, or names its own inner dims")
-        nodes = [scales[0] for scales in nodes]
+    given, product, (nodes, recipes) = call.named, _product(call), _scales(call)
     if given.get("scale_result") is not None or call.result.dtype == torch.float8_e5m2:
         raise Unsupported("it has a scale_result, or gives float8_e5m2")
     m, n = product.shape
     left, right = scales = [call.tensor(node) for node in nodes]
-    for scale, vector in zip(scales, ([m, 1], [1, n]), strict=True):
-        is_single = same(scale.numel, 1) and len(scale.shape) <= 2
-        if scale.dtype != torch.float32 or not (is_single or same_shape(scale.shape, vector)):
-            raise Unsupported("it is scaled by blocks")
-    # Two scalars are multiplied once, not for each element.
-    result = product * (left * right) if same(left.numel * right.numel, 1) else product * left * right
+    if any(scale.dtype != torch.float32 for scale in scales):
+        raise Unsupported("its scales are not float32")
+    pairs = zip(scales, ([m, 1], [1, n]), strict=True)
+    if recipes or not all((same(x.numel, 1) and len(x.shape) <= 2) or same_shape(x.shape, row) for x, row in pairs):
+        loaded = (call.tensor(node, "load") for node in nodes)
+        result = Expr("scaled_mm", (*product.operands, *loaded), product.dtype, product.shape, recipes)
+    else:  # two scalars are multiplied once, not for each element
+        result = product * (left * right) if same(left.numel * right.numel, 1) else product * left * right
     if given["bias"] is not None:
         result += reshape(call.tensor(given["bias"]), [n])
     if call.result.dtype not in FP8:
@@ -80,7 +89,9 @@ def _scaled(call: Call) -> Expr:
     return cast(result, call.result.dtype, call.result.device)
 
 
-GROUPED = ("_grouped_mm", "_scaled_grouped_mm")
+# F.ScalingType's members, by their numbers.
+_RECIPES = {(0,): "TensorWise", (1,): "RowWise", (4,): "BlockWise1x128", (5,): "BlockWise128x128"}
+GROUPED = ("_grouped_mm", "_scaled_grouped_mm", "_scaled_grouped_mm_v2")
 _READERS: dict[str, Reader] = {
     **dict.fromkeys(GROUPED, _grouped),
     **dict.fromkeys(("mm", "bmm", "_int_mm"), _product),

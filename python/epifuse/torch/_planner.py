@@ -9,6 +9,7 @@ from torch._inductor import config
 from torch.fx import Graph, Node
 
 from epifuse import Error, ProgramError, _core
+from epifuse.torch._decodings import decoded_weights, find_decodings
 from epifuse.torch._estimate import is_slow_route, pays_to_reduce, saving
 from epifuse.torch._experts import interleave_scatters, read_gathers_in_place
 from epifuse.torch._expressions import Kind, Unsupported
@@ -51,6 +52,7 @@ class Planner:
         read_cats_in_parts(flow)
         read_gathers_in_place(flow)
         interleave_scatters(flow)
+        self._decode_weights()
         if not config.emulate_precision_casts:
             self._join_sums()
         for family in order_products(flow):
@@ -58,9 +60,19 @@ class Planner:
                 self._settle(verdict := self._best_start(family))
                 family = family[len(verdict.products) :]
 
+    def _decode_weights(self) -> None:
+        for found in find_decodings(self._flow):
+            verdict = self._judge([self._flow.draft(found.value, found.expression, found.matmuls)])
+            if verdict.is_fused:
+                self._flow.redefine(found.value, found.expression, found.matmuls)
+            elif not found.value.is_product:  # no other verdict will come
+                self._settle(verdict)
+
     def _join_sums(self) -> None:
         for found in find_sums(self._flow):
-            if self._settings.force or self._target_of(found.value).is_gpu:
+            # The main loop that decodes takes no second stretch of K.
+            may_pay = self._target_of(found.value).is_gpu and not decoded_weights(found.expression)
+            if self._settings.force or may_pay:
                 joined = self._flow.draft(found.value, found.expression, found.matmuls)
                 if self._judge([joined]).is_fused:
                     self._flow.redefine(found.value, found.expression, found.matmuls)

@@ -21,9 +21,23 @@ from epifuse.torch._rounding import values_to_round
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "floor_divide": "//", "remainder": "%", "matmul": "@"}
 _OPERATORS |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _OPERATORS |= {"bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"}
+_OPERATORS |= {"bitwise_left_shift": "<<", "bitwise_right_shift": ">>"}
 _FUNCTIONS = {"gelu": "F.gelu", "silu": "F.silu", "gelu_backward": "gelu_backward", "silu_backward": "silu_backward"}
 # What a program is named after, as a profile shows it.
-_NAMING = {*_FUNCTIONS, "grouped_mm", "relu", "sigmoid", "tanh", "rsqrt", "logsumexp", "sum_exp", "sum", "amax", "cat"}
+_NAMING = {
+    *_FUNCTIONS,
+    "decoded",
+    "grouped_mm",
+    "relu",
+    "sigmoid",
+    "tanh",
+    "rsqrt",
+    "logsumexp",
+    "sum_exp",
+    "sum",
+    "amax",
+    "cat",
+}
 
 
 @dataclass(frozen=True)
@@ -105,11 +119,10 @@ class Printer:
         if op == "matmul":
             return " @ ".join(map(self._factor, expression.operands))
         if expression.kind is Kind.PRODUCT:
-            *factors, offsets = map(self._factor, expression.operands)
-            return f"torch._{op}({', '.join(factors)}, offs={offsets})"
+            return self._named_product(expression)
         operands = list(map(self._operand, expression.operands))
         if op == "index":
-            return f"{operands[0]}[{operands[1]}]"
+            return f"{_grouped(operands[0])}[{operands[1]}]"
         if op in _OPERATORS:
             return f" {_OPERATORS[op]} ".join(map(_grouped, operands))
         if op == "full":
@@ -143,11 +156,19 @@ class Printer:
         dims = f"({parameters[0] if len(parameters) == 1 else list(parameters)}, keepdim=True)"
         return f"torch.exp({x} - {x}.amax{dims}).sum{dims}" if op == "sum_exp" else f"{x}.{op}{dims}"
 
+    def _named_product(self, product: Expr) -> str:
+        given = list(map(self._factor, product.operands))
+        if "grouped" in product.op:
+            given[-1] = f"offs={given[-1]}"
+        for at, recipe in enumerate(product.parameters, 2):
+            given[at] += f", F.ScalingType.{recipe}"
+        return f"{'F.' if product.parameters else 'torch._'}{product.op}({', '.join(given)})"
+
     def _factor(self, expression: Expr) -> str:
         """A product's operand keeps its type, which chooses the tensor cores' instruction."""
         if expression.op == "cat":
             return f"torch.cat([{', '.join(map(self._factor, expression.operands))}], {expression.parameters[0]})"
-        if expression.op == "to_half":
+        if expression.op in ("to_half", "decoded"):
             return f"{_grouped(self._operand(expression.operands[0]))}.to({expression.dtype})"
         return self._computed(expression)
 

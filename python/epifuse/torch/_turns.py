@@ -54,7 +54,7 @@ def _place(new: _Family, families: list[_Family], ancestors: int) -> None:
 
 def _key_of(product: Value, flow: Flow) -> Hashable:
     a, (_, b, *rest) = shared_a(product, flow), product.term.operands
-    offsets = rest[-1].node if rest else None
+    offsets = rest[-1].node if "grouped" in product.term.op else None
     return (a, b.dtype, len(b.shape), offsets, product.epoch, product.uses_fast_accum) if a else product
 
 

@@ -11,13 +11,14 @@ from torch.fx import Node
 from epifuse.torch._expressions import Expr, Kind
 from epifuse.torch._flow import Value
 from epifuse.torch._fusion import Fusion
+from epifuse.torch._hidden_matmuls import hidden_type, is_hidden_matmul, is_woq_int8
 from epifuse.torch._matmuls import operands_of
 from epifuse.torch._nodes import fake, op_name, same
 from epifuse.torch._region import Region
 from epifuse.torch._report import Decision, shape_of, where_of
 
 _WORDS = {"to_fp8": "fp8 cast", "to_integer": "integer cast", "sum_exp": "sum of exp", "maximum": "clamp"}
-_WORDS |= {"minimum": "clamp", "gelu_backward": "gelu'", "silu_backward": "silu'"}
+_WORDS |= {"decoded": "weight decoding", "minimum": "clamp", "gelu_backward": "gelu'", "silu_backward": "silu'"}
 _SILENT = ("to_half", "to_float32", "full", "arange")
 
 
@@ -60,6 +61,8 @@ def _decision(node: Node, verdict: Verdict) -> Decision:
         user: x for x in loaded for user in x.users if op_name(user) == "constant_pad_nd" and user not in loaded
     }
     a, b = (fake(unpadded.get(x, x)) for x in operands_of(node))
+    if is_hidden_matmul(node):
+        a, b = (x.to(hidden_type(node)) for x in (a, b.T if is_woq_int8(node) else b))
     title = " @ ".join(f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}" for x in (a, b))
     region, count = verdict.region, len(verdict.matmuls)
     work = [f"{count} matmuls"] * (count > 1) + list(dict.fromkeys(_words(region) if region else ()))
@@ -81,7 +84,7 @@ def _words(region: Region) -> Iterator[str]:
     for value in region.body:
         for part in reversed(list(value.computes.walk())):
             is_work = part.kind in (Kind.POINTWISE, Kind.REDUCTION, Kind.CAT) and part.op not in _SILENT
-            if is_work and (not value.is_product or part.find(Kind.PRODUCT)):
+            if is_work and (not value.is_product or part.find(Kind.PRODUCT) or part.op == "decoded"):
                 yield "bias" if _is_bias(part) else _WORDS.get(part.op, part.op)
 
 

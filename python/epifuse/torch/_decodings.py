@@ -1,0 +1,216 @@
+"""Finds weights that are decoded from narrow codes, and makes the decoding part of the product's B.
+
+Like the other rewrites, this changes only what a region would compute. Each step of a decoding is rounded to its type,
+as in eager mode.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import heapq
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Node
+
+from epifuse.torch._casts import cast
+from epifuse.torch._expressions import FLOATS, Expr, Kind, Unsupported, apply, cat, expand, matmul, read, reshape
+from epifuse.torch._flow import Flow, Value
+from epifuse.torch._hidden_matmuls import hidden_operands, hidden_type, is_hidden_matmul, is_woq_int8
+from epifuse.torch._import import Call, imported_by, require_supported
+from epifuse.torch._nodes import (
+    arguments,
+    count,
+    fake,
+    hint,
+    is_tensor,
+    op_name,
+    same,
+    same_shape,
+    static,
+    stored_bytes,
+)
+
+_MOST_PARTS = 400  # of a decoding as it is printed, in which a value that is read twice counts twice
+_DEEPEST = 40
+_LARGEST_TABLE = 256
+_MOST_INTERLEAVED = 32
+_NARROW = 0.8  # the most that codes and scales take, as a share of the decoded weight
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """`value` as a product that decodes its B."""
+
+    value: Value
+    expression: Expr
+    matmuls: tuple[Node, ...]
+
+
+def find_decodings(flow: Flow) -> Iterator[Decoding]:
+    """The caller may redefine each as it comes."""
+    for value in flow.values.values():
+        with contextlib.suppress(Unsupported):
+            if value.users and is_hidden_matmul(value.node):
+                yield Decoding(value, _hidden_product(value, flow), (value.node,))
+            elif value.users and value.is_product and value.term.op in ("matmul", "grouped_mm"):
+                yield Decoding(value, _plain_product(value, flow), value.matmuls)
+
+
+def decoded_weights(expression: Expr) -> list[Expr]:
+    return [part for part in expression.walk() if part.op == "decoded"]
+
+
+def _plain_product(value: Value, flow: Flow) -> Expr:
+    b = value.term.operands[1]
+    if b.op != "load" or b.dtype not in FLOATS:
+        raise Unsupported("its B is not a float in memory")
+    others = [x.node for x in value.computes.walk() if x is not b and x.op in ("read", "load", "label")]
+    return value.computes.with_part(b, _decoded(b.node, b.dtype, _Inliner(flow, value, others)))
+
+
+def _hidden_product(value: Value, flow: Flow) -> Expr:
+    node, dtype, (x, weight) = value.node, hidden_type(value.node), hidden_operands(value.node)
+    for tensor in (node, x, weight):
+        require_supported(tensor)
+    a = cast(read(x, "load"), dtype, fake(x).device)
+    inliner = _Inliner(flow, value, [x])
+    if not is_woq_int8(node):
+        product = matmul(a, _decoded(weight, dtype, inliner))
+        rounded = Expr("to_half", (product,), dtype, product.shape)
+        return Expr("copy", (rounded,), fake(node).dtype, product.shape)
+    codes, scales = read(weight, "load"), node.kwargs["scales"]
+    assert isinstance(scales, Node)
+    if len(codes.shape) != 2 or not same(a.shape[-1], codes.shape[1]) or [1, 0] not in node.args:
+        raise Unsupported("its weight is no matrix with a row for each feature")
+    transposed = Expr("permute", (codes,), codes.dtype, codes.shape[::-1], (1, 0))
+    product = matmul(a, Expr("decoded", (transposed,), dtype, transposed.shape))
+    # torchao keeps its scales in float32, and their cast would be a kernel of its own.
+    scaled = Expr("to_half", (product,), dtype, product.shape) * inliner.expression_of(scales)
+    if not same_shape(scaled.shape, fake(node).shape):
+        raise Unsupported("its rows are reshaped")
+    return scaled.typed(dtype)
+
+
+def _decoded(b: Node, dtype: torch.dtype, inliner: _Inliner) -> Expr:
+    """Raises Unsupported unless B is computed from much less memory than it would take, and for this product alone."""
+    expression = inliner.expression_of(b)
+    has_codes = any(fake(node).dtype not in (*FLOATS, torch.bool) for node in expression.nodes())
+    if not has_codes or sum(map(stored_bytes, expression.nodes())) > _NARROW * count(b) * dtype.itemsize:
+        raise Unsupported("it is not decoded from narrow codes")
+    return Expr("decoded", (expression,), dtype, expression.shape)
+
+
+class _Inliner:
+    """Writes a value out in terms of what is in memory."""
+
+    def __init__(self, flow: Flow, product: Value, others: Collection[Node]) -> None:
+        """`others` are the product's operands beside B."""
+        self._flow, self._product, self._parts = flow, product, 0
+        self._private = _read_only_by(product, others)
+
+    def expression_of(self, node: Node, depth: int = 0) -> Expr:
+        value = self._flow.values[node]
+        definition = self._definition(value)
+        if definition is None:
+            require_supported(node)
+            return read(node, "load")
+        if depth > _DEEPEST:
+            raise Unsupported("its decoding is too long")
+        return self._inlined(definition, depth + 1)
+
+    def _inlined(self, part: Expr, depth: int) -> Expr:
+        self._parts += 1
+        if self._parts > _MOST_PARTS:
+            raise Unsupported("its decoding is too long")
+        if part.op == "read":
+            return self.expression_of(part.node, depth)
+        return dataclasses.replace(part, operands=tuple(self._inlined(x, depth) for x in part.operands))
+
+    def _definition(self, value: Value) -> Expr | None:
+        node = value.node
+        if value.epoch != self._product.epoch or not is_tensor(node):
+            return None
+        definition = value.expression if value.kind not in (Kind.PRODUCT, Kind.REDUCTION) else None
+        if reader := _READERS.get(op_name(node)):
+            with contextlib.suppress(Unsupported):
+                definition = imported_by(reader, node)
+        if definition is None or definition.nodes("load", "label"):
+            return None
+        if any(fake(x).device != fake(node).device for x in definition.nodes()):
+            return None
+        # Work that Inductor does too would have two sets of bits.
+        is_free = value.is_view or (definition.is_exact and not (value.looped and value.is_in_memory))
+        return definition if value in self._private or is_free else None
+
+
+def _read_only_by(product: Value, others: Collection[Node]) -> set[Value]:
+    """The product, and the nearest of the values that only its B needs."""
+    private = {product}
+    waiting = [(-operand.position, id(operand), operand) for operand in product.operands]
+    heapq.heapify(waiting)
+    while waiting and len(private) < _MOST_PARTS:  # from the last, so that a value's users are settled before it
+        *_, value = heapq.heappop(waiting)
+        is_loop = value.looped or op_name(value.node) in _READERS
+        if is_loop and value not in private and value.node not in others and private.issuperset(value.users):
+            private.add(value)
+            for operand in value.operands:
+                heapq.heappush(waiting, (-operand.position, id(operand), operand))
+    return private
+
+
+# Readers of the ops that only decodings need.
+
+
+def _look_up(call: Call) -> Expr:
+    table, indices = call.first, call.named["indices"]
+    is_small = len(table.shape) == 1 and hint(table.numel) <= _LARGEST_TABLE
+    if not is_small or len(indices) != 1 or fake(indices[0]).dtype not in (torch.int32, torch.int64):
+        raise Unsupported("it is no look-up in a small table")
+    return Expr("index", (table, call.tensor(indices[0])), table.dtype, tuple(call.result.shape))
+
+
+def _ldexp(call: Call) -> Expr:
+    return call.promoted(call.values[0])[0] * apply("exp2", call.unrounded(call.values[1]))
+
+
+def _bits(call: Call) -> Expr:
+    """Signed integers as unsigned ones, or the other way round."""
+    x, dtype = call.first, call.result.dtype
+    if {x.dtype, dtype} != {torch.int8, torch.uint8}:
+        raise Unsupported("it views the bits as another type")
+    return cast(x, dtype, call.result.device)
+
+
+def _interleaved(call: Call) -> Expr:
+    """A buffer that is filled piece by piece, as by `out[:, 0::2] = low` or `out[..., 1] = high`."""
+    shape, dim = list(call.result.shape), call.named["dim"] % call.result.dim()
+    is_strided = call.name == "slice_scatter"
+    period = static(call.named["step"] if is_strided else shape[dim]) or 0
+    if not 1 < period <= _MOST_INTERLEAVED:
+        raise Unsupported("it interleaves nothing")
+    piece_shape = [*shape[:dim], *([shape[dim] // period] if is_strided else []), 1, *shape[dim + 1 :]]
+    pieces: dict[int, Expr] = {}
+    node = call.whole
+    while len(pieces) < period:
+        given = arguments(node) if op_name(node) == call.name else {}
+        if not given or given["dim"] % len(shape) != dim or (is_strided and static(given["step"]) != period):
+            raise Unsupported("it does not fill its buffer")
+        at, piece = static((given["start"] or 0) if is_strided else given["index"]), call.convert(given["src"])
+        if at is None or not 0 <= at < period or not same(piece.numel * period, call.result.numel()):
+            raise Unsupported("it does not fill its buffer")
+        pieces.setdefault(at, reshape(piece, piece_shape))
+        node = given["self"]
+    return reshape(cat([pieces[at] for at in range(period)], dim + is_strided), shape)
+
+
+_READERS = {
+    "index": _look_up,
+    "ldexp": _ldexp,
+    "view": _bits,
+    "lift_fresh_copy": lambda call: call.first,
+    "copy": lambda call: expand(call.convert(call.named["src"]), call.result.shape),
+    **dict.fromkeys(("slice_scatter", "select_scatter"), _interleaved),
+}
