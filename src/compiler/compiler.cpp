@@ -7,6 +7,7 @@
 #include "emit/explain.h"
 #include "emit/kernel_printers.h"
 #include "epifuse/error.h"
+#include "ir/types.h"
 #include "lower/in_place.h"
 #include "lower/lower.h"
 #include "plan/cost.h"
@@ -20,6 +21,19 @@ Config find_config(const Analysis& analysis, const std::string& label) {
     if (label_of(analysis, config) == label) return config;
   }
   throw Error(fmt::format("no configuration named '{}' can run this problem", label));
+}
+
+/// Each row of tiles decodes narrow weights anew. With many rows it may be faster to do so once, into the workspace.
+Analysis analyse_routes(const Problem& problem, const Cells& cells, const GpuFacts& gpu, const Options& options) {
+  constexpr std::int64_t kTallestTile = 256;
+  Analysis analysis = analyse(problem, cells, gpu, options);
+  if (getenv("XROUTE") && analysis.decodes()) return atoi(getenv("XROUTE")) ? *analysis.undecoded : analysis;
+  if (!analysis.decodes() || element_count(problem.product.rows) <= kTallestTile) return analysis;
+  const auto time = [](const Analysis& route) {
+    return estimate_plan(make_plan(route, find_config(route, ""))).microseconds;
+  };
+  if (time(*analysis.undecoded) < time(analysis)) return *analysis.undecoded;
+  return analysis;
 }
 
 Executable print_kernels(const Plan& plan) {
@@ -55,24 +69,24 @@ bool Compiler::can_run_in_place(int input, int output) const {
 }
 
 std::vector<std::string> Compiler::configurations(const GpuFacts& gpu) const {
-  const Analysis analysis = analyse(*problem_, *cells_, gpu, options_);
+  const Analysis analysis = analyse_routes(*problem_, *cells_, gpu, options_);
   std::vector<std::string> labels;
   for (const Config& config : ranked_configs(analysis)) labels.push_back(label_of(analysis, config));
   return labels;
 }
 
 Executable Compiler::build(const GpuFacts& gpu, const std::string& label) const {
-  const Analysis analysis = analyse(*problem_, *cells_, gpu, options_);
+  const Analysis analysis = analyse_routes(*problem_, *cells_, gpu, options_);
   return print_kernels(make_plan(analysis, find_config(analysis, label)));
 }
 
 std::string Compiler::explain(const GpuFacts& gpu, const std::string& label, ExplainFormat format) const {
-  const Analysis analysis = analyse(*problem_, *cells_, gpu, options_);
+  const Analysis analysis = analyse_routes(*problem_, *cells_, gpu, options_);
   return explain_plan(make_plan(analysis, find_config(analysis, label)), format);
 }
 
 Estimate Compiler::estimate(const GpuFacts& gpu, const std::string& label) const {
-  const Analysis analysis = analyse(*problem_, *cells_, gpu, options_);
+  const Analysis analysis = analyse_routes(*problem_, *cells_, gpu, options_);
   return estimate_plan(make_plan(analysis, find_config(analysis, label)));
 }
 

@@ -94,6 +94,21 @@ std::string describe_operand(const OperandPlan& operand, char other_dim) {
   return fmt::format("contiguous along {}", operand.is_k_major ? 'K' : other_dim);
 }
 
+std::string describe_b(const Analysis& analysis, const GemmLayout& layout) {
+  if (!analysis.decodes()) {
+    const auto is_computed = [](const Factor* factor) { return factor->node.has_value(); };
+    const bool is_swept = std::ranges::any_of(analysis.problem->product.factors(), is_computed);
+    return is_swept && layout.b.repacks.empty() && !analysis.main_loop->gathers_rows ? "computed into the workspace"
+                                                                                     : describe_operand(layout.b, 'N');
+  }
+  const std::optional<Recipe>& recipe = analysis.recipe;
+  const char* const how = !recipe                                   ? "weight by weight"
+                          : recipe->source == Recipe::Source::Table ? "by a table of 16"
+                          : recipe->is_packed                       ? "in pairs"
+                                                                    : "in pairs, through float32";
+  return fmt::format("decoded in registers from {} bits, {}", analysis.decodings[0].bits_per_weight(), how);
+}
+
 std::string buffer_name(const Problem& problem, Buffer buffer) {
   if (buffer.kind == Buffer::Kind::Output) return problem.graph.outputs[buffer.index].name;
   for (const Node& node : problem.graph.nodes) {
@@ -153,7 +168,7 @@ Json gemm_facts(const Plan& plan, const GemmPlan& gemm) {
   return {{"backend", analysis.skeleton().name},
           {"configuration", label_of(analysis, config)},
           {"a", analysis.main_loop->gathers_rows ? "gathered by the main loop" : describe_operand(layout.a, 'M')},
-          {"b", describe_operand(layout.b, 'N')},
+          {"b", describe_b(analysis, layout)},
           {"tile", {config.rows(), config.columns}},
           {"tiles", {layout.rows.outer_count, gemm.schedule.row_tiles, gemm.schedule.column_tiles}},
           {"blocks", gemm.blocks},

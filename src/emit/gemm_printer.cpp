@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "emit/decoder_printer.h"
 #include "emit/epilogue_printer.h"
 #include "emit/group_printer.h"
 #include "emit/kernel_frame.h"
@@ -97,6 +98,7 @@ void print_segment(Code& code, SegmentScope& scope) {
   code.add("");
   print_b_boxes(code, scope);
   print_metadata_boxes(code, scope);
+  if (scope.plan.analysis->decodes()) print_features(code, scope);
   print_scalings(code, scope);
   code.add("");
   print_epilogue(code, scope);
@@ -129,6 +131,7 @@ KernelLaunch print_gemm(const Plan& plan, const GemmPlan& gemm, const std::strin
   print_rows(members, first);
   members.add("");
   print_stretches(members, first);
+  if (plan.analysis->decodes()) print_decoder(members, plan, parameters);
   members.line("\nstruct Kernel::Rows {{");
   if (!plan.analysis->main_loop->gathers_rows) print_a_boxes(members, first);
   members.line("}};");
@@ -145,6 +148,7 @@ KernelLaunch print_gemm(const Plan& plan, const GemmPlan& gemm, const std::strin
   for (const auto& [alias, seam] : seams_of(*plan.analysis)) code.line("using {} = {}<Kernel>;", alias, seam.name);
   print_constants(code, plan, gemm);
   code.line("\nstruct Stretches;\nstruct Rows;");
+  if (plan.analysis->decodes()) code.line("struct Decoder;");
   for (std::size_t i = 0; i < gemm.staging.segments.size(); ++i) code.line("struct Segment{};", i);
   code.line(
       "template <class Visit>\nEPIFUSE_DEVICE static void with_segment(const Params& p, const Tile& tile, Visit "

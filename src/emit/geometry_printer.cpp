@@ -65,7 +65,7 @@ void print_source(Code& code, SegmentScope& scope, const std::string& label, con
   const std::string is_absent =
       fmt::format("!{}.valid{}", at, ragged == Ragged::Rows ? " || tile.group == p.groups" : "");
   if (scope.plan.analysis->skeleton().has_tma) {
-    const int step = scope.plan.analysis->step_k / (operand.is_sparse ? 2 : 1);
+    const int step = scope.plan.analysis->box_k(operand);
     const std::string map = tensor_map(scope, MapUser::MainLoop, label, source, operand.is_k_major ? step : box_mn,
                                        operand.is_k_major ? box_mn : step);
     const bool is_clipped = clips_at_group_end(scope, MapUser::MainLoop);

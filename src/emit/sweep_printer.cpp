@@ -1,3 +1,7 @@
+#include <fmt/ranges.h>
+
+#include <span>
+
 #include "emit/box_printer.h"
 #include "emit/cell_printer.h"
 #include "emit/kernel_frame.h"
@@ -27,11 +31,16 @@ KernelLaunch print_sweeps(const Plan& plan, const std::vector<Sweep>& sweeps, co
 
     CellPrinter cells(plan, sweep.body, parameters, prefix);
     std::vector<CellId> roots = CellPrinter::variables(store.address);
-    roots.push_back(store.value);
-    const std::string value = cells.print(code, roots).back();
-    code.line("if (thread.stores) *({}) = convert<{}>({});",
+    for (const Store& own : sweep.body.stores) roots.push_back(own.value);
+    const std::vector<std::string> values = cells.print(code, roots);
+    std::vector<std::string> run;
+    for (const std::string& value : std::span(values).last(sweep.body.stores.size()))
+      run.push_back(fmt::format("convert<{}>({})", cuda_type(store.dtype), value));
+    // Several stores are neighbours, and aligned.
+    code.line("if (thread.stores) *reinterpret_cast<Packed<{}, {}>*>({}) = {{{{{}}}}};", cuda_type(store.dtype),
+              run.size(),
               cells.address(store_label(sweep.body, 0), store.buffer, store.dtype, store.address, Steps::Wide),
-              cuda_type(store.dtype), value);
+              fmt::join(run, ", "));
     code.close();
   }
   assemble_jobs(launch, *plan.analysis, parameters, "sweep.cuh", code);

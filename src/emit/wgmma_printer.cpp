@@ -47,7 +47,8 @@ std::string_view operand_type(const Analysis& analysis, const OperandPlan& opera
 std::string wgmma_macro(const Plan& plan, const GemmLayout& layout) {
   const MainLoop& main_loop = *plan.analysis->main_loop;
   const Form& form = kForms.at(static_cast<std::size_t>(main_loop.wgmma_a));
-  const OperandPlan& a = main_loop.swaps() ? layout.b : layout.a;
+  // Weights are decoded to the type of the product's A.
+  const OperandPlan& a = main_loop.wgmma_a == WgmmaA::Sparse ? layout.b : layout.a;
   const OperandPlan& b = main_loop.swaps() ? layout.a : layout.b;
   const int count = wgmma_columns(plan) / 2;
   const bool is_integer = layout.a.dtype == DType::Int8;

@@ -45,6 +45,8 @@ struct Factor : Tensor {
   Buffer buffer;
   /// In elements.
   std::int64_t offset = 0;
+  /// For a B that is computed: its value, which a main loop may decode for itself.
+  std::optional<NodeId> node;
 
   /// The address of the first element, as far as alignment goes.
   [[nodiscard]] std::uintptr_t address() const;

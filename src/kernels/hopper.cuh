@@ -52,11 +52,19 @@ EPIFUSE_DEVICE void consume(const typename Kernel::Params& p, Place<Kernel> plac
       const auto multiply = [&]<class Feed>(Sums<Kernel>& sums, const Feed& feed, auto prepare) {
         // A split of a tile does not know yet whether it will run the epilogue.
         Pacer<Kernel, Feed> pacer(slots, feed, tile.exists && tile.split_tile < 0 ? tile.steps : 0);
-        Kernel::Multiplier::run(sums, tile.steps, ring, place, Subtotals<Kernel, Segment>{p, tile, place}, pacer, [&] {
-          prepare();
-          locate_next(Kernel::kPingPong);
-        });
-        if (!finishes_tile(p, tile, place, sums)) return false;
+        const auto run = [&] {
+          return Kernel::Multiplier::run(sums, tile.steps, ring, place, Subtotals<Kernel, Segment>{p, tile, place},
+                                         pacer, [&] {
+                                           prepare();
+                                           locate_next(Kernel::kPingPong);
+                                         });
+        };
+        if constexpr (GathersTogether<Kernel>) {
+          if (!run()) return false;
+        } else {
+          run();
+          if (!finishes_tile(p, tile, place, sums)) return false;
+        }
         pacer.finish();
         return true;
       };

@@ -103,6 +103,28 @@ EPIFUSE_DEVICE Packed<float, 2> unpack_pair(Packed<T, 2> pair) {
   return wide;
 }
 
+// Words of several narrow values
+
+/// Byte i is the one that nibble i of `selector` names: 0 to 3 are `low`'s, and 4 to 7 `high`'s.
+EPIFUSE_DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
+  return low;
+}
+
+/// `word & mask ^ flip`. Left to itself, the compiler takes two instructions for two constants.
+EPIFUSE_DEVICE u32 mask_and_flip(u32 word, u32 mask, u32 flip) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6A;" : "+r"(word) : "r"(mask), "r"(flip));
+  return word;
+}
+
+/// On pairs of f16 or bf16, rounded once, and with denormals.
+template <class T>
+EPIFUSE_DEVICE u32 fma_pair(u32 a, u32 b, u32 c) {
+  if constexpr (kSame<T, f16>) asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  if constexpr (kSame<T, bf16>) asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
 }  // namespace epifuse::device
 
 #endif

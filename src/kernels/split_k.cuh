@@ -11,6 +11,10 @@ namespace epifuse::device {
 /// this 56-bit tag, which the first split to come sets and the last removes again.
 constexpr u64 kCounterTag = 0xFFD3A6C1'7FB59E00;
 
+/// A multiplier may add up the splits itself, by `gather_splits_together`. A tile then has just its first counter.
+template <class Kernel>
+concept GathersTogether = Kernel::Multiplier::kGathersSplits;
+
 /// Which of the split tiles' warpgroups this is. Each has a counter, and room for its sums of every split.
 template <class Kernel>
 EPIFUSE_DEVICE i64 split_share(const Tile& tile, Place<Kernel> place) {
@@ -21,7 +25,8 @@ EPIFUSE_DEVICE i64 split_share(const Tile& tile, Place<Kernel> place) {
 template <class Kernel>
 EPIFUSE_DEVICE void open_counter(const typename Kernel::Params& p, const Tile& tile, Place<Kernel> place) {
   if constexpr (Kernel::kSplitsK) {
-    if (tile.exists && tile.split_tile >= 0 && place.warpgroup_thread() == 0) {
+    const bool has_counter = !GathersTogether<Kernel> || place.warpgroup() == 0;
+    if (tile.exists && tile.split_tile >= 0 && has_counter && place.warpgroup_thread() == 0) {
       u64* const counter = p.split_counters + split_share(tile, place);
       const u64 found = compare_and_swap(counter, 0, kCounterTag);
       if (found != 0 && found >> 8 != kCounterTag >> 8) compare_and_swap(counter, found, kCounterTag);
@@ -80,6 +85,45 @@ EPIFUSE_DEVICE bool gather_splits(const typename Kernel::Params& p, const Tile& 
       auto* const own = &sums[i / kPerAtom][i % kPerAtom * 4];
 #pragma unroll
       for (int j = 0; j < 4; ++j) own[j] = add(own[j], four.at[j]);
+    }
+  }
+  return true;
+}
+
+/// The same for all the warpgroups of a tile together, and sums in any layout. Swapped sums of a few rows are a few
+/// registers of every thread, so that one trip to L2 fetches all splits.
+template <class Kernel, int kParts, int kCount>
+EPIFUSE_DEVICE bool gather_splits_together(const typename Kernel::Params& p, const Tile& tile, Place<Kernel> place,
+                                           float (&sums)[kParts][kCount]) {
+  using Four = Packed<float, 4>;
+  constexpr int kFours = kParts * kCount / 4;
+  constexpr int kThreads = Kernel::kWarpgroups * kWarpgroupThreads;
+  const i64 share = tile.split_tile * Kernel::kWarpgroups;
+  Four* const splits =
+      reinterpret_cast<Four*>(p.split_sums) + tile.split_tile * p.splits * i64{kFours * kThreads} + threadIdx.x;
+#pragma unroll
+  for (int i = 0; i < kFours; ++i) {
+    const float* const four = &sums[4 * i / kCount][4 * i % kCount];
+    splits[(tile.split * kFours + i) * kThreads] = {{four[0], four[1], four[2], four[3]}};
+  }
+  const u32 verdict = shared_base() + Kernel::kVerdictsAt;
+  sync_named(1, kThreads);
+  if (threadIdx.x == 0) store_shared<u32>(verdict, arrive_last(p.split_counters + share, p.splits));
+  sync_named(1, kThreads);
+  if (load_shared<u32>(verdict) == 0) return false;
+
+  clear(sums);
+  constexpr int kAtOnce = kFours < 8 ? 8 / kFours : 1;
+#pragma unroll 1
+  for (u32 first = 0; first < p.splits; first += kAtOnce) {
+#pragma unroll
+    for (int i = 0; i < kAtOnce * kFours; ++i) {
+      // Past the last split it reads that one again, which keeps the loads free of branches.
+      const u32 split = first + i / kFours;
+      const Four four = load_coherent(splits + (smaller(split, p.splits - 1) * kFours + i % kFours) * kThreads);
+      float* const own = &sums[i % kFours * 4 / kCount][i % kFours * 4 % kCount];
+#pragma unroll
+      for (int j = 0; j < 4; ++j) own[j] += kAtOnce == 1 || split < p.splits ? four.at[j] : 0;
     }
   }
   return true;

@@ -32,12 +32,24 @@ bool reads_only_what_it_writes(const Body& body, const Segment* segment, Buffer 
   return true;
 }
 
+/// A main loop may compute B for itself, and then reads these inputs while tiles are written.
+bool computes_b_from(const Product& product, const Cells& cells, Buffer input) {
+  const auto does_so = [&](const Sweep& sweep) {
+    const auto is_stored = [&](const Factor* factor) {
+      return factor->node && factor->buffer == sweep.body.stores[0].buffer;
+    };
+    const auto reads = [&](const Cell& cell) { return cell.kind == CellKind::Load && cell.buffer == input; };
+    return std::ranges::any_of(product.factors(), is_stored) && std::ranges::any_of(sweep.body.cells, reads);
+  };
+  return std::ranges::any_of(cells.before, [&](const auto& sweeps) { return std::ranges::any_of(sweeps, does_so); });
+}
+
 }  // namespace
 
 bool can_run_in_place(const Product& product, const Cells& cells, int input, int output) {
   const Buffer read{Buffer::Kind::Input, input};
   const Buffer written{Buffer::Kind::Output, output};
-  if (product.multiplies(read)) return false;
+  if (product.multiplies(read) || computes_b_from(product, cells, read)) return false;
   bool is_written = false;
   // Kernels are visited in the order in which they run.
   const auto is_safe = [&](const auto& parts, const auto& is_safe_part) {

@@ -1,5 +1,7 @@
 #include "lower/indexer.h"
 
+#include <numeric>
+
 #include "ir/types.h"
 
 namespace epifuse {
@@ -24,8 +26,14 @@ Division Indexer::divide(const Affine& index, std::int64_t unit) {
   if (reach < unit) return parts;
 
   try_split(parts.remainder, unit);
-  return {parts.quotient + derive(CellKind::Quotient, parts.remainder, unit, reach / unit + 1),
-          derive(CellKind::Remainder, parts.remainder, unit, unit)};
+  // Dividing out what all steps have in common lets the neighbours in a sweep's run share one division.
+  std::int64_t common = frames_ == nullptr ? unit : 1;
+  for (const AffineTerm& term : parts.remainder.terms) common = std::gcd(common, term.step);
+  const std::int64_t below = parts.remainder.offset % common;
+  Affine rest{parts.remainder.offset / common, parts.remainder.terms};
+  for (AffineTerm& term : rest.terms) term.step /= common;
+  return {parts.quotient + derive(CellKind::Quotient, rest, unit / common, reach / unit + 1),
+          derive(CellKind::Remainder, rest, unit / common, unit / common) * common + below};
 }
 
 void Indexer::try_split(const Affine& remainder, std::int64_t unit) {

@@ -12,6 +12,8 @@
 namespace epifuse {
 namespace {
 
+constexpr int kRunLength = 8;
+
 /// One attempt, which holds as long as the frames do.
 class Lowering {
  public:
@@ -152,12 +154,30 @@ class Lowering {
     }
     const std::int64_t elements = element_count(graph_.nodes[id].shape);
     if (elements == 0) return;
-    CellBuilder builder(facts_, elements);
-    builder.store(id, Affine::of(0), buffer, dtype, strides);
+    Sweep sweep = make_sweep(id, buffer, dtype, strides, 1);
+    if (suits_runs(sweep, graph_.nodes[id].shape, strides)) sweep = make_sweep(id, buffer, dtype, strides, kRunLength);
     auto& kernels = site(id) == Site::Free && is_written_early(buffer) ? cells_.before : cells_.after;
     const std::size_t level = levels_[id] + (facts_.stored.contains(id) ? 1 : 0);
     kernels.resize(std::max(kernels.size(), level + 1));
-    kernels[level].push_back({elements, std::move(builder.segment().body)});
+    kernels[level].push_back(std::move(sweep));
+  }
+
+  [[nodiscard]] Sweep make_sweep(NodeId id, Buffer buffer, DType dtype, const Shape& strides, int run_length) const {
+    const std::int64_t runs = element_count(graph_.nodes[id].shape) / run_length;
+    CellBuilder builder(facts_, runs);
+    for (int i = 0; i < run_length; ++i) builder.store(id, Affine::of(0, run_length) + i, buffer, dtype, strides);
+    return {runs, std::move(builder.segment().body)};
+  }
+
+  /// A large operand moves near memory's speed if each thread computes a run of neighbours, and stores them at once.
+  [[nodiscard]] bool suits_runs(const Sweep& sweep, const Shape& shape, const Shape& strides) const {
+    constexpr std::int64_t kFewestElements = 4096;
+    constexpr std::size_t kMostCells = 100;
+    const Buffer buffer = sweep.body.stores[0].buffer;
+    return buffer.kind == Buffer::Kind::Workspace && buffer.index < std::ssize(product_.computed) &&
+           sweep.elements >= kFewestElements && strides.back() == 1 && shape.back() % kRunLength == 0 &&
+           sweep.body.cells.size() <= kMostCells &&
+           std::ranges::count(sweep.body.cells, CellKind::Loop, &Cell::kind) == 0;
   }
 
   const Graph& graph_;

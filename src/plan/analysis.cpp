@@ -8,8 +8,58 @@
 
 namespace epifuse {
 
+namespace {
+
+/// With few rows a step is a swizzled row of codes. With more it is shorter, so that several stages of A fit.
+int decoded_step_k(const Analysis& dense, const Decoding& decoding) {
+  if (getenv("XSTEP")) return atoi(getenv("XSTEP"));
+  constexpr std::int64_t kFewRows = 16;
+  const bool has_few_rows =
+      std::ranges::all_of(dense.gemms, [](const GemmLayout& layout) { return layout.rows.inner_count <= kFewRows; });
+  return has_few_rows && decoding.bits_per_weight() <= 4 ? kLongestDecodedStep : kLongestDecodedStep / 2;
+}
+
+/// The analysis for the main loop that decodes B, if that can take the problem.
+std::optional<Analysis> with_decoding(const Analysis& dense, const Cells& cells) {
+  const Problem& problem = *dense.problem;
+  const Product& product = problem.product;
+  if (!dense.skeleton().has_tma || dense.is_sparse() || dense.gemms.empty()) return std::nullopt;
+  std::vector<Decoding> decodings = find_decodings(problem);
+  if (decodings.empty()) return std::nullopt;
+  Analysis analysis = dense;
+  analysis.main_loop = &decoding_main_loop();
+  analysis.recipe = find_recipe(decodings[0], product.b_type());
+  Cells pruned = cells;
+  for (const std::optional<Factor>& b : product.stretches[0].b) {
+    if (b) drop_sweeps_into(b->buffer, pruned);
+  }
+  analysis.pruned_cells = std::make_shared<const Cells>(std::move(pruned));
+  analysis.cells = analysis.pruned_cells.get();
+  analysis.temporaries = analysis.cells->temporaries;
+  analysis.step_k = decoded_step_k(dense, decodings[0]);
+  analysis.steps = ceil_div(product.k(), analysis.step_k);
+  analysis.stretch_ends = {analysis.steps};
+  for (GemmLayout& layout : analysis.gemms) {
+    layout.a = plan_a(problem, *layout.lowered, layout.rows, product.a_type(), analysis.temporaries);
+    std::optional<OperandPlan> codes = plan_codes(problem, *layout.lowered, layout.columns, decodings);
+    if (!codes || !layout.a.is_k_major) return std::nullopt;
+    layout.b = std::move(*codes);
+  }
+  analysis.decodings = std::move(decodings);
+  // The layouts go on pointing into its cells.
+  analysis.undecoded = std::make_shared<const Analysis>(dense);
+  return analysis;
+}
+
+}  // namespace
+
 int Analysis::step_bytes(const OperandPlan& operand) const {
-  return operand.is_sparse ? kSparseStepBytes : step_k * bytes_of(operand.dtype);
+  return operand.is_sparse ? kSparseStepBytes : step_k * bytes_of(operand.dtype) / operand.packing;
+}
+
+int Analysis::box_k(const OperandPlan& operand) const {
+  const int elements = step_k / (operand.is_sparse ? 2 : operand.packing);
+  return operand.is_k_major ? std::min(elements, kSwizzleBytes / bytes_of(operand.dtype)) : elements;
 }
 
 bool Analysis::trims_a(const GemmLayout& layout) const {
@@ -59,6 +109,7 @@ Analysis analyse(const Problem& problem, const Cells& cells, const GpuFacts& gpu
                    ? plan_sparse_b(product, lowered)
                    : plan_b(problem, lowered, layout.columns, multiplied(product.b_type()), analysis.temporaries);
   }
+  if (std::optional<Analysis> decoded = with_decoding(analysis, cells)) return std::move(*decoded);
   return analysis;
 }
 

@@ -3,12 +3,14 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "epifuse/options.h"
 #include "plan/gpu.h"
 #include "plan/main_loops.h"
 #include "plan/operands.h"
+#include "plan/recipe.h"
 #include "plan/traffic.h"
 
 namespace epifuse {
@@ -34,7 +36,12 @@ struct Analysis {
   int sms = 0;
   const MainLoop* main_loop = nullptr;
   bool is_tf32 = false;
-  /// If the main loop gathers A's rows, `cells` are these, which lack the sweep that would.
+  /// If the main loop decodes B: how, for each block, and the recipe that all share if they have one.
+  std::vector<Decoding> decodings;
+  std::optional<Recipe> recipe;
+  /// If so: the same problem, with B computed into the workspace.
+  std::shared_ptr<const Analysis> undecoded;
+  /// If the main loop gathers A's rows or decodes B, `cells` are these, which lack the sweeps that would.
   std::shared_ptr<const Cells> pruned_cells;
   /// The main loop takes `steps` steps of `step_k` elements of K. With ragged K, a mean group does.
   int step_k = 0;
@@ -54,6 +61,9 @@ struct Analysis {
   [[nodiscard]] bool trims_a(const GemmLayout& layout) const;
   /// The bytes of a row of A, or a column of B, in one step.
   [[nodiscard]] int step_bytes(const OperandPlan& operand) const;
+  /// The elements along K of one of its boxes. A step that is longer than a swizzled row takes several.
+  [[nodiscard]] int box_k(const OperandPlan& operand) const;
+  [[nodiscard]] bool decodes() const { return !decodings.empty(); }
 };
 
 /// Throws a DeviceError if the options ask for a back end that the GPU lacks.

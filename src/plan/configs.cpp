@@ -94,7 +94,8 @@ Config with_stage_size(const Analysis& analysis, const TileShape& tile) {
   const int b_step_bytes =
       analysis.gemms.empty() ? analysis.main_loop->step_bytes : analysis.step_bytes(analysis.gemms[0].b);
   if (analysis.main_loop->swaps()) config.transposing_bytes = transposing_bytes(config);
-  config.a_bytes = config.loaded_rows * analysis.main_loop->step_bytes;
+  config.a_bytes = config.loaded_rows *
+                   (analysis.decodes() ? analysis.step_bytes(analysis.gemms[0].a) : analysis.main_loop->step_bytes);
   config.stage_bytes = config.a_bytes + config.columns * b_step_bytes + stage_scale_bytes(analysis, tile);
   return config;
 }
@@ -110,7 +111,7 @@ std::vector<int> stage_counts(const Analysis& analysis, Config config) {
   int best_ease = -1;
   for (const int staging : kStagingForAWarp) {
     config.stages = std::min((room - staging * config.warps()) / config.stage_bytes, kMostStages);
-    if (config.stages < 3) break;
+    if (config.stages < (analysis.decodes() && counts.empty() ? 2 : 3)) break;
     int ease = 0;
     for (const GemmLayout& layout : analysis.gemms) {
       const StagingPlan plan = plan_staging(analysis, layout, config);
@@ -131,8 +132,9 @@ std::set<int> split_counts(const Analysis& analysis, const Config& config) {
   const Schedule schedule = make_schedule(analysis, analysis.gemms[0], config);
   const std::int64_t left_over = schedule.items % schedule.workers;
   if (left_over == 0 || schedule.items > kMostWavesWorthSplitting * schedule.workers) return {1};
+  const std::int64_t fewest_steps = analysis.decodes() ? kFewestStepsInASplit / 2 : kFewestStepsInASplit;
   const int most = static_cast<int>(
-      std::min({schedule.workers / left_over, analysis.steps / kFewestStepsInASplit, std::int64_t{kMostSplits}}));
+      std::min({schedule.workers / left_over, analysis.steps / fewest_steps, std::int64_t{kMostSplits}}));
   return {1, std::max(most / 2, 1), std::max(most, 1)};
 }
 

@@ -36,6 +36,13 @@ constexpr double kPerStreamedLineOfA = 2.0;
 constexpr double kPerStreamedLineOfB = 2.7;
 constexpr double kSharpness = 6;
 
+// A main loop that decodes its weights. A scheduler issues this share of its slots with one warp, and with many.
+constexpr double kIssueRateAlone = 0.45;
+constexpr double kBestIssueRate = 0.8;
+/// Beside the decoding itself: the reads of codes and parameters, and a share of a wgmma.
+constexpr double kSlotsAroundAPair = 1.5;
+constexpr double kShortestWgmmaClocks = 16;
+
 // A tile's epilogue.
 constexpr double kEpilogueStart = 350;
 constexpr double kPerIssueAlone = 0.7;
@@ -108,6 +115,7 @@ class GemmCost {
         real_rows_(std::min<double>(config.rows(), real(layout.rows.inner_count))),
         blocks_at_once_(std::min<double>(config.blocks_per_sm, std::ceil(real(schedule_.items) / sms_))) {
     if (analysis.main_loop->swaps()) epilogue_ = kPerTransposedSum * config.loaded_rows * config.columns;
+    if (analysis.decodes()) pair_cost_ = pair_cost(analysis.decodings[0], analysis.recipe);
     const StagingPlan staging = plan_staging(analysis, layout, config);
     for (std::size_t i = 0; i < layout.traffic.size(); ++i) {
       const std::int64_t tiles = schedule_.segment_starts[i + 1] - schedule_.segment_starts[i];
@@ -150,17 +158,32 @@ class GemmCost {
     issues_ += share * issues;
   }
 
+  /// The wgmmas of a step, if the main loop decodes.
+  [[nodiscard]] double decoded_wgmmas() const { return real(config_.columns / kAtomRows) * analysis_.step_k / kSliceK; }
+  [[nodiscard]] double decoding_clocks() const {
+    const double warps = config_.warpgroups * blocks_at_once_;
+    const double rate = std::lerp(kBestIssueRate, kIssueRateAlone, 1 / warps);
+    return decoded_wgmmas() * 4 * (pair_cost_ + kSlotsAroundAPair) / rate;
+  }
   /// The lines in a step of one row of A, or one column of B.
   [[nodiscard]] double depth(const OperandPlan& operand) const {
     return analysis_.main_loop->swaps() ? real(analysis_.step_bytes(operand)) / kSwizzleBytes : 1;
   }
 
   [[nodiscard]] double tensor_clocks() const {
+    if (analysis_.decodes()) return decoded_wgmmas() * std::max(config_.loaded_rows / 2.0, kShortestWgmmaClocks);
     if (analysis_.is_sparse()) return real(config_.loaded_rows) * config_.columns / kAtomRows;
     return 2.0 * config_.rows() * config_.columns / kAtomRows;
   }
-  [[nodiscard]] double multiplying() const { return kPerTensorClock * tensor_clocks() * analysis_.main_loop->slowness; }
+  [[nodiscard]] double multiplying() const {
+    if (analysis_.decodes()) return kPerTensorClock * std::hypot(tensor_clocks(), decoding_clocks());
+    return kPerTensorClock * tensor_clocks() * analysis_.main_loop->slowness;
+  }
   [[nodiscard]] double shared_lines() const {
+    if (analysis_.decodes()) {
+      const double read_by_a_wgmma = config_.loaded_rows / 4.0 + 2 * analysis_.decodings[0].bits_per_weight();
+      return decoded_wgmmas() * read_by_a_wgmma + real(config_.stage_bytes) / kSwizzleBytes;
+    }
     if (analysis_.is_sparse()) {
       // Each team reads all of B, and its own rows once for each 64 columns.
       const double readers = real(config_.rows()) / config_.team_rows();
@@ -168,14 +191,14 @@ class GemmCost {
     }
     return real(config_.rows()) / kAtomRows * (kAtomRows + config_.columns) + config_.loaded_rows + config_.columns;
   }
-  [[nodiscard]] double a_lines() const { return real_rows_ / config_.cluster_columns; }
+  [[nodiscard]] double a_lines() const { return real_rows_ * depth(layout_.a) / config_.cluster_columns; }
   [[nodiscard]] double b_lines() const { return config_.columns * depth(layout_.b) / config_.cluster_rows; }
 
   [[nodiscard]] double delivering() const {
     // Blocks get a TPC each while there are enough, but those of a cluster share one.
     const double blocks_in_tpc = config_.cluster() > 1 || 2 * real(schedule_.items) > sms_ ? 2 : 1;
-    return blocks_in_tpc *
-           (kPerDeliveredLine * (real_rows_ + config_.columns * depth(layout_.b)) + kPerZeroedLine * zeroed_lines());
+    const double lines = real_rows_ * depth(layout_.a) + config_.columns * depth(layout_.b);
+    return blocks_in_tpc * (kPerDeliveredLine * lines + kPerZeroedLine * zeroed_lines());
   }
 
   /// In a mean step of the busiest SM.
@@ -262,6 +285,7 @@ class GemmCost {
   /// For a mean tile: the epilogue's time, and each scheduler's issue slots in it.
   double epilogue_ = 0;
   double issues_ = 0;
+  int pair_cost_ = 0;
 };
 
 }  // namespace

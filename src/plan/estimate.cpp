@@ -81,7 +81,9 @@ Estimate estimate_plan(const Plan& plan) {
       total.sweep_microseconds += kTileListMicroseconds;
     }
     ++total.kernels;
-    total.product_microseconds += kMicrosecondsInANanosecond * bare_nanoseconds(analysis, layout);
+    const Analysis& dense = analysis.decodes() ? *analysis.undecoded : analysis;
+    total.product_microseconds +=
+        kMicrosecondsInANanosecond * bare_nanoseconds(dense, dense.gemms[&layout - analysis.gemms.data()]);
     total.tiles += layout.rows.outer_count * gemm.schedule.row_tiles * gemm.schedule.column_tiles;
     for (std::size_t i = 0; i < gemm.staging.segments.size(); ++i)
       count_slow_stores(layout.lowered->segments[i], gemm.staging.segments[i], total);

@@ -53,6 +53,12 @@ constexpr auto kPromotedSparseTiles = std::to_array<TileShape>({
     {2, 2, 128}, {2, 1, 256, false, 1, true}, {2, 1, 128, false, 1, true}, {1, 1, 256}, {1, 1, 128}, {1, 1, 64},
     {1, 1, 128, false, 2}, {1, 1, 64, false, 2},
 });
+// With few rows decoding is the work, and it takes several warps on each scheduler to hide its latencies.
+constexpr auto kDecodingTiles = std::to_array<TileShape>({
+    {2, 2, 128, false, 1, true}, {2, 1, 256, false, 1, true}, {2, 1, 128, false, 1, true}, {2, 1, 128, false, 2, true},
+    {3, 1, 192, false, 1, true}, {1, 1, 256}, {1, 1, 128, false, 2}, {1, 1, 128, false, 3},
+    {1, 1, 64, false, 2}, {1, 1, 64, false, 3}, {1, 1, 64, false, 4},
+});
 constexpr auto kPortableTiles = std::to_array<TileShape>({
     {2, 2, 128}, {1, 2, 128, false, 2}, {2, 1, 128}, {1, 2, 64, false, 2}, {1, 1, 64, false, 2},
     {1, 1, 32, false, 2}, {2, 1, 256}, {1, 1, 256},
@@ -149,7 +155,16 @@ constexpr auto kMainLoops = std::to_array<MainLoop>({
      .slowness = 8.1},
 });
 
+constexpr MainLoop kDecodingLoop{.skeleton = kHopper,
+                                 .producer = {"decoding_producer.cuh", "DecodingProducer"},
+                                 .multiplier = {"decoding_multiplier.cuh", "DecodingMultiplier"},
+                                 .tiles = kDecodingTiles,
+                                 .widest_wgmma = 256,
+                                 .wgmma_a = WgmmaA::Registers};
+
 }  // namespace
+
+const MainLoop& decoding_main_loop() { return kDecodingLoop; }
 
 const MainLoop& choose_main_loop(const Product& product, const GpuFacts& gpu, const Options& options,
                                  bool has_sparse_b) {

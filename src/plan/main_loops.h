@@ -34,7 +34,10 @@ struct TileShape {
   [[nodiscard]] int team_rows() const { return team_warpgroups() * atoms * kAtomRows; }
   [[nodiscard]] int warps() const { return warpgroups * kWarpgroupWarps; }
   /// The most that each thread of a warpgroup can have, once the producer has given up its own.
-  [[nodiscard]] int most_registers() const { return warpgroups > 2 ? 160 : 240; }
+  [[nodiscard]] int most_registers() const {
+    if (warpgroups > 1 && blocks_per_sm > 1) return 104;
+    return blocks_per_sm > 3 ? 96 : blocks_per_sm > 2 ? 128 : warpgroups > 2 ? 160 : 240;
+  }
 };
 
 /// A kernel that runs main loops: `kernels/NAME.cuh`.
@@ -96,6 +99,9 @@ struct MainLoop {
 /// be one that reads B as sparse weights.
 const MainLoop& choose_main_loop(const Product& product, const GpuFacts& gpu, const Options& options,
                                  bool has_sparse_b);
+
+/// The main loop that decodes narrow weights in registers, for a GPU that `choose_main_loop` gives wgmma.
+const MainLoop& decoding_main_loop();
 
 /// Which tiles a block takes. Every main loop works with each scheduler.
 DeviceClass scheduler_for(Ragged ragged);

@@ -64,6 +64,12 @@ class OperandPlanner {
     return plan;
   }
 
+  /// For what the main loop reads by plain loads, and so in either majorness whatever its type.
+  [[nodiscard]] std::optional<OperandPlan> plan_in_place(const std::vector<Wanted>& wanted) const {
+    const std::optional<OperandPlan> plan = all_in_place(wanted, true);
+    return plan ? plan : all_in_place(wanted, false);
+  }
+
  private:
   [[nodiscard]] BoxDim k_dim(const Factor& factor) const {
     const int back = is_b_ ? 2 : 1;
@@ -230,6 +236,26 @@ void drop_sweeps_into(Buffer factor, Cells& cells) {
   cells.temporaries[factor.index].elements = 0;
 }
 
+std::optional<OperandPlan> plan_codes(const Problem& problem, const Gemm& lowered,
+                                      const std::vector<AxisLayout>& columns, const std::vector<Decoding>& decodings) {
+  std::vector<Wanted> wanted;
+  for (std::size_t i = 0; i < columns.size(); ++i) {
+    const Segment& segment = lowered.segments[i];
+    std::vector<Origin> origins;
+    for (std::size_t tap = 0; tap < segment.taps.size(); ++tap) {
+      const auto [block, matrix, feature] = place_of_tap(problem.product, segment, tap);
+      const Factor& codes = decodings[block].stored;
+      origins.push_back({&codes, matrix * codes.strides.front() + feature * codes.strides.back() + codes.offset});
+    }
+    wanted.push_back({segment, columns[i], {origins}});
+  }
+  std::vector<Temporary> none;
+  std::optional<OperandPlan> plan =
+      OperandPlanner(problem, true, decodings[0].stored.dtype, none).plan_in_place(wanted);
+  if (plan) plan->packing = decodings[0].packing;
+  return plan;
+}
+
 int tap_width_unit(const Segment& segment, const OperandPlan& b, const OperandSources& own) {
   // A lone source's last box may stick out past its columns.
   const bool is_free = b.is_k_major || (own.in_a_stretch() == 1 && common_box_divisor(b, own) == 0);
@@ -240,7 +266,7 @@ BoxCut cut_boxes(const OperandPlan& operand, const OperandSources& own, int widt
   const int source_mn = own.is_paired ? 2 * width : width;
   std::int64_t size = operand.is_k_major ? source_mn : round_up(source_mn, kMnMajorBoxSide);
   size = std::gcd(size, common_box_divisor(operand, own));
-  if (!operand.is_k_major && by_tma) size = kMnMajorBoxSide;
+  if (!operand.is_k_major && by_tma) size = std::min(kMnMajorBoxSide, kSwizzleBytes / bytes_of(operand.dtype));
   // A box of metadata is one line, which has at most 256 elements of 8 bytes.
   if (operand.is_sparse && size > 256 * 8 / kPanelBytes) size /= 2;
   if (operand.is_k_major && is_shared && own.in_a_stretch() * (source_mn / size) % 2 != 0) size /= 2;

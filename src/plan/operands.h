@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "plan/axes.h"
+#include "plan/decoding.h"
 
 namespace epifuse {
 
@@ -54,6 +55,8 @@ struct OperandPlan {
   std::vector<Repack> repacks;
   /// Whether the sources are the kept half of 2:4 sparse weights.
   bool is_sparse = false;
+  /// For the codes of narrow weights, which `dtype` is then the type of: the weights in one element.
+  int packing = 1;
 
   /// The dim of a source that follows M or N rather than K.
   [[nodiscard]] const BoxDim& mn_dim(const BoxView& source) const { return is_k_major ? source.middle : source.inner; }
@@ -67,6 +70,10 @@ OperandPlan plan_a(const Problem& problem, const Gemm& lowered, const AxisLayout
                    std::vector<Temporary>& temporaries);
 OperandPlan plan_b(const Problem& problem, const Gemm& lowered, const std::vector<AxisLayout>& columns, DType dtype,
                    std::vector<Temporary>& temporaries);
+
+/// The codes of B, if TMA can read them all where they lie.
+std::optional<OperandPlan> plan_codes(const Problem& problem, const Gemm& lowered,
+                                      const std::vector<AxisLayout>& columns, const std::vector<Decoding>& decodings);
 
 /// Drops the temporary of a computed factor that the main loop does without, and the sweep that fills it.
 void drop_sweeps_into(Buffer factor, Cells& cells);

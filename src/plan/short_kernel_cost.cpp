@@ -16,6 +16,7 @@ constexpr double kLaunch = 1200;
 constexpr double kPerRepackedByte = 1 / 2500.0;
 /// Sweeps read partials a sector at a time.
 constexpr double kPerSweptByte = 1 / 1800.0;
+constexpr double kPerByteInARun = 1 / 2600.0;
 /// For one instruction of one thread, on one SM.
 constexpr double kPerInstruction = 1 / 160.0;
 /// A sweep's thread has eight addends in flight, and waits this long for them.
@@ -48,7 +49,10 @@ struct SweepWork {
 class SweepCounter {
  public:
   SweepCounter(const Plan& plan, const Sweep& sweep)
-      : cells_(sweep.body.cells), elements_(real(sweep.elements)), counts_(cells_.size(), 1) {
+      : cells_(sweep.body.cells),
+        elements_(real(sweep.elements)),
+        run_length_(std::ssize(sweep.body.stores)),
+        counts_(cells_.size(), 1) {
     for (const Cell& cell : cells_) {
       if (cell.kind == CellKind::Loop) counts_[cell.operands[0]] = real(loop_count(plan, cell));
     }
@@ -62,6 +66,7 @@ class SweepCounter {
       }
     }
     for (const Store& store : sweep.body.stores) add_access(store.address, store.dtype, elements_);
+    if (run_length_ > 1) work_.bytes *= kPerByteInARun / kPerSweptByte;
     work_.instructions += kSweepPreamble * elements_ * helpers;
     work_.rounds = rounds * std::ceil(elements_ * helpers / kBlockThreads);
     work_.longest_rounds = rounds;
@@ -87,7 +92,7 @@ class SweepCounter {
     for (const auto& [variable, step] : address.terms) {
       const bool is_loop_digit = variable > 0 && cells_[variable].kind == CellKind::Digit;
       distinct *= is_loop_digit ? counts_[variable] : real(cells_[variable].size);
-      is_coalesced = is_coalesced || (step == 1 && !is_loop_digit);
+      is_coalesced = is_coalesced || (step > 0 && step <= run_length_ && !is_loop_digit);
     }
     work_.bytes += std::min(distinct, evaluations) * bytes_of(dtype);
     work_.instructions += evaluations * (is_coalesced ? kAccess : kScatteredAccess);
@@ -95,6 +100,8 @@ class SweepCounter {
 
   const std::vector<Cell>& cells_;
   double elements_;
+  /// The neighbours that one thread computes.
+  std::int64_t run_length_;
   /// How often each cell is computed for one element.
   std::vector<double> counts_;
   SweepWork work_;

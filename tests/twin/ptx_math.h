@@ -92,6 +92,27 @@ Packed<float, 2> unpack_pair(Packed<T, 2> pair) {
   return {{value_of(pair.at[0]), value_of(pair.at[1])}};
 }
 
+inline float value_of(bf16 x) { return bit_cast<float>(u32{x.bits} << 16); }
+
+inline u32 permute_bytes(u32 low, u32 high, u32 selector) {
+  const u64 bytes = u64{high} << 32 | low;
+  u32 word = 0;
+  for (int i = 0; i < 4; ++i) word |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xFF) << 8 * i;
+  return word;
+}
+
+inline u32 mask_and_flip(u32 word, u32 mask, u32 flip) { return (word & mask) ^ flip; }
+
+/// It rounds to float32 first, which matters only beside a tie.
+template <class T>
+u32 fma_pair(u32 a, u32 b, u32 c) {
+  const auto half = [&](int i) {
+    const auto value = [&](u32 pair) { return value_of(bit_cast<Packed<T, 2>>(pair).at[i]); };
+    return fma(value(a), value(b), value(c));
+  };
+  return bit_cast<u32>(round_pair<T>(half(0), half(1)));
+}
+
 }  // namespace epifuse::device
 
 #endif

@@ -87,6 +87,9 @@ void add_stretches(const Graph& graph, std::span<const Input> inputs, const std:
   const bool is_k_ragged = product.ragged == Ragged::K;
   std::vector<Factor> as = find_factors(graph, inputs, a_nodes, types[0], 1, is_k_ragged, product.computed);
   std::vector<Factor> bs = find_factors(graph, inputs, b_nodes, types[1], 2, is_k_ragged, product.computed);
+  for (std::size_t i = 0; i < bs.size(); ++i) {
+    if (bs[i].buffer.kind == Buffer::Kind::Workspace) bs[i].node = b_nodes[i];
+  }
   if (is_k_ragged) {
     for (Factor& a : as) broadcast_over(product.rows[0], a);
     for (Factor& b : bs) broadcast_over(product.rows[0], b);
@@ -151,6 +154,11 @@ Joined join_products(const Graph& written, std::span<const Input> inputs) {
   std::vector<NodeId*> roots;
   roots.reserve(product.computed.size());
   for (ComputedFactor& computed : product.computed) roots.push_back(&computed.node);
+  for (Stretch& stretch : product.stretches) {
+    for (std::optional<Factor>& b : stretch.b) {
+      if (b && b->node) roots.push_back(&*b->node);
+    }
+  }
   for (Subtotal& subtotal : product.subtotals) {
     for (Scaling& scaling : subtotal.scalings) {
       if (scaling.scale) roots.push_back(&*scaling.scale);

@@ -1,0 +1,104 @@
+// Reads a stage's codes, the narrow weights as they are stored, in the order in which wgmma wants its A.
+//
+// Of each 8 of K, lane t of a quad multiplies the pair 2t and 2t + 1. Kernels that prepack their weights put a lane's
+// pairs together. Here the quad reads the same bytes, and each lane picks its own.
+#ifndef EPIFUSE_CODES_CUH
+#define EPIFUSE_CODES_CUH
+
+#include "math.cuh"
+#include "tiles.cuh"
+
+namespace epifuse::device {
+
+/// A run is two wgmmas' worth of K.
+constexpr int kRunK = 32;
+
+/// A pair's two bytes, one at the bottom of each half of a word.
+template <class Code>
+EPIFUSE_DEVICE u32 spread(Packed<Code, 2> pair) {
+  return permute_bytes(bit_cast<u16>(pair), 0, 0x4140);
+}
+
+/// A pair from the table whose entry i is the `table` of lanes i and 16 + i. `bytes` has its byte in each half.
+template <bool kHighFirst, class T>
+EPIFUSE_DEVICE Packed<T, 2> look_up(T table, u32 bytes) {
+  const T low = shuffle(table, bytes);
+  const T high = shuffle(table, bytes >> 4);
+  return {{kHighFirst ? high : low, kHighFirst ? low : high}};
+}
+
+/// A feature is a column of B. If B is not K-major, its boxes are `kBoxFeatures` wide.
+template <class Kernel, int kBoxFeatures>
+struct CodeReader {
+  using Decoder = typename Kernel::Decoder;
+  using Code = typename Kernel::B;
+  static constexpr int kPacking = Decoder::kPacking;
+  static constexpr int kLineBytes = (Kernel::kBIsKMajor ? Kernel::kStepK / kPacking : kBoxFeatures) * sizeof(Code);
+
+  /// What a lane has read of one feature's run.
+  struct Run {
+    Packed<u32, 4> words;
+    Packed<Code, 2> pairs[4];
+  };
+
+  /// Where this lane's first feature has its first pair.
+  u32 own;
+  /// For nibbles: what picks the lane's byte from a word.
+  u32 selector = 0x4040;
+
+  EPIFUSE_DEVICE CodeReader(int first_feature, int lane) : own(offset(first_feature + lane / 4, lane % 4 * 2)) {
+    if constexpr (Decoder::kReadsNibbles) {
+      const u32 byte = Decoder::kByteOfPair >> lane % 4 * 4 & 3;
+      own = Kernel::kBIsKMajor ? offset(first_feature + lane / 4, 0) : own + byte % sizeof(Code);
+      if constexpr (Kernel::kBIsKMajor) selector += byte * 0x101;
+    }
+  }
+
+  /// The run from `k` on of the feature that is `feature` past the lane's first. Both are constants.
+  EPIFUSE_DEVICE Run read(u32 stage, int feature, int k) const {
+    Run run;
+    if constexpr (Decoder::kReadsNibbles && Kernel::kBIsKMajor) {
+      run.words = load_shared<Packed<u32, 4>>(address(stage, feature, k));
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const u32 first = address(stage, feature, k + 8 * i);
+        if constexpr (Decoder::kReadsNibbles) {
+          run.words.at[i] = load_shared<u8>(first);
+        } else if constexpr (Kernel::kBIsKMajor && kPacking == 1) {
+          run.pairs[i] = load_shared<Packed<Code, 2>>(first);
+        } else {
+          const Code code = load_shared<Code>(first);
+          run.pairs[i] = {{code, kPacking > 1 ? code : load_shared<Code>(address(stage, feature, k + 8 * i + 1))}};
+        }
+      }
+    }
+    return run;
+  }
+
+  /// The lane's pair in the run's `i`th 8 of K: for nibbles their byte in each half of a word, else both elements.
+  EPIFUSE_DEVICE auto pair(const Run& run, int i) const {
+    if constexpr (Decoder::kReadsNibbles) {
+      return permute_bytes(run.words.at[i], 0, selector);
+    } else {
+      return run.pairs[i];
+    }
+  }
+
+ private:
+  EPIFUSE_DEVICE static u32 offset(u32 feature, u32 k) {
+    const u32 line = Kernel::kBIsKMajor ? feature : feature / kBoxFeatures * (Kernel::kStepK / kPacking) + k / kPacking;
+    const u32 byte = line * kLineBytes + (Kernel::kBIsKMajor ? k / kPacking : feature % kBoxFeatures) * sizeof(Code);
+    return byte ^ (byte >> 3 & (kLineBytes - 16));
+  }
+
+  /// The swizzle is linear over exclusive or, so all but its own bits of a constant fold into the instruction.
+  EPIFUSE_DEVICE u32 address(u32 stage, int feature, int k) const {
+    constexpr u32 kSwizzled = kLineBytes - 16;
+    return ((stage + own) ^ (offset(feature, k) & kSwizzled)) + (offset(feature, k) & ~kSwizzled);
+  }
+};
+
+}  // namespace epifuse::device
+
+#endif
