@@ -1,13 +1,14 @@
-"""Measures what epifuse costs the host: a repeated call, a first call, tuning and compiling.
+"""Measures what epifuse costs the host: a repeated call, an op under torch.compile, a first call, tuning and compiling.
 
     python host_overhead.py [--device cpu]
 
-On the CPU only the repeated call, on tiny tensors, and the compilation are measured.
+On the CPU only the repeated calls, on tiny tensors, and the compilation are measured.
 """
 
 from __future__ import annotations
 
 import argparse
+import functools
 import os
 import statistics
 import subprocess
@@ -16,6 +17,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -31,15 +33,15 @@ def operands(m: int, n: int, k: int, device: str, dtype: torch.dtype = torch.bfl
     return [a, weight.T, bias]
 
 
-def microseconds_per_call(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
+def microseconds_per_call(calls: dict[Any, Callable[[], object]], burst: int = BURST) -> dict[Any, float]:
     """Medians over interleaved bursts, with the wait for the GPU left out."""
-    samples: dict[str, list[float]] = {name: [] for name in calls}
+    samples: dict[Any, list[float]] = {name: [] for name in calls}
     for _ in range(31):
         for name, call in calls.items():
             start = time.perf_counter()
-            for _ in range(BURST):
+            for _ in range(burst):
                 call()
-            samples[name].append((time.perf_counter() - start) / BURST * 1e6)
+            samples[name].append((time.perf_counter() - start) / burst * 1e6)
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()
     return {name: statistics.median(times) for name, times in samples.items()}
@@ -58,6 +60,28 @@ def repeated_call(device: str) -> None:
     )
     for name, cost in times.items():
         print(f"repeated call, {name}: {cost:.1f} us, {cost / times['torch.addmm']:.2f} times torch.addmm")
+
+
+def compiled_op(device: str) -> None:
+    """What one more layer adds to a call of a compiled model, without CUDA graphs. Inductor's is one `addmm`."""
+    x, weight, bias = operands(8, 256, 256, device) if device == "cuda" else operands(2, 2, 2, device, torch.float32)
+    depths, calls = (4, 20), {}
+
+    def model(x: torch.Tensor, layers: list[tuple[torch.Tensor, torch.Tensor]]) -> torch.Tensor:
+        for w, b in layers:
+            x = torch.addmm(b, x, w)
+        return x
+
+    for depth in depths:
+        layers = [(weight / 16, bias.clone()) for _ in range(depth)]
+        for backend, options in (("inductor", None), ("epifuse", {"epifuse.force": True})):
+            compiled = torch.compile(model, backend=backend, options=options, dynamic=False)
+            calls[backend, depth] = functools.partial(compiled, x, layers)
+            calls[backend, depth]()
+    times = microseconds_per_call(calls, burst=BURST // max(depths))
+    for backend in ("inductor", "epifuse"):
+        cost = (times[backend, depths[1]] - times[backend, depths[0]]) / (depths[1] - depths[0])
+        print(f"each matmul of a compiled model, {backend}: {cost:.1f} us")
 
 
 def first_call(tune: bool) -> float:
@@ -102,6 +126,7 @@ def main() -> None:
     place = torch.cuda.get_device_name() if flags.device == "cuda" else "CPU"
     print(f"{place}, {len(os.sched_getaffinity(0))} cores, PyTorch {torch.__version__}")
     repeated_call(flags.device)
+    compiled_op(flags.device)
     with tempfile.TemporaryDirectory() as folder:
         if flags.device == "cuda":
             first_calls(Path(folder))

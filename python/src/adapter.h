@@ -37,6 +37,8 @@ class Adapter {
 
   /// A tensor, or a number where the framework has scalars of its own. Errors name the operand `name`.
   Input input(nb::handle value, nb::handle name, Access access, Owners& owners) const;
+  /// The tensor behind a plain one of the framework's, or behind what one of the adapter's methods returned.
+  [[nodiscard]] Tensor unwrap(nb::handle view, nb::handle name, Access access) const;
   /// Makes `stream` wait for the work that this framework has queued on `value`.
   void share(nb::handle value, void* stream) const;
   /// Makes this framework's later work, and its reuse of freed memory, wait for what is queued on `stream`.
@@ -50,8 +52,6 @@ class Adapter {
   void mark_written(nb::handle value) const;
 
  private:
-  /// The tensor behind what one of the adapter's methods returned.
-  [[nodiscard]] Tensor unwrap(nb::handle view, nb::handle name, Access access) const;
   /// Refuses a view, not empty, that reaches past the end of its storage.
   void check_storage(nb::handle view, const Tensor& tensor, nb::handle name) const;
 

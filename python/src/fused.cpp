@@ -223,6 +223,25 @@ nb::object Fused::run(const nb::tuple& args, const nb::dict& kwargs) const {
   return nb::tuple(results);
 }
 
+void Fused::launch(const nb::tuple& inputs, const nb::tuple& out) const {
+  static const nb::handle name = interned("an operand").release();
+  const Adapter& adapter = Adapter::of(inputs[0]);
+  Arguments arguments;
+  arguments.inputs.reserve(inputs.size());
+  for (const nb::handle value : inputs) {
+    const std::optional<Number> number = as_number(value, name);
+    arguments.inputs.push_back(number ? Input{*number} : Input{adapter.unwrap(value, name, Access::Read)});
+  }
+  arguments.out.resize(out.size());
+  for (std::size_t index = 0; index < out.size(); ++index) {
+    if (!out[index].is_none()) arguments.out[index] = adapter.unwrap(out[index], name, Access::Write);
+  }
+  const Device device = std::get<Tensor>(arguments.inputs[0]).device;
+  FrameworkAllocator allocator(adapter, device);
+  void* const stream = adapter.stream(device);
+  released(origin_, [&] { return program_.run(arguments, allocator, stream).size(); });
+}
+
 std::vector<OutputType> Fused::outputs(const nb::tuple& args, const nb::dict& kwargs) const {
   const Call call(*this, args, kwargs, Access::Layout);
   return released(origin_, [&] { return program_.outputs(call.arguments()); });

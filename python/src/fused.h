@@ -23,6 +23,11 @@ class Fused {
   /// One tensor, or a tuple of several.
   [[nodiscard]] nb::object run(const nb::tuple& args, const nb::dict& kwargs) const;
 
+  /// `run` for generated code, which spares the calls into Python that guard against a user's mistakes. The tensors
+  /// are plain ones of one framework, the first input is on the call's device, and `out` has one or None for each
+  /// output.
+  void launch(const nb::tuple& inputs, const nb::tuple& out) const;
+
   [[nodiscard]] std::vector<OutputType> outputs(const nb::tuple& args, const nb::dict& kwargs) const;
   /// The same from the text alone, whether or not one kernel can run it.
   [[nodiscard]] std::vector<OutputType> traced_outputs(const nb::tuple& args, const nb::dict& kwargs) const;

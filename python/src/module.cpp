@@ -120,6 +120,7 @@ void define_program(nb::module_& module) {
       .def_prop_ro("parameters", [](const Fused& fused) { return fused.program().parameters(); })
       .def_prop_ro("takes_accum", [](const Fused& fused) { return fused.program().takes_accum(); })
       .def("run", &Fused::run)
+      .def("launch", &Fused::launch)
       .def("outputs", outputs<&Fused::outputs>)
       .def("traced_outputs", outputs<&Fused::traced_outputs>)
       .def("explain", &Fused::explain)

@@ -48,7 +48,7 @@ class Launcher:
         self.layouts = [Layout(*layout) for layout in fields["outputs"]]
         self.size_parameters: int = fields["sizes"]
         """How many of the op's sizes the program takes."""
-        self._run = self.fused._program.run
+        self._run = self.fused._program.launch
         self._event = f"epifuse::{self.fused.__name__}"
         self._refused: set[Hashable] = set()
 
@@ -63,7 +63,7 @@ class Launcher:
             self._run_in_pytorch(arguments, out)
             return
         try:
-            self._run(arguments, {"out": out})
+            self._run(arguments, out)
         except torch.OutOfMemoryError:
             raise
         except epifuse.Error as refusal:
