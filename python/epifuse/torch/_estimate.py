@@ -48,6 +48,11 @@ def is_slow_route(region: Region, estimate: _core.Estimate) -> bool:
     return bool(region.work) and 8 * (estimate.temporary_bytes + estimate.scattered_bytes) > product_bytes
 
 
+def time_of_norm(normed: Value) -> float:
+    """Of Inductor's kernel for it, which reads each row and writes it."""
+    return _LAUNCH + 2 * normed.bytes / _BYTES_IN_A_MICROSECOND
+
+
 def is_competitive(product: Value, target: Target) -> bool:
     """Whether our bare product is about as fast as the library's."""
     return target.is_gpu and all(_has_fast_kernel(node, target) for node in product.matmuls)
@@ -131,7 +136,9 @@ def _loop_time(region: Region) -> float:
         if any(
             stop.looped and stop.turn <= reach.products[-1].turn for stop in reach.stops
         ):  # no later matmul takes it
-            time += 0.5 * sum(map(_instructions, work)) / _INSTRUCTIONS_IN_A_MICROSECOND  # it stays, with less to do
+            # It stays, with less to do. Where it took two passes, it did that work in both.
+            share = 0.5 + any(map(_second_pass, reductions))
+            time += share * sum(map(_instructions, work)) / _INSTRUCTIONS_IN_A_MICROSECOND
     elif any(value.is_in_memory for value in work):
         time += _LAUNCH * (1 + bool(reductions))
     return time
@@ -176,7 +183,7 @@ def _second_pass(reduction: Value) -> float:
     reduced = reduction.computes.find(Kind.REDUCTION)[0]
     elements = hint(reduced.operands[0].numel)
     length = elements // max(hint(reduced.numel), 1)
-    share = 0 if length <= 4096 else 0.5 if length <= 32768 else 1
+    share = 0 if length <= 4096 else 0.5 if length <= 8192 else 1
     return share * 2 * elements / _BYTES_IN_A_MICROSECOND
 
 

@@ -21,6 +21,9 @@ from epifuse.torch._nodes import arguments, count, fake, has_side_effect, is_loo
 from epifuse.torch._op import log
 from epifuse.torch._rules import rewrite
 
+SPARE = "epifuse_spare"
+"""The key, in `Node.meta`, of work that a rewrite may come to read, and that is dead code until then."""
+
 
 @dataclass(eq=False)
 class Value:
@@ -137,7 +140,11 @@ class Flow:
         before = value.operands
         self._define(value, expression)
         value.matmuls = tuple(matmuls)
-        self._link(value)
+        waiting = [value]
+        while waiting:  # what was dead is needed again
+            user = waiting.pop()
+            waiting += [operand for operand in user.operands if not operand.users]
+            self._link(user)
         self._unlink(value, [operand for operand in before if operand not in value.operands])
 
     def contract(self, first: Value, inputs: Iterable[Value], outputs: Iterable[Value]) -> None:
@@ -215,4 +222,4 @@ class Flow:
 def _is_root(node: Node) -> bool:
     """Whether it stays in the graph with no user in the mirror. A size that is read from a tensor needs the tensor."""
     is_size = isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool)
-    return node.op == "output" or is_size or (node.op == "call_function" and not node.users)
+    return node.op == "output" or is_size or (node.op == "call_function" and not node.users and SPARE not in node.meta)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 import torch
 from torch._inductor import config
@@ -10,13 +10,14 @@ from torch.fx import Graph, Node
 
 from epifuse import Error, ProgramError, _core
 from epifuse.torch._decodings import decoded_weights, find_decodings
-from epifuse.torch._estimate import is_slow_route, pays_to_reduce, saving
+from epifuse.torch._estimate import is_slow_route, pays_to_reduce, saving, time_of_norm
 from epifuse.torch._experts import interleave_scatters, read_gathers_in_place
-from epifuse.torch._expressions import Kind, Unsupported
+from epifuse.torch._expressions import Expr, Kind, Unsupported
 from epifuse.torch._flow import Flow, Value
 from epifuse.torch._fusion import Fusion, make_fusion
 from epifuse.torch._inputs import make_region
 from epifuse.torch._nodes import fake
+from epifuse.torch._norms import Norm, find_norms, scaled_afterwards
 from epifuse.torch._op import first_line, log
 from epifuse.torch._printer import Printed, print_region
 from epifuse.torch._products import read_cats_in_parts, undo_padding
@@ -24,7 +25,7 @@ from epifuse.torch._region import Reach, Region, grow
 from epifuse.torch._settings import Settings, unmet_option
 from epifuse.torch._sizes import Sizes
 from epifuse.torch._sums import find_sums
-from epifuse.torch._target import Target, target_of
+from epifuse.torch._target import Target, has_fast_kernels, target_of
 from epifuse.torch._turns import order_products, shared_a
 from epifuse.torch._verdict import Verdict
 
@@ -40,9 +41,13 @@ class Planner:
         self._sizes = Sizes(graph)
         self._fused_a: set[Hashable] = set()
         self._warned: set[str] = set()
-        self._flow = flow = Flow(graph)
+        self._bound: dict[Value, float] = {}
+        """The products that share a norm's work and so must be fused, each with its credit for the norm's kernel."""
+        self._norm_credits: dict[Hashable, float | None] = {}  # a model's layers are alike
         self.verdicts: list[Verdict] = []
         option = unmet_option()
+        norms = [] if option or config.emulate_precision_casts else find_norms(graph)
+        self._flow = flow = Flow(graph)
         for value in flow.values.values():
             if value.matmuls and (option or not value.expression):
                 self._settle(Verdict([value], value.obstacle or f"epifuse cannot honour the option {option}"))
@@ -55,10 +60,13 @@ class Planner:
         self._decode_weights()
         if not config.emulate_precision_casts:
             self._join_sums()
-        for family in order_products(flow):
-            while family:
-                self._settle(verdict := self._best_start(family))
-                family = family[len(verdict.products) :]
+        families = order_products(flow)
+        norms_by_turn = {flow.values[norm.scale].turn: norm for norm in norms}
+        for family in families:
+            if len(family) == 1 and (norm := norms_by_turn.get(family[0].turn)):
+                self._move_scale(family[0], norm, families)
+            for verdict in self._verdicts_on([family]):
+                self._settle(verdict)
 
     def _decode_weights(self) -> None:
         for found in find_decodings(self._flow):
@@ -76,6 +84,58 @@ class Planner:
                 joined = self._flow.draft(found.value, found.expression, found.matmuls)
                 if self._judge([joined]).is_fused:
                     self._flow.redefine(found.value, found.expression, found.matmuls)
+
+    def _move_scale(self, before: Value, norm: Norm, families: list[list[Value]]) -> None:
+        """Across the products after the norm, if they and the one before it gain by that."""
+        moved = scaled_afterwards(norm, self._flow)
+        apart = self._judge([before]) if moved and has_fast_kernels(fake(before.node).device, self._settings) else None
+        if apart is None or apart.fusion is None:
+            return
+        kind = (
+            apart.fusion.spec,
+            *(str(fake(x)) for product in (before, *moved) for x in product.computes.nodes("load")),
+        )
+        if kind not in self._norm_credits:
+            after = [family for family in families if not moved.keys().isdisjoint(family)]
+            self._norm_credits[kind] = self._try_moving(apart, norm, moved, after)
+        if (credit := self._norm_credits[kind]) is not None:
+            self._redefine(moved)
+            self._bound |= {before: credit} | dict.fromkeys(moved, 0)
+
+    def _try_moving(
+        self, apart: Verdict, norm: Norm, moved: Mapping[Value, Expr], after: list[list[Value]]
+    ) -> float | None:
+        """What the product before the norm would save beyond `saving`'s count, or None if it does not pay."""
+        bound, originals = self._bound, {product: product.computes for product in moved}
+        lost = sum(verdict.gain for verdict in self._verdicts_on(after))
+        self._redefine(moved)
+        self._bound = bound | dict.fromkeys([*apart.products, *moved], 0)
+        joined, verdicts = self._judge(apart.products), list(self._verdicts_on(after))
+        self._redefine(originals)
+        self._bound = bound
+
+        results = [self._flow.values[node].whole for node in (norm.unscaled, norm.scale)]
+        is_fused = joined.is_fused and all(x.is_fused or moved.keys().isdisjoint(x.products) for x in verdicts)
+        if not (is_fused and joined.region and set(results).issubset(joined.region.body)):
+            return None
+        if self._settings.force:
+            return 0
+        assert apart.fusion and joined.fusion
+        slower = joined.fusion.estimate().microseconds - apart.fusion.estimate().microseconds
+        saved = (apart.saved or 0) + time_of_norm(results[0]) - slower
+        lost -= sum(verdict.gain for verdict in verdicts)
+        return saved - joined.gain if saved - lost - apart.gain > _LEAST_SAVING else None
+
+    def _redefine(self, expressions: Mapping[Value, Expr]) -> None:
+        for product, expression in expressions.items():
+            self._flow.redefine(product, expression, product.matmuls)
+
+    def _verdicts_on(self, families: list[list[Value]]) -> Iterator[Verdict]:
+        """Each is reached when it is asked for, so the caller may settle the one before."""
+        for family in families:
+            while family:
+                yield (verdict := self._best_start(family))
+                family = family[len(verdict.products) :]
 
     def _best_start(self, family: list[Value]) -> Verdict:
         """On the first product, alone or side by side with the next few."""
@@ -118,6 +178,9 @@ class Planner:
             return Verdict(products, "by epifuse.force", region, fusion, saved, is_fused=True)
         if saved is None:
             return Verdict(products, f"epifuse has no fast kernel for {device}", region, fusion)
+        if any(product in self._bound for product in products):
+            saved += self._bound.get(products[0], 0)
+            return Verdict(products, "it does a part of a norm's work", region, fusion, saved, is_fused=True)
         reason = f"fusing {'saves' if saved > 0 else 'would cost'} about {abs(saved):.1f} us"
         return Verdict(products, reason, region, fusion, saved, saved > _LEAST_SAVING)
 

@@ -1,0 +1,97 @@
+"""An RMSNorm between two matmuls: the first sums its squares, and the second applies its scale."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch_helpers import FORCE, assert_whole, empty, normal, plan, plan_for_h100, programs, work_left
+
+ROWS, WIDTH = 24, 320
+
+
+def llama_norm(x, gain, eps):
+    wide = x.float()
+    return gain * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + eps)).to(x.dtype)
+
+
+def gemma_norm(x, gain, eps):
+    wide = x.float()
+    return (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + eps) * (1.0 + gain.float())).type_as(x)
+
+
+def torch_norm(x, gain, eps):
+    return F.rms_norm(x, x.shape[-1:], gain, eps)
+
+
+def block(norm, eps=1e-6):
+    def fn(a, w, residual, gain, gate, up, bias):
+        x = residual + F.linear(a, w)
+        h = norm(x, gain, eps)
+        return x, F.silu(F.linear(h, gate)) * F.linear(h, up, bias)
+
+    return fn
+
+
+def operands(dtype=torch.bfloat16, scale=1.0):
+    shapes = (2, ROWS, 16), (WIDTH, 16), (2, ROWS, WIDTH), (WIDTH,), (64, WIDTH), (64, WIDTH), (64,)
+    scales = scale, 0.25, scale, 1, WIDTH**-0.5, WIDTH**-0.5, 1
+    return [normal(*shape, dtype=dtype, scale=size) for shape, size in zip(shapes, scales, strict=True)]
+
+
+@pytest.mark.parametrize(("norm", "dynamic"), [(llama_norm, False), (gemma_norm, True), (torch_norm, False)])
+def test_no_kernel_is_left_for_the_norm(norm, dynamic):
+    arguments = operands()
+    torch._dynamo.maybe_mark_dynamic(arguments[0], 1) if dynamic else None
+    torch._dynamo.maybe_mark_dynamic(arguments[2], 1) if dynamic else None
+    assert_whole(plan(block(norm), *arguments, dynamic=None), ops=2)
+
+
+@pytest.mark.parametrize("eps", [0.0, 1e-6, 10.0])
+def test_rows_of_any_size_and_gains_of_zero(eps):
+    torch.manual_seed(0)
+    arguments = operands()
+    sizes = torch.tensor([0, 1e-12, 1e-3, 1, 1e4, 1e15] * (ROWS // 6)).bfloat16()[:, None]
+    arguments[0] *= sizes
+    arguments[2] *= sizes
+    arguments[2][0, 3, 5] = torch.inf
+    arguments[3][::3] = 0
+    fn = block(llama_norm, eps)
+    record = plan(fn, *arguments, check=False)
+    assert_whole(record, ops=2)
+    got, eager = record.results[1].double(), fn(*arguments)[1].double()
+    exact = block(torch_norm, eps)(*(x.double() for x in arguments))[1]
+    assert torch.equal(got.isnan(), eager.isnan())
+    assert got.isnan().any()
+    ours, theirs = ((x - exact).nan_to_num().abs().mean((0, 2)).view(-1, 6).mean(0) for x in (got, eager))
+    assert (ours <= 1.1 * theirs).all()
+
+
+def test_float16_keeps_its_norm_and_does_not_overflow():
+    arguments = operands(torch.float16, scale=5000)
+    arguments[3] *= 30
+    arguments[4] /= 30
+    arguments[5] /= 30
+    record = plan(block(llama_norm), *arguments)
+    assert record.results[1].isfinite().all()
+    assert "mul" in work_left(record.graphs[0])
+
+
+def test_a_normed_value_that_something_else_reads_is_computed_as_written():
+    def fn(a, w, gain, out):
+        h = llama_norm(a @ w, gain, 1e-6)
+        return h, h @ out
+
+    record = plan(fn, normal(ROWS, 16), normal(16, WIDTH), normal(WIDTH), normal(WIDTH, 32))
+    assert "*" not in record.decisions[1].program
+
+
+def test_emulated_casts_keep_the_norms_roundings():
+    record = plan(block(llama_norm), *operands(), options=FORCE | {"emulate_precision_casts": True})
+    assert "mul" in work_left(record.graphs[0])
+
+
+def test_the_estimate_moves_the_scale_in_a_prefill():
+    shapes = (8192, 4096), (2560, 4096), (8192, 2560), (2560,), (9728, 2560), (9728, 2560), (9728,)
+    record = plan_for_h100(block(llama_norm), *(empty(*shape) for shape in shapes))
+    assert_whole(record, ops=2)
+    assert "rsqrt" in programs(record)
+    assert all(decision.saved > 0 for decision in record.decisions)
