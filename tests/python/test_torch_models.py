@@ -11,7 +11,20 @@ import race
 import torch
 import torch.nn.functional as F
 import workloads
-from torch_helpers import empty, normal, ops_of, plan, plan_for_h100, programs, scaled_mm_on_cpu, work_left
+from torch_helpers import (
+    FORCE,
+    empty,
+    no_warnings,
+    normal,
+    ops_of,
+    plan,
+    plan_for_h100,
+    programs,
+    scaled_mm_on_cpu,
+    work_left,
+)
+
+from epifuse.torch._dry_run import DryRun
 
 
 def cats_of(graph):
@@ -72,13 +85,18 @@ def test_work_after_a_cat_is_not_done_both_whole_and_in_parts():
     assert "sin" not in programs(plan(fn, normal(24, 16), normal(16, 320), normal(24, 8)))
 
 
-@pytest.mark.parametrize("name", ["gpt2", "qwen3"])
-def test_hugging_face_models_train_as_in_eager(name):
+@pytest.mark.parametrize(
+    ("name", "phase"), [("gpt2", "train"), ("qwen3", "train"), ("qwen3_decode", "infer"), ("flux", "infer")]
+)
+def test_hugging_face_models_run_as_in_eager(name, phase):
+    torch.compiler.reset()
     model, *data = models.build(name, layers=1, device="cpu", small=True)
-    record = plan(model, *data, check=False)
+    record = DryRun(options=FORCE)
+    with no_warnings():
+        results = models.stepper(model.compiled(backend=record, dynamic=False), model, phase)(*data)
+    assert record.decisions
     assert all(decision.fused for decision in record.decisions)
-    results = models.stepper(record.compiled, model, "train")(*data)
-    assert models.fault(results, *models.references(model, "train", *data)) is None
+    assert models.fault(results, *models.references(model, phase, *data)) is None
 
 
 @pytest.mark.parametrize(

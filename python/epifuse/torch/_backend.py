@@ -18,6 +18,7 @@ from torch.fx import Graph, GraphModule
 
 import epifuse
 from epifuse.torch import _lowering
+from epifuse.torch._attention import pack_masks, simplify_attention
 from epifuse.torch._cats import push_through_cats
 from epifuse.torch._experts import unroll_combines
 from epifuse.torch._fusion import Fusion, apply_fusions
@@ -29,11 +30,14 @@ from epifuse.torch._matmuls import MATMULS
 from epifuse.torch._nodes import op_name
 from epifuse.torch._op import first_line, log
 from epifuse.torch._pads import share_pads
+from epifuse.torch._patches import multiply_patches
 from epifuse.torch._planner import Planner
+from epifuse.torch._repeats import share_operands
 from epifuse.torch._report import Decision
 from epifuse.torch._settings import Settings, read_options, unmet_option
 from epifuse.torch._sizes import read_sizes_from_inputs
 from epifuse.torch._verdict import Verdict
+from epifuse.torch._widened import multiply_unwidened
 
 # Later releases of PyTorch tell this kind of pass whether the graph is for inference.
 _InferenceAware: Any = getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", None)
@@ -66,8 +70,18 @@ class _AfterUsersPasses(_PassBase):  # type: ignore[misc]
 
 
 class _JointPass(_AfterUsersPasses):
+    def prepare(self, module: GraphModule) -> None:
+        """What must be done before autograd traces the graph."""
+        if not unmet_option():
+            pack_masks(module, self._settings)
+
     def run(self, graph: Graph) -> None:
         mark_summed_matmuls(graph)
+        if _has_matmuls(graph) and not unmet_option():
+            with _safely(graph, "simplifying the work around the matmuls"):
+                simplify_attention(graph, self._settings)
+                multiply_patches(graph, self._settings)
+                multiply_unwidened(graph, self._settings)
         if _has_matmuls(graph):
             with _safely(graph, "preparing the joint graph"):
                 prepare_joint_graph(graph)
@@ -81,6 +95,7 @@ class FusionPass(_AfterUsersPasses):
                 read_sizes_from_inputs(graph)
                 remove_dead_work(graph)  # Inductor's rewrites leave some, which would look like readers
                 if not unmet_option():
+                    share_operands(graph)
                     share_pads(graph)
                     unroll_combines(graph)
                     push_through_cats(graph, self._settings)
@@ -139,9 +154,13 @@ def _source_hash() -> bytes:
 
 
 def inductor_options(
-    mode: str | None, options: Mapping[str, Any] | None, make_pass: Callable[[Settings, Any], FusionPass] = FusionPass
+    mode: str | None,
+    options: Mapping[str, Any] | None,
+    make_pass: Callable[[Settings, Any], FusionPass] = FusionPass,
+    arch: str | None = None,
 ) -> dict[str, Any]:
     settings, patches = read_options(mode, options)
+    settings = dataclasses.replace(settings, arch=arch)
     if any(patches.get(key, getattr(config, key, False)) for key in ("cpp_wrapper", "fx_wrapper")):
         log.warning("Fusing nothing: epifuse's ops are called from Python, which this wrapper does not generate")
         return patches
@@ -160,6 +179,8 @@ def compile_graph(
     **details: Any,
 ) -> Any:
     with config.patch(patches), long_rows_in_registers():  # a patch may name the user's own heuristics
+        if isinstance(ours := patches.get("joint_custom_pre_pass"), _JointPass):
+            ours.prepare(graph)
         return compile_fx(graph, inputs, inner_compile, patches, **details)
 
 

@@ -50,7 +50,7 @@ class DryRun:
         self.decisions: list[Decision] = []
         self.graphs: list[GraphModule] = []
         self._arch, self._is_backward = arch, False
-        self._patches = inductor_options(mode, options, self._make_pass)
+        self._patches = inductor_options(mode, options, self._make_pass, arch)
 
     def __call__(self, graph: GraphModule, inputs: Sequence[Any]) -> Any:
         with autograd_config.patch(enable_autograd_cache=False, force_non_lazy_backward_lowering=True):
@@ -79,7 +79,7 @@ class DryRun:
                 if graph is owner.graphs[-1].graph:  # its subgraphs have had their turns
                     raise _Planned
 
-        return Recording(dataclasses.replace(settings, arch=self._arch) if self._arch else settings, earlier)
+        return Recording(settings, earlier)
 
     def _plan(self, graph: GraphModule, inputs: Sequence[Any], **details: Any) -> Callable[..., Any]:
         """Inductor's own first steps with a forward or backward graph."""

@@ -1,0 +1,142 @@
+"""The rewrites of what lies around real models' matmuls: attention's masks and copies, patches, casts and repeats."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch_helpers import FORCE, assert_as_good_as_eager, no_warnings, normal, ops_of, plan, step, work_left
+
+from epifuse.torch._nodes import arguments, op_name
+
+TOKENS, HEAD = 16, 16
+
+
+def attention(mask_of, repeat=lambda x: x.repeat_interleave(2, 1)):
+    def fn(x, wq, wk, wv):
+        q, k, v = (F.linear(x, w).unflatten(-1, (-1, HEAD)).transpose(1, 2) for w in (wq, wk, wv))
+        mask = mask_of(torch.arange(x.shape[1], device=x.device), x)
+        return F.scaled_dot_product_attention(q, repeat(k), repeat(v), mask)
+
+    return fn
+
+
+def attention_operands(grad, device="cpu"):
+    shapes = (2, TOKENS, 32), (4 * HEAD, 32), (2 * HEAD, 32), (2 * HEAD, 32)
+    return [normal(*shape, scale=0.4).to(device).requires_grad_(grad) for shape in shapes]
+
+
+def kernels_of(record):
+    nodes = (node for graph in record.graphs for node in graph.graph.nodes)
+    return [arguments(node) for node in nodes if op_name(node).startswith("_scaled_dot_product")]
+
+
+def additive(places, x):
+    return torch.where(places[:, None] >= places, 0.0, torch.finfo(x.dtype).min).to(x.dtype)
+
+
+# With whether each is dropped, and whether the kernel then is causal.
+MASKS = {
+    "causal": (lambda places, x: places[:, None] >= places, True, True),
+    "additive": (additive, True, True),
+    "all": (lambda places, x: (places[:, None] >= 0).expand(2, 1, -1, TOKENS), True, False),
+    "window": (lambda places, x: (places[:, None] >= places) & (places[:, None] - places < TOKENS - 1), False, False),
+    "one ahead": (lambda places, x: places[:, None] + 1 >= places, False, False),
+    "by sample": (lambda places, x: places[:, None] + places[:2, None, None, None] >= places, False, False),
+    "by input": (lambda places, x: (places[:, None] >= places) & (x[0, 0, 0] < 100), False, False),
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_a_mask_is_dropped_only_if_it_is_known_to_be_causal_or_empty(name):
+    mask_of, is_dropped, is_causal = MASKS[name]
+    grad = name in ("causal", "window")
+    kernels = kernels_of(plan(attention(mask_of), *attention_operands(grad)))
+    assert [(x["attn_mask"] is None, x["is_causal"]) for x in kernels] == [(is_dropped, is_causal)] * (1 + grad)
+    assert [x["key"].meta["val"].shape[1] for x in kernels] == [2] * (1 + grad)
+
+
+def test_a_mask_of_a_dynamic_size_stays():
+    (kernel,) = kernels_of(plan(attention(MASKS["causal"][0]), *attention_operands(False), dynamic=True))
+    assert kernel["attn_mask"] is not None
+
+
+def test_heads_that_are_tiled_are_not_taken_as_shared():
+    fn = attention(lambda places, x: None, lambda x: x[:, None].expand(-1, 2, -1, -1, -1).flatten(1, 2))
+    assert [x["key"].meta["val"].shape[1] for x in kernels_of(plan(fn, *attention_operands(True)))] == [4, 4]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "backend"), [("causal", "CUDNN"), ("window", "CUDNN"), ("all", "CUDNN"), ("causal", "EFFICIENT")]
+)
+def test_attention_on_a_gpu(name, backend):
+    """Only one kernel is allowed, and it refuses the mask "all" as it is written."""
+    torch.compiler.reset()
+    layer, operands = attention(MASKS[name][0]), attention_operands(True, "cuda")
+
+    def fn(*operands):
+        return layer(*operands).contiguous()
+
+    with torch.nn.attention.sdpa_kernel(getattr(torch.nn.attention.SDPBackend, f"{backend}_ATTENTION")), no_warnings():
+        results = step(torch.compile(fn, backend="epifuse", options=FORCE), operands)
+    assert_as_good_as_eager(results, fn, operands)
+
+
+@pytest.mark.parametrize(
+    ("image", "kernel", "layout", "dynamic"),
+    [
+        ((2, 3, 16, 12), (4, 4), torch.contiguous_format, False),
+        ((3, 3, 15, 13), (4, 2), torch.channels_last, True),
+        ((2, 3, 2, 8, 8), (2, 4, 4), torch.contiguous_format, False),
+    ],
+)
+def test_a_convolution_over_patches_is_a_matmul(image, kernel, layout, dynamic):
+    def fn(x, weight, bias, out):
+        y = (F.conv2d if len(kernel) == 2 else F.conv3d)(x, weight, bias, stride=kernel)
+        return y, y.flatten(2).transpose(1, 2) @ out
+
+    x = normal(*image).contiguous(memory_format=layout)
+    torch._dynamo.mark_dynamic(x, 0) if dynamic else None
+    weights = normal(16, 3, *kernel, scale=0.2, grad=True), normal(16, grad=True), normal(16, 8, grad=True)
+    record = plan(fn, x, *weights, dynamic=None)
+    assert not [name for graph in record.graphs for name in work_left(graph) if "convolution" in name]
+
+
+@pytest.mark.parametrize("settings", [{"stride": 2}, {"stride": 4, "padding": 1}, {"stride": 4, "dilation": 2}])
+def test_other_convolutions_stay(settings):
+    def fn(x, weight, out):
+        return F.conv2d(x, weight, **settings).flatten(2).transpose(1, 2) @ out
+
+    record = plan(fn, normal(2, 3, 16, 16), normal(16, 3, 4, 4), normal(16, 8))
+    assert "convolution" in work_left(record.graphs[0])
+
+
+def adapter(x, down, up):
+    return (F.linear(F.linear(x.float(), down), up) * 2).to(x.dtype)
+
+
+def test_float32_adapters_read_bfloat16_activations_where_they_lie():
+    torch.manual_seed(0)
+    x, down, up = normal(2, 80, 320), *(normal(*s, dtype=torch.float32, grad=True) for s in ((8, 320), (256, 8)))
+    record = plan(adapter, x, down, up, check=False)
+    wide = [node for graph in record.graphs for node in graph.graph.nodes if torch.is_tensor(node.meta.get("val"))]
+    assert all(x.meta["val"].numel() < 160 * 256 for x in wide if x.meta["val"].dtype == torch.float32)
+    # The gradients keep float32's precision.
+    for got, want in zip(record.results[1:], step(adapter, [x, down, up])[1:], strict=True):
+        assert (got - want).abs().max() < 2e-6 * want.abs().max()
+
+
+def test_infinities_do_not_meet_the_zeros_of_a_split_weight():
+    x, weight = normal(24, 32), torch.ones(32, 8)
+    x[1, 2], x[2, 3], weight[5, 1], weight[6, 2] = torch.inf, torch.nan, -torch.inf, 0
+    record = plan(lambda x, weight: x.float() @ weight, x, weight)
+    assert record.results[0][1, 0] == torch.inf
+    assert "bfloat16" in record.decisions[0].matmul
+
+
+def test_layers_that_each_convert_one_input_share_it():
+    def fn(x, *weights):
+        return [F.linear((x * factor).to(w.dtype), w).relu() for factor, w in zip((2, 2, -2), weights, strict=True)]
+
+    record = plan(fn, normal(24, 32, dtype=torch.float32), *(normal(64, 32) for _ in range(3)))
+    assert len(ops_of(record.graphs[0])) == 2
+    assert work_left(record.graphs[0]).count("mul") == 2
