@@ -85,6 +85,10 @@ def nf4(q, table, scale):
     return (table[low_first(q).long()].view(-1, 64) * scale[:, None]).view(N, K).to(BF16)
 
 
+def pairs_from_a_table(q, table):
+    return F.embedding(q.int(), table).flatten(1)
+
+
 def mxfp4(blocks, exponents):
     values = torch.tensor(E2M1, dtype=BF16, device=blocks.device)[low_first(blocks).int()]
     return torch.ldexp(values, exponents.int()[..., None] - 127).flatten(-2).to(BF16)
@@ -99,6 +103,7 @@ DECODINGS = {
     words_by_slices: lambda: (codes(N, K // 8, dtype=torch.int32), normal(N, 1)),
     bytes_by_columns: lambda: (codes(N, K // 2),),
     nf4: lambda: (codes(N * K // 2), torch.randn(16), torch.rand(N * K // 64)),
+    pairs_from_a_table: lambda: (codes(N, K // 2), normal(256, 2)),
     mxfp4: lambda: (codes(N, K // 32, 16), codes(N, K // 32) % 16 + 120),
 }
 
@@ -155,6 +160,17 @@ def test_a_buffer_that_is_not_filled_is_not_taken_for_interleaved_codes():
         return F.linear(x, weight)
 
     assert_equals_eager(fn, whole_numbers(M, K), codes(N, K // 4))
+
+
+def test_a_negative_code_is_an_error_where_it_is_in_eager_mode():
+    def fn(x, q, table):
+        return F.linear(x, F.embedding(q.int(), table)[..., 0])
+
+    x, q, table = normal(M, K), codes(N, K, dtype=torch.int8), normal(128, 1)
+    record = plan(fn, x, q.clamp(min=0), table)
+    assert_whole(record)
+    with torch.no_grad(), pytest.raises(IndexError):
+        record.compiled(x, q, table)
 
 
 def test_gradients_pass_a_frozen_narrow_weight():
@@ -275,6 +291,20 @@ def test_torchaos_weight_only_configurations(make_config):
     torch.testing.assert_close(record.results[0], model(x), atol=0.01, rtol=0.02)
     assert len(ops_of(record.graphs[0])) == 2
     assert work_left(record.graphs[0]) == []
+
+
+def test_every_linear_layer_of_a_quantised_llama_is_fused():
+    """bench/quantised_model.py does the same with a pretrained one, through code generation."""
+    pytest.importorskip("torchao")
+    import quantised_model
+    import transformers
+
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=200, num_hidden_layers=1, tie_word_embeddings=True, **sizes)
+    model, tokens = quantised_model.quantised(transformers.LlamaForCausalLM(config).bfloat16()), torch.arange(12)[None]
+    record = plan(lambda tokens: model(tokens, use_cache=False).logits, tokens, check=False)
+    assert sum(decision.fused and "decoded" in decision.program for decision in record.decisions) == 8
+    torch.testing.assert_close(record.results[0], model(tokens).logits, atol=0.01, rtol=0.02)
 
 
 # Block-scaled fp8

@@ -35,7 +35,7 @@ from epifuse.torch._nodes import (
 
 _MOST_PARTS = 400  # of a decoding as it is printed, in which a value that is read twice counts twice
 _DEEPEST = 40
-_LARGEST_TABLE = 256
+_LARGEST_TABLE = 1024
 _MOST_INTERLEAVED = 32
 _NARROW = 0.8  # the most that codes and scales take, as a share of the decoded weight
 
@@ -165,11 +165,17 @@ def _read_only_by(product: Value, others: Collection[Node]) -> set[Value]:
 
 
 def _look_up(call: Call) -> Expr:
-    table, indices = call.first, call.named["indices"]
-    is_small = len(table.shape) == 1 and hint(table.numel) <= _LARGEST_TABLE
-    if not is_small or len(indices) != 1 or fake(indices[0]).dtype not in (torch.int32, torch.int64):
+    """An entry may be several weights, such as the two of a byte."""
+    table = call.first
+    given = call.named["index" if call.name == "gather" else "indices"]
+    indices, *others = given if isinstance(given, list | tuple) else [given]
+    is_by_rows = not others and len(table.shape) in ((1,) if call.name == "gather" else (1, 2))
+    if not is_by_rows or hint(table.numel) > _LARGEST_TABLE or fake(indices).dtype not in (torch.int32, torch.int64):
         raise Unsupported("it is no look-up in a small table")
-    return Expr("index", (table, call.tensor(indices[0])), table.dtype, tuple(call.result.shape))
+    positions = call.tensor(indices)
+    if call.name != "index":  # the others take no negative index, so one is made too large
+        positions = apply("where", apply("lt", positions, 0), _LARGEST_TABLE, positions)
+    return Expr("index", (table, positions), table.dtype, (*positions.shape, *table.shape[1:]))
 
 
 def _ldexp(call: Call) -> Expr:
@@ -207,7 +213,7 @@ def _interleaved(call: Call) -> Expr:
 
 
 _READERS = {
-    "index": _look_up,
+    **dict.fromkeys(("index", "embedding", "gather"), _look_up),
     "ldexp": _ldexp,
     "view": _bits,
     "lift_fresh_copy": lambda call: call.first,

@@ -27,8 +27,8 @@ _BYTES_IN_A_MICROSECOND = 2.7e6
 _INSTRUCTIONS_IN_A_MICROSECOND = 2e7
 _LAUNCH = 2.0  # microseconds
 _DEPENDENT_LAUNCH = 3.0  # an op starts up while the one before it ends, which the library's kernels do not
-# The bytes of codes that PyTorch's int8 kernel reads, for up to so many rows, and that a tuned sum for one row does.
-_WOQ_BYTES_IN_A_MICROSECOND, _WOQ_ROWS = 0.8e6, 16
+# The bytes of codes that PyTorch's int8 kernel reads at best, anew for each row, and that a tuned sum does.
+_WOQ_BYTES_IN_A_MICROSECOND = 0.8e6
 _SUMMED_BYTES_IN_A_MICROSECOND = 2.1e6
 
 
@@ -95,7 +95,7 @@ def _decoding_time(product: Value) -> float:
     codes = sum(stored_bytes(node) for weight in weights for node in weight.nodes())
     if is_woq_int8(matmul):
         rows = count(matmul) // max(hint(fake(matmul).shape[-1]), 1)
-        return _LAUNCH + codes * max(1, rows / _WOQ_ROWS) / _WOQ_BYTES_IN_A_MICROSECOND
+        return _LAUNCH + rows * codes / _WOQ_BYTES_IN_A_MICROSECOND
     if is_hidden_matmul(matmul):  # its loop takes in the work before and after it, so it has no launch of its own
         return codes / _SUMMED_BYTES_IN_A_MICROSECOND
     dense = sum(hint(weight.numel) * weight.dtype.itemsize for weight in weights)

@@ -74,7 +74,7 @@ class Planner:
             if verdict.is_fused:
                 self._flow.redefine(found.value, found.expression, found.matmuls)
             elif not found.value.is_product:  # no other verdict will come
-                self._settle(verdict)
+                self._settle(Verdict(verdict.products, verdict.reason, saved=verdict.saved))
 
     def _join_sums(self) -> None:
         for found in find_sums(self._flow):

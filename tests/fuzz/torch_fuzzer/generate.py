@@ -211,6 +211,41 @@ class Fields(dict):
     def scale(self):
         return self.input(f"torch.tensor({self.random.choice([0.5, 0.37, 3000.0])})", [], "float32", grad=False)
 
+    # Narrow weights, [N, K], in which a group is 8 along K
+
+    def _stored_weight(self, data, per_element, dtype, *trailing):
+        return self.input(data, [self.n, f"({self.shape[-1]}) // {per_element}", *trailing], dtype)
+
+    def int8_codes(self):
+        return self._stored_weight(_DRAW(-128, 128), 1, "int8")
+
+    def fp8_codes(self):
+        return self._stored_weight(DATA["fine"][0], 1, "float8_e4m3fn")
+
+    def bytes(self):
+        return self._stored_weight(_DRAW(0, 256), 2, "uint8")
+
+    def words(self):
+        return self._stored_weight(_DRAW(-(2**31), 2**31), 8, "int32")
+
+    def shifts(self):
+        return f"torch.arange(0, 32, 4, dtype=int32, device={self['v']}.device)"
+
+    def zeros(self):
+        return self._stored_weight(_DRAW(-3, 4), 8, "int8", "1")
+
+    def scales(self, dtype=None):
+        return self._stored_weight(self.right_data, 8, dtype or self.dtype, "1")
+
+    def wide_scales(self):
+        return self.scales("float32")
+
+    def feature_scales(self):
+        return self._right(self.n, "1")
+
+    def table(self):
+        return self._right("16")
+
     # Operands of other work
 
     def _broadcast(self, shape):
@@ -295,6 +330,8 @@ def _first_product(builder):
         units = builder.input("F.normalize(torch.randn({shape}, {rng}))", [rows, "64"], builder.dtype)
         return builder.extend(templates.CONTRASTIVE, units)
     shape = [*draw.choice([[], [], [], ["2"]]), "m", draw.choice(["16", "32", "32", "64", "24", "7"])]
+    if route > 0.9:
+        return builder.extend(templates.DECODED_PRODUCTS, builder.input(DATA[builder.data][0], shape, builder.dtype))
     if draw.random() < 0.1:  # a transposed operand
         stored = builder.input(DATA[builder.data][0], [*shape[:-2], shape[-1], shape[-2]], builder.dtype)
         return builder.extend(templates.PRODUCTS, builder.extend([(1, ["{v}.mT"])], stored))

@@ -58,6 +58,32 @@ PRODUCTS = _families(
     ),
 )
 
+# Weights, [N, K], from narrow codes: `{a}` is the codes, and `{b}` the weight.
+_DECODINGS = """
+    {a} = {int8_codes}.to({type}); {b} = {a} * {feature_scales}
+    {a} = {int8_codes}.unflatten(1, (-1, 8)); {b} = (({a} - {zeros}) * {wide_scales}).flatten(1).to({type})
+    {a} = {fp8_codes}.float(); {b} = ({a} * {feature_scales}).to({type})
+    {a} = torch.stack([{bytes} & 15, {bytes} >> 4], -1).flatten(1); {b} = ({a}.to({type}) - 8) * {feature_scales}
+    {a} = torch.stack([{bytes} >> 4, {bytes} & 15], -1).flatten(1); {b} = {table}[{a}.long()] / {divisor}
+    {a} = torch.cat([{bytes} & 15, {bytes} >> 4], 1); {b} = {a} * {scales}.repeat_interleave(8, 2).flatten(1)
+    {a} = {bytes}.view(int8); {b} = torch.stack([{a} << 4 >> 4, {a} >> 4], -1).flatten(1).to({type})
+    {a} = {words}[..., None] >> {shifts} & 15; {b} = (({a}.to({type}) - {zeros}) * {scales}).flatten(1)
+    {a} = {words}[..., None] >> {shifts} & 15; {b} = torch.ldexp({table}[{a}], {zeros}).flatten(1).to({type})
+    {a} = {bytes}.repeat(1, 2); {a}[:, 0::2] = {bytes} & 15; {a}[:, 1::2] = {bytes} >> 4; {b} = {a} * {feature_scales}
+    """
+_USES_OF_A_WEIGHT = """
+    F.linear({v}, {b})
+    F.linear({v}, {b}, {bias})
+    {c} = F.linear({v}, {b}); {d} = F.linear({v}, {int8_codes2}.to({type})) * {bias}; F.silu({c}) * {d}
+    {c} = {v} @ {b}.t(); {d} = {v} @ {down}; {c} + {d} @ {up}
+    {c} = F.linear({v}, {b}); {c} + {b}.sum(1)
+    {c} = F.linear({v}, {b}); {c} @ {b}
+    """
+DECODED_PRODUCTS = _families(
+    (1, "F.linear({v}, {int8_codes}.to({type})) * {bias} \n ({v} @ {int8_codes}.t().to({type})) * {bias} + {bias2}"),
+    (6, "\n".join(f"{x};{y[3:]}" for x in _DECODINGS.splitlines()[1:-1] for y in _USES_OF_A_WEIGHT.splitlines()[1:-1])),
+)
+
 # These need no left operand.
 QUANTIZED_PRODUCTS = _families(
     (
