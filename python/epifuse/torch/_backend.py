@@ -20,6 +20,9 @@ import epifuse
 from epifuse.torch import _lowering
 from epifuse.torch._attention import pack_masks, simplify_attention
 from epifuse.torch._cats import push_through_cats
+from epifuse.torch._dropout import own_masks, spell_out_masks
+from epifuse.torch._loss_head import rewrite_loss_heads
+from epifuse.torch._loss_ops import GRADIENT_PRODUCT, loss_decision
 from epifuse.torch._experts import unroll_combines
 from epifuse.torch._fusion import Fusion, apply_fusions
 from epifuse.torch._graph_edits import remove_dead_work
@@ -84,6 +87,9 @@ class _JointPass(_AfterUsersPasses):
                 multiply_unwidened(graph, self._settings)
         if _has_matmuls(graph):
             with _safely(graph, "preparing the joint graph"):
+                if not unmet_option():
+                    own_masks(graph, self._settings)
+                    rewrite_loss_heads(graph, self._settings)
                 prepare_joint_graph(graph)
 
 
@@ -106,6 +112,10 @@ class FusionPass(_AfterUsersPasses):
                 planned = [by_node[node] for node in graph.nodes if node in by_node]
                 apply_fusions(graph, [verdict.fusion for verdict in verdicts if verdict.is_fused and verdict.fusion])
                 decisions = planned
+        spell_out_masks(graph)
+        heads = list(filter(None, map(loss_decision, graph.nodes)))
+        is_backward = bool(graph.find_nodes(op="call_function", target=GRADIENT_PRODUCT))
+        decisions = [*heads, *decisions] if is_backward else [*decisions, *heads]
         self.report(graph, decisions)
 
     def compile(self, verdicts: list[Verdict]) -> None:

@@ -79,6 +79,8 @@ OPS = {
     **_ops("sigmoid tanh erf expm1 log1p silu silu_backward", Op(Kind.POINTWISE, 10, is_exact=False)),
     **_ops("gelu gelu_backward sin cos", Op(Kind.POINTWISE, 16, is_exact=False)),
     "pow": Op(Kind.POINTWISE, 30, is_exact=False),
+    # Its operands are a seed and perhaps the value that it masks, which it does not read, but joins in a region.
+    "dropout_mask": Op(Kind.POINTWISE, 12),
     "copy": Op(Kind.COPY),
     "decoded": Op(Kind.POINTWISE, is_exact=False),  # a product's B, computed from narrow codes and rounded to its type
     **_ops("reshape permute", Op(Kind.RESHAPE)),
@@ -86,6 +88,7 @@ OPS = {
     "expand": Op(Kind.EXPAND),
     "cat": Op(Kind.CAT),
     **_ops("amax amin", Op(Kind.REDUCTION, 2)),
+    **_ops("argmax argmin", Op(Kind.REDUCTION, 8, is_stepped=True)),
     **_ops("sum mean", Op(Kind.REDUCTION, 2, is_exact=False)),
     # `sum_exp` is the sum of exp(x - max(x)), which takes one pass over x.
     **_ops("logsumexp sum_exp", Op(Kind.REDUCTION, 8, is_exact=False)),

@@ -17,8 +17,8 @@ from epifuse.torch._matmuls import MATMULS
 from epifuse.torch._nodes import SPLITS, is_looped, op_name
 from epifuse.torch._op import GEMM
 
-_PURE = {*IMPORTED, *MATMULS, *SPLITS, "copy", "empty", "ldexp", "lift_fresh_copy"}
-_PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "seq_nr", "custom")
+_PURE = {*IMPORTED, *MATMULS, *SPLITS, "copy", "empty", "ldexp", "lift_fresh_copy", "scatter", "scatter_add"}
+_PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "seq_nr", "custom", "partitioner_tag")
 
 
 def add_call(graph: Graph, origin: Node, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:

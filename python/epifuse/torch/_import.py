@@ -275,6 +275,24 @@ def _reduction(op: str) -> Reader:
     return reader
 
 
+def _index_of_extremum(op: str) -> Reader:
+    def reader(call: Call) -> Expr:
+        x, dims = call.first, _reduced_dims(call)
+        if len(dims) > 1:
+            x, dims = reshape(x, [x.numel]), [0]
+        return reshape(dataclasses.replace(reduce(op, x, dims), dtype=torch.int64), call.result.shape)
+
+    return reader
+
+
+def _dropout_mask(call: Call) -> Expr:
+    mask, seed = call.whole, call.tensor(call.named["seed"], "load")
+    factors = (x for user in mask.users if op_name(user) == "mul" for x in user.all_input_nodes if is_tensor(x))
+    masked = [x for x in factors if x < mask and same_shape(fake(x).shape, call.result.shape)]
+    operands = seed, *map(call.tensor, masked[:1])
+    return Expr("dropout_mask", operands, torch.bool, tuple(call.result.shape), (call.named["p"],))
+
+
 def _variance(call: Call) -> Expr:
     x, dims = call.first, _reduced_dims(call)
     correction, length = call.named.get("correction", ""), static(math.prod(x.shape[dim] for dim in dims))
@@ -291,6 +309,8 @@ def _piece(call: Call) -> Expr:
     """One result of an op that has several."""
     if call.name == "var_mean":
         return _reduction("mean")(call) if call.index else _variance(call)
+    if call.name in ("max", "min"):
+        return (_index_of_extremum(f"arg{call.name}") if call.index else _reduction(f"a{call.name}"))(call)
     if call.name == "prepare_softmax_online":
         return reduce("sum_exp" if call.index else "amax", call.first, [_dim(call)])
     if call.name not in SPLITS:
@@ -350,6 +370,8 @@ _READERS: dict[str, Reader] = {
     **{name: _reduction(name) for name in ("sum", "mean", "amax", "amin")},
     "max": _reduction("amax"),
     "min": _reduction("amin"),
+    **{name: _index_of_extremum(name) for name in ("argmax", "argmin")},
+    "dropout_mask": _dropout_mask,
     "var": _variance,
     "gather": _gather,
     "index": _index,

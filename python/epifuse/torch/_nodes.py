@@ -23,6 +23,7 @@ _LOOPED = {"convert_element_type", "clone", "full", "scalar_tensor", "iota", "in
 _LOOPED |= {"sum", "mean", "prod", "amax", "amin", "max", "min", "argmax", "argmin", "any", "var", "var_mean"}
 _LOOPED |= {
     "prepare_softmax_online",
+    "dropout_mask",
     "gather",
     "index",
     "embedding",
@@ -43,12 +44,12 @@ def is_tensor(node: object) -> bool:
 
 
 def op_name(node: object) -> str:
-    """The name of a built-in op without its overload, such as "addmm"; empty for anything else."""
+    """The name of a built-in op, or of one of ours, without its overload, such as "addmm"; empty for anything else."""
     if not isinstance(node, Node) or node.op != "call_function":
         return ""
     if node.target is operator.getitem:
         return "getitem"
-    if isinstance(node.target, torch._ops.OpOverload) and node.target.namespace in ("aten", "prims"):
+    if isinstance(node.target, torch._ops.OpOverload) and node.target.namespace in ("aten", "prims", "epifuse"):
         return str(node.target.overloadpacket.__name__)
     return ""
 

@@ -24,20 +24,8 @@ _OPERATORS |= {"bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"}
 _OPERATORS |= {"bitwise_left_shift": "<<", "bitwise_right_shift": ">>"}
 _FUNCTIONS = {"gelu": "F.gelu", "silu": "F.silu", "gelu_backward": "gelu_backward", "silu_backward": "silu_backward"}
 # What a program is named after, as a profile shows it.
-_NAMING = {
-    *_FUNCTIONS,
-    "decoded",
-    "grouped_mm",
-    "relu",
-    "sigmoid",
-    "tanh",
-    "rsqrt",
-    "logsumexp",
-    "sum_exp",
-    "sum",
-    "amax",
-    "cat",
-}
+_NAMING = {*_FUNCTIONS, "grouped_mm", "relu", "sigmoid", "tanh", "rsqrt", "logsumexp", "sum_exp", "sum", "amax", "cat"}
+_NAMING |= {"decoded", "argmax", "argmin", "dropout_mask"}
 
 
 @dataclass(frozen=True)
@@ -98,6 +86,10 @@ class Printer:
         result = f"return {', '.join(self._defined[node] for node in outputs)}"
         return "\n    ".join([f"def {name}({', '.join(parameters)}):", *self.statements, result]) + "\n"
 
+    def name_of(self, leaf: Expr) -> str:
+        """Of a value that is defined, or else of a parameter."""
+        return self._leaf(leaf)
+
     def size(self, size: Size) -> int | str:
         if (known := static(size)) is not None:
             return known
@@ -120,6 +112,8 @@ class Printer:
             return " @ ".join(map(self._factor, expression.operands))
         if expression.kind is Kind.PRODUCT:
             return self._named_product(expression)
+        if op == "dropout_mask":
+            return f"dropout_mask({self._list(expression.shape)}, {parameters[0]}, {self._leaf(expression.operands[0])})"
         operands = list(map(self._operand, expression.operands))
         if op == "index":
             return f"{_grouped(operands[0])}[{operands[1]}]"

@@ -1,0 +1,316 @@
+"""Rewrites a linear layer with cross-entropy, on the joint graph, so that neither pass sweeps over the logits.
+
+It follows the product to all its readers. `_loss_terms` reads what they are given, and the ops of `_loss_ops` take the
+place of the three matmuls. A reader that fits none of this leaves the whole head as it is.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._inductor import config
+from torch.fx import Graph, Node
+
+from epifuse import Error
+from epifuse.torch._expressions import HALVES, Expr, Kind, Unsupported, read
+from epifuse.torch._fusion import layout_of
+from epifuse.torch._graph_edits import add_traced, remove_dead_work, replace
+from epifuse.torch._import import import_node
+from epifuse.torch._loss_ops import (
+    EXPONENTIALS,
+    GRADIENT_PRODUCT,
+    Exponentials,
+    GradientProduct,
+    exponentials_texts,
+    launcher_of,
+)
+from epifuse.torch._loss_rows import Cut, Cuts, Rows
+from epifuse.torch._loss_terms import CAST, MOVES, Algebra, Basis, Term, Terms, is_along_rows, source_of
+from epifuse.torch._matmuls import import_matmul, operands_of
+from epifuse.torch._nodes import arguments, count, fake, is_tensor, op_name, same, same_shape
+from epifuse.torch._op import first_line, log
+from epifuse.torch._printer import Printer
+from epifuse.torch._settings import Settings
+from epifuse.torch._sizes import read_sizes_from_inputs
+from epifuse.torch._target import has_fast_kernels, target_of
+
+aten = torch.ops.aten
+
+_FEWEST_LOGITS = 2**25  # below this, the passes that go take about as long as the launches that come
+_LONGEST_CHAIN = 32
+
+
+def rewrite_loss_heads(graph: Graph, settings: Settings) -> None:
+    tangents = [node for node in graph.find_nodes(op="placeholder") if "tangents" in str(node.target)]
+    if not tangents or config.emulate_precision_casts or settings.backend == "cutlass":
+        return
+    for maximum in list(graph.find_nodes(op="call_function", target=aten.amax.default)):
+        product = _product_behind(maximum) if maximum.users else None
+        if product and _is_worth_it(product, settings):
+            read_sizes_from_inputs(graph)
+            try:
+                replace(graph, _Head(product, maximum, tangents, settings).replacements())
+            except Unsupported as reason:
+                log.info("%s keeps its logits for the backward pass: %s", product, reason)
+                remove_dead_work(graph)
+
+
+def _product_behind(maximum: Node) -> Node | None:
+    node = maximum.all_input_nodes[0]
+    for _ in range(_LONGEST_CHAIN if is_along_rows(maximum) else 0):
+        if op_name(node) in ("mm", "addmm"):
+            return node
+        if not _keeps_rows(node) or not (operands := list(filter(is_tensor, node.all_input_nodes))):
+            break
+        node = max(operands, key=count)
+    return None
+
+
+def _keeps_rows(node: Node) -> bool:
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return is_tensor(node) and (is_pointwise or op_name(node) in (*MOVES, CAST, "slice", "slice_scatter"))
+
+
+def _is_worth_it(product: Node, settings: Settings) -> bool:
+    """float16 has too little range for the exponentials, and a checkpoint would not keep them."""
+    if fake(product).dtype != torch.bfloat16 or "recompute" in product.meta or count(product) == 0:
+        return False
+    return has_fast_kernels(fake(product).device, settings) and (settings.force or count(product) >= _FEWEST_LOGITS)
+
+
+def _descendants(roots: Iterable[Node]) -> set[Node]:
+    found, waiting = set(roots), list(roots)
+    while waiting:
+        fresh = [user for user in waiting.pop().users if user not in found]
+        found.update(fresh)
+        waiting += fresh
+    return found
+
+
+@dataclass(frozen=True)
+class _Multiplication:
+    """Of the logits' gradient by `other`. Its sum over the rows is one too, by ones."""
+
+    node: Node
+    terms: Terms
+    other: Node
+    is_left: bool
+    is_transposed: bool
+
+
+class _Head:
+    def __init__(self, product: Node, maximum: Node, tangents: list[Node], settings: Settings) -> None:
+        self._product, self._settings, self._width = product, settings, fake(product).shape[-1]
+        self._late = _descendants([product, *tangents])
+        self._cuts: dict[Node, Cuts] = {product: ()}
+        """Of each full-size value that depends on the product."""
+        self._chain: dict[Node, Cuts] = {product: ()}
+        self._readers: list[tuple[Node, Node]] = []
+        for node in product.graph.nodes:
+            self._follow(node)
+        if maximum.all_input_nodes[0] not in self._chain:
+            raise Unsupported("its logits are no elementwise function of it")
+        self._logits = source_of(maximum.all_input_nodes[0])
+        self._rows = Rows(product)
+        self._algebra = Algebra(self._rows, self._chain, self._logits, self._late)
+        self._multiplications: list[_Multiplication] = []
+        self._kept: dict[Node, bool] = {}
+        """The members of the chain that must be stored, and whether the user gets them."""
+
+    def replacements(self) -> dict[Node, Node]:
+        for reader, operand in self._readers:
+            self._rows.origin = reader if reader.op != "output" else self._product
+            self._take(reader, operand)
+        if not all(self._kept.values()):  # then Inductor needs one full-size tensor where we would need two
+            raise Unsupported("something else reads its logits")
+        forms = {_form(multiplication.terms) for multiplication in self._multiplications}
+        if len(forms) != 1:
+            raise Unsupported("its gradients are not products of one matrix")
+        # Each label's element of a gradient may need statistics of its own, so the op is made after those are known.
+        at_labels = {}
+        for multiplication in self._multiplications:
+            self._rows.origin, terms = multiplication.node, multiplication.terms
+            at_labels[terms] = self._algebra.at_labels(tuple(term for term in terms if term.basis is not Basis.ONE))
+        self._rows.origin = self._product
+        replacements, shift, powers = self._exponentials(forms.pop())
+        for multiplication in self._multiplications:
+            self._rows.origin = multiplication.node
+            replacements[multiplication.node] = self._multiply(multiplication, at_labels[multiplication.terms], shift, powers)
+        return replacements | self._algebra.replacements
+
+    def _follow(self, node: Node) -> None:
+        operands = [x for x in node.all_input_nodes if x in self._cuts]
+        if not operands:
+            return
+        if not (_keeps_rows(node) and fake(node).dim() > 0 and same(fake(node).shape[-1], self._width)):
+            self._readers += [(node, operand) for operand in operands]
+            return
+        first, cuts = operands[0], self._cuts[operands[0]]
+        if op_name(node) == "slice_scatter" and not same_shape(fake(first).shape, fake(node).shape):
+            cuts = cuts[:-1]
+        elif op_name(node) == "slice" and not same_shape(fake(first).shape, fake(node).shape):
+            cuts = (*cuts, Cut.of(node, first, node))
+        self._cuts[node] = cuts
+        others = [x for x in node.all_input_nodes if x not in self._cuts and is_tensor(x)]
+        is_of_chain = all(self._chain.get(x) == self._cuts[first] for x in operands) and all(map(self._is_side, others))
+        if is_of_chain and op_name(node) != "slice_scatter":
+            self._chain[node] = cuts
+
+    def _is_side(self, x: Node) -> bool:
+        """Whether it is one number or one for each class, which the product's op can read."""
+        is_vector = fake(x).dim() > 0 and same(fake(x).shape[-1], self._width) and same(fake(x).numel(), self._width)
+        is_near = fake(x).device == fake(self._product).device
+        return x not in self._late and is_near and (is_vector or same(fake(x).numel(), 1))
+
+    def _take(self, reader: Node, operand: Node) -> None:
+        name, cuts = op_name(reader), self._cuts[operand]
+        if name in ("amax", "sum", "mean", "gather") and reader.args[0] is operand and is_along_rows(reader):
+            self._algebra.reduce(reader, cuts)
+        elif operand in self._chain:
+            while op_name(operand) in (*MOVES, "slice"):
+                operand = operand.all_input_nodes[0]
+            if self._chain[operand] or not fake(operand).is_contiguous():
+                raise Unsupported("a part of its logits is returned")
+            self._kept[operand] = self._kept.get(operand, False) or reader.op == "output"
+        elif cuts:
+            raise Unsupported(f"{reader} reads a full-size value")
+        elif name == "sum" and _is_over_rows(reader):
+            ones = self._rows.full(1, dtype=torch.bfloat16)
+            self._multiplications.append(_Multiplication(reader, self._algebra.terms_of(operand, ()), ones, True, True))
+        else:
+            is_transposed = name == "permute" and list(arguments(reader)["dims"]) == [1, 0]
+            for matmul in list(reader.users) if is_transposed else [reader]:
+                self._take_matmul(matmul, reader if is_transposed else operand, operand)
+
+    def _take_matmul(self, matmul: Node, factor: Node, gradient: Node) -> None:
+        others = [x for x in matmul.all_input_nodes if x is not factor]
+        if matmul.target is not aten.mm.default or not others or fake(matmul).dtype != torch.bfloat16:
+            raise Unsupported(f"{matmul} reads a full-size value")
+        terms, is_left = self._algebra.terms_of(gradient, ()), matmul.args[0] is factor
+        self._multiplications.append(_Multiplication(matmul, terms, others[0], is_left, factor is not gradient))
+
+    def _exponentials(self, form: Term) -> tuple[dict[Node, Node], Node, Node]:
+        """The replacements for the statistics and the kept values, and then the shift and the stored matrix."""
+        algebra, printer = self._algebra, Printer({})
+        self._print_chain(printer, [self._logits, *form.slopes, *algebra.picks, *self._kept])
+
+        def name(node: Node) -> str:
+            return printer.name_of(read(node))
+
+        def vector(columns: tuple[Node, ...]) -> list[str]:
+            if not all(map(self._is_side, columns)):
+                raise Unsupported("a weight of the classes depends on the logits or on a gradient")
+            return [f"{name(column)}.float()" for column in columns]
+
+        logits = name(self._logits)
+        results = [f'torch.where(is_label, {name(x)}.float(), float("-inf")).amax(1, True)' for x in algebra.picks]
+        results += [f"({' * '.join([logits, *vector(columns)])}).sum(1, True)" for columns in algebra.sums]
+        results += map(name, self._kept)
+        factors = [*map(name, form.slopes), *vector(form.columns)]
+        a, b, *sides = (leaf.node for leaf in printer.tensors)
+        if printer.sizes or [a, b] != operands_of(self._product) or not all(map(self._is_side, sides)):
+            raise Unsupported("its logits need more than numbers and vectors of columns")
+        parameters = [f"in{index}" for index in range(len(printer.tensors))]
+        spec = Exponentials(
+            *exponentials_texts(parameters, printer.statements, logits, factors, results),
+            self._settings.program_options(),
+            [False, True, *(not same(fake(side).numel(), 1) for side in sides)],
+            len(algebra.picks) + len(algebra.sums),
+            [str(fake(node).dtype).removeprefix("torch.") for node in self._kept],
+        )
+        tensors = [a, b, *(self._rows.reshape(side, [-1]) for side in sides)]
+        op = self._rows.call(EXPONENTIALS, str(spec), tensors, algebra.labels)
+        self._compile(spec, op)
+        shift, powers, *rest = (self._rows.call(operator.getitem, op, i) for i in range(len(op.meta["val"])))
+        stand_ins = [algebra.greatest, algebra.total, *algebra.picks.values(), *algebra.sums.values()]
+        kept = zip(self._kept, rest[len(stand_ins) :], strict=True)
+        replacements = {node: self._rows.reshape(stored, fake(node).shape) for node, stored in kept}
+        return dict(zip(stand_ins, rest, strict=False)) | replacements, shift, powers
+
+    def _print_chain(self, printer: Printer, roots: list[Node]) -> None:
+        """On the product's own rows. The logits stay float32, unless the user gets them or what they come from."""
+        needed = set(roots)
+        for member in reversed(self._chain):
+            if member in needed:
+                needed.update(member.all_input_nodes)
+        for member in (x for x in self._chain if x in needed):
+            if member is self._product:
+                expression = import_matmul(member)
+            elif op_name(member) in (*MOVES, "slice"):
+                source = read(member.all_input_nodes[0])
+                expression = Expr("copy", (source,), fake(member).dtype, source.shape)
+            elif (expression := import_node(member)).kind not in (Kind.POINTWISE, Kind.COPY):
+                raise Unsupported(f"{member} is not elementwise")
+            is_inexact = fake(member).dtype in HALVES and not expression.is_exact and expression.op != "to_half"
+            printer.define(member, expression, is_rounded=bool(self._kept) and is_inexact)
+
+    def _compile(self, spec: Exponentials, op: Node) -> None:
+        """Into the kernel cache. If it fails the head stays with Inductor, where a failure later would cost much more."""
+        target = target_of(fake(self._product).device, self._settings.arch)
+        tensors, labels = (torch.fx.map_arg(x, fake) for x in op.args[1:])
+        results: Any = op.meta["val"]
+        flag = results[0].new_empty((), dtype=torch.bool)
+        layouts = functools.partial(map, functools.partial(layout_of, device=target.device))
+        call = tuple(layouts([*tensors, labels, results[0], flag])), {"out": tuple(layouts([flag, *results]))}
+        try:
+            program = launcher_of(spec.program, spec.options).fused._program
+            program.outputs(*call)
+            if target.is_gpu and not self._settings.arch:
+                program.compiler_logs(*call, target.arch)
+        except Error as error:
+            raise Unsupported(f"the compiler refuses it: {first_line(error)}") from None
+
+    def _multiply(self, multiplication: _Multiplication, at_labels: Node, shift: Node, powers: Node) -> Node:
+        algebra, node, other = self._algebra, multiplication.node, multiplication.other
+        is_left, is_transposed = multiplication.is_left, multiplication.is_transposed
+        by_basis = {term.basis: term for term in multiplication.terms}
+        share = algebra.vector(by_basis[Basis.EXP])
+        stored, scale = add_traced(node.graph, node, _label_and_scale, share, at_labels, shift, algebra.greatest)
+        tensors = [other, scale]
+        if uniform := by_basis.get(Basis.ONE):
+            factors = algebra.vector(uniform), algebra.column(uniform.columns)
+            addend = functools.partial(_factors_of_addend, is_left)
+            tensors += add_traced(node.graph, node, addend, other, *(factors[::-1] if is_transposed else factors))
+        dtype = str(fake(node).dtype).removeprefix("torch.")
+        spec = GradientProduct(is_left, is_transposed, bool(uniform), dtype, self._settings.program_options())
+        result = self._rows.call(GRADIENT_PRODUCT, str(spec), powers, algebra.labels, stored, tensors)
+        return result if op_name(node) == "mm" else self._rows.reshape(result, fake(node).shape)
+
+
+def _is_over_rows(total: Node) -> bool:
+    rank, dims = fake(total.all_input_nodes[0]).dim(), arguments(total).get("dim") or ()
+    return sorted(dim % rank for dim in dims) == list(range(rank - 1)) and rank > 1
+
+
+def _form(terms: Terms) -> Term:
+    """What the stored matrix must be. A gradient is that, a label's element, and perhaps a column times a row."""
+    exponentials, uniform, shifted = ([x for x in terms if x.basis is b] for b in (Basis.EXP, Basis.ONE, Basis.SHIFTED))
+    if len(exponentials) != 1 or shifted or len(uniform) > 1 or any(term.slopes for term in uniform):
+        raise Unsupported("its gradient is more than a softmax, a label and a matrix of rank one")
+    return Term(Basis.EXP, None, exponentials[0].columns, exponentials[0].slopes)
+
+
+def _label_and_scale(share: Tensor, at_label: Tensor, shift: Tensor, greatest: Tensor) -> tuple[Tensor, Tensor]:
+    """A label's element of the stored matrix, and its row's scale, for a gradient of `share` * exp(logit - greatest).
+
+    That element is most of the gradient. So the scale is moved to undo its rounding, at the others' expense.
+    """
+    least = at_label * 2.0**-40  # where the softmax has no share, the label still needs a scale
+    scale = torch.where(share.abs() < least.abs(), least, share) * torch.exp(shift - greatest)
+    wanted = torch.where(scale.abs() <= 2.0**-120, 0.0, at_label / scale)
+    rounded = ((wanted.view(torch.int32) + 0x8000) & -0x10000).view(torch.float32)  # Inductor would skip a cast
+    return rounded.to(torch.bfloat16), torch.where(wanted.abs() <= 2.0**-100, scale, at_label / rounded)
+
+
+def _factors_of_addend(is_left: bool, other: Tensor, column: Tensor, row: Tensor) -> tuple[Tensor, Tensor]:
+    """A column times a row, multiplied by `other`, is another column times another row."""
+    column, row = column.reshape(-1, 1), row.reshape(1, -1)
+    if is_left:
+        return column, (row.t() * other).sum(0, keepdim=True)
+    return (other * column.t()).sum(1, keepdim=True), row

@@ -1,0 +1,174 @@
+"""The two ops that a linear layer with cross-entropy becomes in training. `_loss_head` puts them into the joint graph.
+
+The first stores exp(logit - shift), with one shift for each row, and the rows' statistics. The gradient of the logits
+is that matrix times a scale for each row, but for one element, the label's. So the second op writes that element, and
+multiplies with the scale in its epilogue or on its other operand. Nothing else passes over the matrix.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from epifuse.torch._nodes import fake
+from epifuse.torch._op import Launcher, launcher, make_spec
+from epifuse.torch._report import Decision, shape_of, where_of
+
+# A row's shift is guessed from a sample of its logits. bfloat16 has float32's range, so the greatest exponential may be
+# as far as exp(_RANGE) from 1 either way, and leave room for the sums and the scales. Beyond that the GEMM runs again.
+_SAMPLED_COLUMNS = 256
+_HEADROOM = 30.0
+_RANGE = 32.0
+_PITCH = 64  # elements; the stored rows start on cache lines
+
+
+@dataclass(frozen=True)
+class Exponentials:
+    """The first op's spec. Its tensors are A, B and what else the logits need."""
+
+    guess: str
+    program: str
+    options: dict[str, Any]
+    by_column: list[bool]
+    """Whether each tensor's last dim runs along the logits' columns."""
+    statistics: int
+    """How many more vectors than the shift, the maximum and the sum it gives."""
+    kept: list[str]
+    """The types of the full-size values that the user returns, which come last."""
+
+    def __str__(self) -> str:
+        return json.dumps(asdict(self))
+
+
+def exponentials_texts(
+    parameters: Sequence[str], body: Sequence[str], logits: str, factors: Sequence[str], results: Sequence[str]
+) -> tuple[str, str]:
+    """`Exponentials.guess` and `.program`. `factors` multiply the stored matrix, and `results` may use `is_label`."""
+    guess = [f"def guess_shift({', '.join(parameters)}):", *body, f"return {logits}.amax(1, True) + {_HEADROOM}"]
+    program = [
+        f"def gemm_exp({', '.join(parameters)}, labels, shift, _only_if):",
+        *body,
+        f"is_label = torch.arange({logits}.shape[1]).int() == labels.int()",
+        f"powers = torch.exp({logits} - shift)",
+        f"greatest = {logits}.amax(1, True)",
+        "total = torch.where(greatest.isinf(), 1.0, powers.sum(1, True) / torch.exp(greatest - shift))",
+        f"fits = (greatest - shift).abs() <= {_RANGE}",
+        f"stored = {' * '.join(['powers', *factors])}",
+        f"return ~fits.all(), torch.where(fits, shift, greatest), stored, greatest, total, {', '.join(results)}",
+    ]
+    return "\n    ".join(guess) + "\n", "\n    ".join(program) + "\n"
+
+
+def launcher_of(text: str, options: Mapping[str, Any]) -> Launcher:
+    return launcher(make_spec(text, {"out_dtype": "float32", **options}, [], 0))
+
+
+@functools.lru_cache(maxsize=256)
+def _read_exponentials(spec: str) -> tuple[Exponentials, Launcher, Launcher]:
+    fields = Exponentials(**json.loads(spec))
+    return fields, launcher_of(fields.guess, fields.options), launcher_of(fields.program, fields.options)
+
+
+def _allocate_exponentials(spec: str, tensors: list[Tensor], labels: Tensor) -> list[Tensor]:
+    """The shift, the matrix, the maximum, the sum of exp(logit - maximum), and the rest."""
+    fields, (a, b, *_) = _read_exponentials(spec)[0], tensors
+    shape = a.shape[0], b.shape[1]
+    powers = a.new_empty_strided(shape, ((shape[1] + _PITCH - 1) // _PITCH * _PITCH, 1))
+    shift, *vectors = (a.new_empty((shape[0], 1), dtype=torch.float32) for _ in range(3 + fields.statistics))
+    return [shift, powers, *vectors, *(a.new_empty(shape, dtype=getattr(torch, dtype)) for dtype in fields.kept)]
+
+
+def _exponentials(spec: str, tensors: list[Tensor], labels: Tensor) -> list[Tensor]:
+    fields, guess, program = _read_exponentials(spec)
+    shift, *results = _allocate_exponentials(spec, tensors, labels)
+    step = max(tensors[1].shape[1] // _SAMPLED_COLUMNS, 1)
+    sample = slice(0, step * _SAMPLED_COLUMNS, step)
+    guessed, flags = torch.empty_like(shift), shift.new_ones(2, 16, dtype=torch.bool)  # each flag on 16 bytes
+    guess(*(x[..., sample] if cut else x for x, cut in zip(tensors, fields.by_column, strict=True)), out=(guessed,))
+    program(*tensors, labels, guessed, flags[0, 0], out=(flags[1, 0], shift, *results))
+    # The same kernel gives the same logits, to the bit. On a GPU it returns at once unless the first run set the flag.
+    if shift.is_cuda or flags[1, 0]:
+        program(*tensors, labels, shift, flags[1, 0], out=(flags[0, 0], guessed, *results))
+    return [shift, *results]
+
+
+@dataclass(frozen=True)
+class GradientProduct:
+    """The second op's spec. Its tensors are the other operand, the scales, and perhaps two factors of an addend."""
+
+    is_left: bool
+    is_transposed: bool
+    has_addend: bool
+    dtype: str
+    options: dict[str, Any]
+
+    def __str__(self) -> str:
+        return json.dumps(asdict(self))
+
+    @property
+    def program(self) -> str:
+        sums_over_rows, scale = self.is_left == self.is_transposed, "scale" if self.is_left else "scale.T"
+        other = f"(other * {scale}).to(torch.bfloat16)" if sums_over_rows else "other"
+        operands = ["powers.T" if self.is_transposed else "powers", other]
+        result = " @ ".join(operands if self.is_left else operands[::-1]) + f" * {scale}" * (not sums_over_rows)
+        if self.has_addend:
+            return f"def gemm_loss_gradient(powers, other, scale, column, row):\n    return {result} + column * row\n"
+        return f"def gemm_loss_gradient(powers, other, scale):\n    return {result}\n"
+
+    def operands(self, powers: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
+        gradient = powers.t() if self.is_transposed else powers
+        return (gradient, other) if self.is_left else (other, gradient)
+
+
+@functools.lru_cache(maxsize=256)
+def _read_product(spec: str) -> tuple[GradientProduct, Launcher]:
+    fields = GradientProduct(**json.loads(spec))
+    return fields, launcher_of(fields.program, fields.options)
+
+
+def _allocate_product(spec: str, powers: Tensor, labels: Tensor, at_labels: Tensor, tensors: list[Tensor]) -> Tensor:
+    fields = _read_product(spec)[0]
+    a, b = fields.operands(powers, tensors[0])
+    return powers.new_empty((a.shape[0], b.shape[1]), dtype=getattr(torch, fields.dtype))
+
+
+def _gradient_product(spec: str, powers: Tensor, labels: Tensor, at_labels: Tensor, tensors: list[Tensor]) -> Tensor:
+    # Every reader of the matrix writes the labels' elements first, so the write is seen by no one, autograd included.
+    powers.data.scatter_(1, labels, at_labels)
+    result = _allocate_product(spec, powers, labels, at_labels, tensors)
+    _read_product(spec)[1](powers, *tensors, out=(result,))
+    return result
+
+
+torch.library.define("epifuse::exponentials", "(str spec, Tensor[] tensors, Tensor labels) -> Tensor[]")
+torch.library.impl("epifuse::exponentials", ("cpu", "cuda"), _exponentials)
+torch.library.register_fake("epifuse::exponentials", _allocate_exponentials)
+torch.library.define(
+    "epifuse::gradient_product", "(str spec, Tensor powers, Tensor labels, Tensor at_labels, Tensor[] tensors) -> Tensor"
+)
+torch.library.impl("epifuse::gradient_product", ("cpu", "cuda"), _gradient_product)
+torch.library.register_fake("epifuse::gradient_product", _allocate_product)
+EXPONENTIALS = torch.ops.epifuse.exponentials.default
+GRADIENT_PRODUCT = torch.ops.epifuse.gradient_product.default
+
+
+def loss_decision(node: Node) -> Decision | None:
+    """For `explain` and the log, if the node is one of the two ops."""
+    arguments: Any = node.args
+    if node.target is EXPONENTIALS:
+        program, work = _read_exponentials(arguments[0])[0].program, "cross-entropy"
+        a, b = map(fake, arguments[1][:2])
+    elif node.target is GRADIENT_PRODUCT:
+        fields, work = _read_product(arguments[0])[0], "cross-entropy'"
+        program, (a, b) = fields.program, fields.operands(fake(arguments[1]), fake(arguments[4][0]))
+    else:
+        return None
+    shape, reason = shape_of(a, b), "as part of a loss head, which saves the passes over its logits"
+    return Decision(f"{node.name} ({shape})", True, reason, program, where=where_of(node), shape=shape, fused_work=(work,))

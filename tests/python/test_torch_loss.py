@@ -1,0 +1,188 @@
+"""The loss head: a linear layer with cross-entropy, whose logits neither pass sweeps over. And argmax, for decoding."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch_helpers import (
+    FORCE,
+    QUICK_CPP,
+    assert_as_good_as_eager,
+    assert_equals_eager,
+    assert_whole,
+    empty,
+    no_warnings,
+    normal,
+    plan,
+    plan_for_h100,
+    programs,
+    step,
+    whole_numbers,
+)
+
+from epifuse.torch._nodes import VIEW_OPS, op_name
+
+CLASSES = 777
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+def operands(scale=1.0, dtype=torch.bfloat16, length=12, device="cpu"):
+    x, w = normal(3, length, 32, scale=scale, dtype=dtype), normal(CLASSES, 32, scale=0.3, dtype=dtype)
+    labels = torch.randint(CLASSES, (3, length)).masked_fill(torch.rand(3, length) < 0.2, -100)
+    floats = (t.to(device).requires_grad_() for t in (x, w))
+    return *floats, labels.to(device), torch.rand(CLASSES).to(device)
+
+
+def loss(logits, labels, *args, **kwargs):
+    return F.cross_entropy(logits.float().flatten(0, -2), labels.flatten(), *args, **kwargs)
+
+
+def by_hand(x, w, labels, weights):
+    logits = F.linear(x, w).float()
+    normaliser = logits.logsumexp(-1)
+    return (normaliser - logits.gather(-1, labels.clamp(min=0)[..., None])[..., 0] + 0.01 * normaliser**2).mean()
+
+
+def returning(x, w, labels, weights):
+    logits = F.linear(x, w)
+    return loss(logits, labels), logits.detach(), logits.argmax(-1)
+
+
+HEADS = {
+    "plain": lambda x, w, labels, weights: loss(F.linear(x, w), labels),
+    "16_bit_loss": lambda x, w, labels, weights: F.cross_entropy(F.linear(x, w).flatten(0, 1), labels.flatten()),
+    "smoothing_and_class_weights": lambda x, w, labels, weights: loss(x @ w.T, labels, weights, label_smoothing=0.1),
+    "token_weights": lambda x, w, labels, weights: loss(x @ w.T, labels, reduction="none") @ weights[: labels.numel()],
+    "soft_cap_and_shift": lambda x, w, labels, weights: loss((3 * torch.tanh(x @ w.T / 3))[:, :-1], labels[:, 1:]),
+    "bias_and_temperature": lambda x, w, labels, weights: loss(F.linear(x, w, w[:, 0] * 2) / 0.7, labels),
+    "masked_classes": lambda x, w, labels, weights: loss((x @ w.T).masked_fill(weights < 0.3, -30.0), labels),
+    "tied_weights": lambda x, w, labels, weights: loss(F.linear(x + w[labels.clamp(min=0)], w), labels),
+    "frozen_weights": lambda x, w, labels, weights: loss(x @ w.detach().T.contiguous(), labels, reduction="sum"),
+    "by_hand_with_a_z_loss": by_hand,
+    "returned_logits": returning,
+}
+
+
+def full_size_work(record):
+    """The ops of both passes that give a tensor as large as the logits."""
+    nodes = (node for graph in record.graphs for node in graph.graph.nodes if node.op == "call_function")
+    wide = (x for x in nodes if torch.is_tensor(t := x.meta.get("val")) and t.dim() > 1 and t.shape[-1] == CLASSES)
+    return [name for x in wide if x.meta["val"].numel() > 32 * CLASSES and (name := op_name(x)) not in (*VIEW_OPS, "getitem")]
+
+
+@pytest.mark.parametrize("name", HEADS)
+def test_no_pass_reads_the_logits(name):
+    record = plan(HEADS[name], *operands(), check=name != "returned_logits")
+    assert "gemm_loss_gradient" in programs(record)
+    assert set(full_size_work(record)) <= ({"expand"} if "class_weights" in name else set())
+    assert all(decision.fused for decision in record.decisions)
+
+
+def test_returned_logits_stay_intact_and_the_backward_pass_can_run_again():
+    x, w, labels, weights = operands()
+    value, logits, tokens = plan(returning, x, w, labels, weights, check=False).compiled(x, w, labels, weights)
+    before = logits.clone()
+    first, second = (torch.autograd.grad(value, (x, w), retain_graph=True) for _ in range(2))
+    torch.testing.assert_close((logits, tokens, first), (before, before.argmax(-1), second), rtol=0, atol=0)
+    torch.testing.assert_close(logits, F.linear(x, w))
+    torch.testing.assert_close(value, loss(logits, labels))
+    torch.testing.assert_close(first, torch.autograd.grad(loss(F.linear(x, w), labels), (x, w)), rtol=0.02, atol=1e-3)
+
+
+def test_any_logits_and_any_sizes():
+    """Whole numbers make the logits exact, so that even a huge loss has gradients to compare."""
+    function = HEADS["soft_cap_and_shift"]
+    plan(function, *operands(), dynamic=True)
+    function = HEADS["smoothing_and_class_weights"]
+    compiled = plan(function, *operands(), dynamic=True).compiled
+    for length, scale in ((12, 2.0**-30), (5, 1.0), (7, 8.0), (12, 2.0**12), (9, 2.0**100)):
+        _, _, labels, weights = operands(length=length)
+        x, w = whole_numbers(3, length, 32) * scale, whole_numbers(CLASSES, 32, most=2)
+        given = x.requires_grad_(), w.requires_grad_(), labels, weights
+        assert_as_good_as_eager(step(compiled, given), function, given)
+
+
+@pytest.mark.parametrize("odd", [math.nan, math.inf])
+def test_a_row_that_is_not_finite_spoils_what_it_does_in_pytorch(odd):
+    x, *rest = operands()
+    x.data[0, 0, 0], rest[1][0, 0] = odd, 5
+    plan(HEADS["plain"], x, *rest)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w, labels, weights: (loss(logits := F.linear(x, w), labels), logits),
+        lambda x, w, labels, weights: loss(logits := F.linear(x, w), labels) + logits.float().square().mean(),
+        lambda x, w, labels, weights: loss(logits := x @ w.T, labels) + loss(logits, labels.clamp(min=0).flip(1)),
+        lambda x, w, labels, weights: loss(logits := (x @ w.T).float() + 1e3 * weights, logits.argmax(-1)),
+        lambda x, w, labels, weights: loss(3 * torch.tanh(x @ w.T / 3), labels, label_smoothing=0.1),
+        lambda x, w, labels, weights: loss(x @ w.T * x[..., :1], labels),
+    ],
+    ids=["logits_with_a_gradient", "penalty", "two_labels", "own_labels", "smoothed_cap", "scale_by_row"],
+)
+def test_other_heads_keep_their_logits(function):
+    assert "gemm_loss_gradient" not in programs(plan(function, *operands()))
+
+
+def test_float16_with_a_loss_scaler():
+    for scale in (1024.0, 2.0**24):  # the second overflows, which the scaler must see
+        record = plan(lambda x, w, labels, _, s=scale: loss(x @ w.T, labels) * s, *operands(dtype=torch.float16), check=scale < 1e6)
+        assert "sum_exp" in programs(record)
+        assert bool(record.results[1].isfinite().all()) == (scale < 1e6)
+
+
+def test_autocast():
+    def function(*given):
+        with torch.autocast("cpu", torch.bfloat16):
+            return HEADS["plain"](*given)
+
+    given = operands(dtype=torch.float32)
+    record = plan(function, *given, check=False)
+    assert "gemm_loss_gradient" in programs(record)
+    for got, eager, exact in zip(record.results, step(function, given), step(HEADS["plain"], given), strict=True):
+        assert (got - exact).norm() <= 1.5 * (eager - exact).norm() + 1e-4 * exact.norm()
+
+
+def test_a_label_out_of_range_is_an_error():
+    x, w, labels, weights = operands()
+    compiled = plan(HEADS["plain"], x, w, labels, weights).compiled
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        compiled(x, w, labels + CLASSES, weights)
+
+
+def test_through_generated_code(device):
+    torch.compiler.reset()
+    function = HEADS["smoothing_and_class_weights"]
+    compiled = torch.compile(function, backend="epifuse", options=FORCE | QUICK_CPP)
+    for scale in (1.0, 50.0):  # the second is beyond the range of the first run's shift
+        given = operands(scale, device=device)
+        with no_warnings():
+            assert_as_good_as_eager(step(compiled, given), function, given)
+
+
+@pytest.mark.parametrize(("rows", "is_rewritten"), [(8192, True), (64, False)])
+def test_only_a_large_head_pays_on_an_h100(rows, is_rewritten):
+    given = empty(rows, 2048, grad=True), empty(50257, 2048, grad=True), torch.empty(rows, dtype=torch.int64)
+    record = plan_for_h100(lambda x, w, labels: loss(F.linear(x, w), labels), *given, grad=True)
+    assert ("gemm_loss_gradient" in programs(record)) == is_rewritten
+    assert len(record.decisions) == 3
+
+
+def test_argmax_takes_the_first_of_equal_rounded_logits():
+    def function(x, w):
+        logits = x @ w.T
+        return logits.float().argmax(-1), *logits.min(0), logits.argmax()
+
+    x, w = whole_numbers(5, 64, most=9), whole_numbers(CLASSES, 64, most=9)
+    x[1, 0] = math.nan
+    assert_whole(assert_equals_eager(function, x, torch.cat([w, w])))
+
+
+def test_decoding_never_stores_its_logits_on_an_h100():
+    assert_whole(plan_for_h100(lambda x, w: F.linear(x, w).float().argmax(-1), empty(32, 4096), empty(128256, 4096)))
