@@ -1,5 +1,6 @@
-"""The language's functions that choose elements: argmax, gather, indexing by tensors, and cross-entropy."""
+"""The language's functions that choose elements: argmax, gather, indexing by tensors, cross-entropy and dropout."""
 
+import functools
 import math
 
 import pytest
@@ -7,6 +8,8 @@ import torch
 import torch.nn.functional as F
 
 import epifuse
+import twin
+from epifuse._pytorch.dropout import dropout_mask
 
 M, N = 37, 300
 
@@ -27,38 +30,84 @@ def operands(device):
     return {name: x.to(device) for name, x in given.items()}
 
 
-def check(expressions, device, **tolerance):
+@pytest.fixture(scope="module")
+def on_twin():
+    with twin.process() as call:
+        yield call
+
+
+@pytest.fixture(params=["cpu", "twin", "twin-portable", pytest.param("cuda", marks=pytest.mark.gpu)])
+def check(request):
+    """Takes expressions, with semicolons or lines between them, and a tolerance."""
+    if not request.param.startswith("twin"):
+        return functools.partial(compare, request.param, "auto")
+    backend = "hopper" if request.param == "twin" else "portable"
+    return functools.partial(request.getfixturevalue("on_twin"), compare, "cpu", backend)
+
+
+def compare(device, backend, listed, tolerance=0):
+    torch.manual_seed(0)
+    expressions = [x.strip() for x in listed.replace("\n", ";").split(";")]
     given = operands(device)
     text = f"def f({', '.join(given)}):\n    y = a @ b\n    return {', '.join(expressions)},"
-    fused = epifuse.fuse(text, out_dtype=torch.float32)
+    fused = epifuse.fuse(text, out_dtype=torch.float32, backend=backend)
     names = {**given, "y": given["a"].float() @ given["b"].float(), "torch": torch, "F": F}
+    names["dropout_mask"] = functools.partial(dropout_mask, device=device)
     wanted = [eval(expression, names) for expression in expressions]
     for results in (fused(**given), fused.reference(**given)):
         for expression, got, want in zip(expressions, results, wanted, strict=True):
-            torch.testing.assert_close(got, want, equal_nan=True, msg=lambda m, e=expression: f"{e}: {m}", **tolerance)
+            torch.testing.assert_close(got, want, equal_nan=True, msg=lambda m, e=expression: f"{e}: {m}", rtol=tolerance, atol=tolerance)
 
 
-def test_indices_of_extrema_are_the_first_of_equals_and_the_first_nan(device):
+def test_indices_of_extrema_are_the_first_of_equals_and_the_first_nan(check):
     expressions = """(y + odd).argmax(-1); (y + odd).argmin(1, keepdim=True); torch.argmax(y + odd, 0); y.argmax()
     (y * 0).argmax(1); (y + odd).max(1).indices; (y + odd).min(0)[1]; (y + odd).max(dim=-1).values; y.int().argmin(1)
     y.unflatten(1, (-1, 20)).argmax(-1); y.unflatten(1, (-1, 4)).argmin(-1); y.long()[:, :50].argmax(1); odd.argmax(1)"""
-    check([x.strip() for x in expressions.replace("\n", ";").split(";")], device, rtol=0, atol=0)
+    check(expressions)
 
 
-def test_gathers_and_several_indices(device):
+def test_gathers_and_several_indices(check):
     expressions = """(y + odd).gather(1, labels.clamp(min=0)[:, None]); torch.gather(y, 0, rows[None, :])
     y.gather(1, rows.reshape(3, 3)); y + odd.gather(1, labels.abs()[:, None]); y[torch.arange(37, device=a.device), labels]
     y.unflatten(1, (6, 50))[rows, :, rows]; y.unflatten(1, (50, 6))[rows[:, None], rows]; y[:, 2:][rows, 3]"""
-    check([x.strip() for x in expressions.replace("\n", ";").split(";")], device, rtol=0, atol=0)
+    check(expressions)
 
 
-def test_cross_entropy(device):
+def test_cross_entropy(check):
     expressions = """F.cross_entropy(y, labels); F.cross_entropy(y + odd, labels.abs(), reduction="none")
     F.cross_entropy(y, labels, weight, label_smoothing=0.2); F.cross_entropy(y, labels, weight, reduce=False)
     F.cross_entropy(y, labels.clamp(min=3), ignore_index=3, reduction="sum", label_smoothing=0.1)
     F.cross_entropy(y, weight.expand(37, 300) / 150, weight, label_smoothing=0.1); F.cross_entropy(y, labels * 0 - 100)
     F.cross_entropy(y.unflatten(1, (100, 3)), (labels % 100)[:, None].expand(37, 3), reduction="none")"""
-    check([x.strip() for x in expressions.replace("\n", ";").split(";")], device, rtol=2e-5, atol=2e-5)
+    check(expressions, 2e-5)
+
+
+def test_a_dropouts_mask_is_the_same_in_tiles_and_in_sweeps(check):
+    expressions = """y * dropout_mask([37, 300], 0.3, rows[0]); dropout_mask([37, 300], 0.3, rows[0])
+    y.unflatten(1, (-1, 20)) * dropout_mask([37, 15, 20], 0.5, -rows[1]); dropout_mask([5, 3], 0.5, 7)"""
+    check(expressions)
+
+
+def call_twice(backend):
+    fused = epifuse.fuse("def f(accum, shift, _only_if): return accum + shift, accum.sum(1) + shift", backend=backend)
+    a, b = torch.ones(M, 16).bfloat16(), torch.ones(16, 304).bfloat16()
+    out = fused(a, b, 1, torch.tensor(True))
+    fused(a, b, 2, torch.tensor(False), out=out)
+    return [x.unique().tolist() for x in out]
+
+
+@pytest.mark.parametrize("backend", ["hopper", "portable"])
+def test_a_flag_on_the_device_skips_every_kernel_of_a_call(on_twin, backend):
+    assert on_twin(call_twice, backend) == [[17], [16 * 304 + 1]]
+
+
+def call_with_a_bad_label():
+    epifuse.fuse("def f(a, b, odd, labels, rows, weight): return cross_entropy(a @ b, labels + 1)")(**operands("cpu"))
+
+
+def test_a_bad_label_stops_a_kernel():
+    with twin.process() as call, pytest.raises(epifuse.DeviceError, match="trap"):
+        call(call_with_a_bad_label)
 
 
 def test_gradients_of_a_loss_and_of_a_maximum(device):

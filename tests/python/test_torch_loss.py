@@ -57,7 +57,7 @@ HEADS = {
     "plain": lambda x, w, labels, weights: loss(F.linear(x, w), labels),
     "16_bit_loss": lambda x, w, labels, weights: F.cross_entropy(F.linear(x, w).flatten(0, 1), labels.flatten()),
     "smoothing_and_class_weights": lambda x, w, labels, weights: loss(x @ w.T, labels, weights, label_smoothing=0.1),
-    "token_weights": lambda x, w, labels, weights: loss(x @ w.T, labels, reduction="none") @ weights[: labels.numel()],
+    "token_weights": lambda x, w, labels, weights: loss(x @ w.T, labels, reduction="none") * weights[: labels.numel()],
     "soft_cap_and_shift": lambda x, w, labels, weights: loss((3 * torch.tanh(x @ w.T / 3))[:, :-1], labels[:, 1:]),
     "bias_and_temperature": lambda x, w, labels, weights: loss(F.linear(x, w, w[:, 0] * 2) / 0.7, labels),
     "masked_classes": lambda x, w, labels, weights: loss((x @ w.T).masked_fill(weights < 0.3, -30.0), labels),
@@ -83,6 +83,7 @@ def test_no_pass_reads_the_logits(name):
     assert all(decision.fused for decision in record.decisions)
 
 
+@torch._functorch.config.patch(donated_buffer=False)
 def test_returned_logits_stay_intact_and_the_backward_pass_can_run_again():
     x, w, labels, weights = operands()
     value, logits, tokens = plan(returning, x, w, labels, weights, check=False).compiled(x, w, labels, weights)

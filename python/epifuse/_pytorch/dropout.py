@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_WORD = 0xFFFFFFFF
+_WORD, _SIGN = 0xFFFFFFFF, 0x80000000
 _MULTIPLIERS = (0x7FEB352D, 0x5BD1E995, 0x2C1B3C6D, 0x6C8E9CF5, 0x297A2D39)
 
 
@@ -24,8 +24,9 @@ def dropout_mask(size: Sequence[int], p: float, seed: Tensor | int, device: torc
     *rows, width = size or (1,)
     seed = seed.long().reshape(()) if isinstance(seed, Tensor) else seed
     first, second = _keys(seed, torch.arange(math.prod(rows), device=device).reshape([*rows, 1]))
-    start = (torch.arange(width, device=device) ^ first) & _WORD
-    return (_folded(_folded(start, 0) ^ second, 1) >= int(p * 2**32)).reshape(size)
+    spread = (((torch.arange(width, device=device) ^ first) & _WORD) * _MULTIPLIERS[0]) & _WORD
+    word = ((spread ^ (spread >> 16) ^ second) * _MULTIPLIERS[1]) & _WORD
+    return ((word ^ _SIGN) >= min(int(p * 2**32), _WORD)).reshape(size)
 
 
 def _keys(seed: Tensor | int, row: Tensor) -> tuple[Tensor, Tensor]:
@@ -35,8 +36,3 @@ def _keys(seed: Tensor | int, row: Tensor) -> tuple[Tensor, Tensor]:
         product = (first ^ salt) * multiplier
         first, second = (product >> 32) ^ second ^ halves[number % 2], product & _WORD
     return first, second
-
-
-def _folded(word: Tensor, number: int) -> Tensor:
-    product = word * _MULTIPLIERS[number]
-    return (product & _WORD) ^ (product >> 32)

@@ -12,7 +12,7 @@
 namespace epifuse::tracer {
 namespace {
 
-// Words have 32 bits and multipliers 31, so no int64 overflows, and each product is one instruction.
+// Words have 32 bits and multipliers 31, so no int64 overflows where PyTorch computes the hash.
 constexpr std::int64_t kWord = 0xFFFFFFFF;
 constexpr auto kMultipliers = std::to_array<std::int64_t>({0x7FEB352D, 0x5BD1E995, 0x2C1B3C6D, 0x6C8E9CF5, 0x297A2D39});
 
@@ -20,13 +20,15 @@ class Hash {
  public:
   explicit Hash(Builder& builder) : b_(builder) {}
 
-  /// A uniform word for each element.
+  /// A uniform int32 for each element.
   [[nodiscard]] Traced words(const Traced& seed, const Shape& shape) const {
     Shape rows = shape;
     const std::int64_t width = rows.empty() ? 1 : std::exchange(rows.back(), 1);
     const auto [first, second] = keys(seed, b_.reshape(b_.arange(element_count(rows)), rows));
-    const Traced start = low(exclusive_or(b_.arange(width), first));
-    return b_.reshape(folded(exclusive_or(folded(start, 0), second), 1), shape);
+    const auto narrow = [&](const Traced& x) { return b_.convert(x, DType::Int32); };
+    const Traced spread = times(exclusive_or(narrow(b_.arange(width)), narrow(first)), 0);
+    const Traced top = b_.apply(Op::And, {b_.apply(Op::ShiftRight, {spread, 16}), 0xFFFF});
+    return b_.reshape(times(exclusive_or(exclusive_or(spread, top), narrow(second)), 1), shape);
   }
 
  private:
@@ -43,10 +45,6 @@ class Hash {
     return state;
   }
 
-  [[nodiscard]] Traced folded(const Traced& word, std::size_t round) const {
-    const Traced product = times(word, round);
-    return exclusive_or(low(product), high(product));
-  }
   [[nodiscard]] Traced times(const Traced& word, std::size_t round) const {
     return b_.apply(Op::Mul, {word, Scalar{kMultipliers.at(round)}});
   }
@@ -69,7 +67,9 @@ Traced mask(const Call& call, const Shape& shape, std::size_t seed_slot) {
   const Traced seed = call.tensor(seed_slot);
   if (is_floating(seed.dtype) || element_count(seed.shape) != 1) call.refuse(seed_slot, "one integer");
   const Traced words = Hash(b).words(b.reshape(b.convert(seed, DType::Int64), {}), shape);
-  const Scalar least = b.scalars().apply(Op::Trunc, {b.scalars().apply(Op::Mul, {call.scalar(1), {0x1p32}})});
+  Scalars& scalars = b.scalars();
+  const Scalar dropped = scalars.apply(Op::Trunc, {scalars.apply(Op::Mul, {call.scalar(1), {0x1p32}})});
+  const Scalar least = scalars.apply(Op::Sub, {scalars.apply(Op::Minimum, {dropped, {kWord}}), {kWord / 2 + 1}});
   return b.apply(Op::LessEqual, {least, words});
 }
 
