@@ -56,19 +56,23 @@ def compare(device, backend, listed, tolerance=0):
     wanted = [eval(expression, names) for expression in expressions]
     for results in (fused(**given), fused.reference(**given)):
         for expression, got, want in zip(expressions, results, wanted, strict=True):
-            torch.testing.assert_close(got, want, equal_nan=True, msg=lambda m, e=expression: f"{e}: {m}", rtol=tolerance, atol=tolerance)
+            torch.testing.assert_close(
+                got, want, equal_nan=True, msg=lambda m, e=expression: f"{e}: {m}", rtol=tolerance, atol=tolerance
+            )
 
 
 def test_indices_of_extrema_are_the_first_of_equals_and_the_first_nan(check):
     expressions = """(y + odd).argmax(-1); (y + odd).argmin(1, keepdim=True); torch.argmax(y + odd, 0); y.argmax()
     (y * 0).argmax(1); (y + odd).max(1).indices; (y + odd).min(0)[1]; (y + odd).max(dim=-1).values; y.int().argmin(1)
-    y.unflatten(1, (-1, 20)).argmax(-1); y.unflatten(1, (-1, 4)).argmin(-1); y.long()[:, :50].argmax(1); odd.argmax(1)"""
+    y.unflatten(1, (-1, 20)).argmax(-1); y.unflatten(1, (-1, 4)).argmin(-1); y.long()[:, :50].argmax(1)
+    odd.argmax(1)"""
     check(expressions)
 
 
 def test_gathers_and_several_indices(check):
     expressions = """(y + odd).gather(1, labels.clamp(min=0)[:, None]); torch.gather(y, 0, rows[None, :])
-    y.gather(1, rows.reshape(3, 3)); y + odd.gather(1, labels.abs()[:, None]); y[torch.arange(37, device=a.device), labels]
+    y.gather(1, rows.reshape(3, 3)); y + odd.gather(1, labels.abs()[:, None])
+    y[torch.arange(37, device=a.device), labels]
     y.unflatten(1, (6, 50))[rows, :, rows]; y.unflatten(1, (50, 6))[rows[:, None], rows]; y[:, 2:][rows, 3]"""
     check(expressions)
 

@@ -72,7 +72,11 @@ def full_size_work(record):
     """The ops of both passes that give a tensor as large as the logits."""
     nodes = (node for graph in record.graphs for node in graph.graph.nodes if node.op == "call_function")
     wide = (x for x in nodes if torch.is_tensor(t := x.meta.get("val")) and t.dim() > 1 and t.shape[-1] == CLASSES)
-    return [name for x in wide if x.meta["val"].numel() > 32 * CLASSES and (name := op_name(x)) not in (*VIEW_OPS, "getitem")]
+    return [
+        name
+        for x in wide
+        if x.meta["val"].numel() > 32 * CLASSES and (name := op_name(x)) not in (*VIEW_OPS, "getitem")
+    ]
 
 
 @pytest.mark.parametrize("name", HEADS)
@@ -133,7 +137,11 @@ def test_other_heads_keep_their_logits(function):
 
 def test_float16_with_a_loss_scaler():
     for scale in (1024.0, 2.0**24):  # the second overflows, which the scaler must see
-        record = plan(lambda x, w, labels, _, s=scale: loss(x @ w.T, labels) * s, *operands(dtype=torch.float16), check=scale < 1e6)
+        record = plan(
+            lambda x, w, labels, _, s=scale: loss(x @ w.T, labels) * s,
+            *operands(dtype=torch.float16),
+            check=scale < 1e6,
+        )
         assert "sum_exp" in programs(record)
         assert bool(record.results[1].isfinite().all()) == (scale < 1e6)
 

@@ -21,14 +21,14 @@ from epifuse.torch import _lowering
 from epifuse.torch._attention import pack_masks, simplify_attention
 from epifuse.torch._cats import push_through_cats
 from epifuse.torch._dropout import own_masks, spell_out_masks
-from epifuse.torch._loss_head import rewrite_loss_heads
-from epifuse.torch._loss_ops import GRADIENT_PRODUCT, loss_decision
 from epifuse.torch._experts import unroll_combines
 from epifuse.torch._fusion import Fusion, apply_fusions
 from epifuse.torch._graph_edits import remove_dead_work
 from epifuse.torch._hidden_matmuls import is_hidden_matmul, mark_summed_matmuls
 from epifuse.torch._joint import prepare_joint_graph
 from epifuse.torch._long_rows import long_rows_in_registers
+from epifuse.torch._loss_head import rewrite_loss_heads
+from epifuse.torch._loss_ops import GRADIENT_PRODUCT, loss_decision
 from epifuse.torch._matmuls import MATMULS
 from epifuse.torch._nodes import op_name
 from epifuse.torch._op import first_line, log

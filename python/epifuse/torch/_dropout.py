@@ -85,4 +85,5 @@ def spell_out_masks(graph: Graph) -> None:
 
 
 def _as_called(mask: Node, *inputs: Any) -> torch.Tensor:
-    return _mask(*torch.fx.map_arg(mask.args, dict(zip(mask.all_input_nodes, inputs, strict=True)).__getitem__))
+    given: Any = torch.fx.map_arg(mask.args, dict(zip(mask.all_input_nodes, inputs, strict=True)).__getitem__)
+    return _mask(*given)

@@ -141,7 +141,9 @@ class _Head:
         replacements, shift, powers = self._exponentials(forms.pop())
         for multiplication in self._multiplications:
             self._rows.origin = multiplication.node
-            replacements[multiplication.node] = self._multiply(multiplication, at_labels[multiplication.terms], shift, powers)
+            replacements[multiplication.node] = self._multiply(
+                multiplication, at_labels[multiplication.terms], shift, powers
+            )
         return replacements | self._algebra.replacements
 
     def _follow(self, node: Node) -> None:
@@ -251,13 +253,13 @@ class _Head:
             printer.define(member, expression, is_rounded=bool(self._kept) and is_inexact)
 
     def _compile(self, spec: Exponentials, op: Node) -> None:
-        """Into the kernel cache. If it fails the head stays with Inductor, where a failure later would cost much more."""
+        """Into the kernel cache. If that fails, the head can still stay with Inductor."""
         target = target_of(fake(self._product).device, self._settings.arch)
-        tensors, labels = (torch.fx.map_arg(x, fake) for x in op.args[1:])
+        given: Any = torch.fx.map_arg(op.args[1:], fake)
         results: Any = op.meta["val"]
         flag = results[0].new_empty((), dtype=torch.bool)
         layouts = functools.partial(map, functools.partial(layout_of, device=target.device))
-        call = tuple(layouts([*tensors, labels, results[0], flag])), {"out": tuple(layouts([flag, *results]))}
+        call = tuple(layouts([*given[0], given[1], results[0], flag])), {"out": tuple(layouts([flag, *results]))}
         try:
             program = launcher_of(spec.program, spec.options).fused._program
             program.outputs(*call)

@@ -151,7 +151,8 @@ torch.library.define("epifuse::exponentials", "(str spec, Tensor[] tensors, Tens
 torch.library.impl("epifuse::exponentials", ("cpu", "cuda"), _exponentials)
 torch.library.register_fake("epifuse::exponentials", _allocate_exponentials)
 torch.library.define(
-    "epifuse::gradient_product", "(str spec, Tensor powers, Tensor labels, Tensor at_labels, Tensor[] tensors) -> Tensor"
+    "epifuse::gradient_product",
+    "(str spec, Tensor powers, Tensor labels, Tensor at_labels, Tensor[] tensors) -> Tensor",
 )
 torch.library.impl("epifuse::gradient_product", ("cpu", "cuda"), _gradient_product)
 torch.library.register_fake("epifuse::gradient_product", _allocate_product)
@@ -171,4 +172,6 @@ def loss_decision(node: Node) -> Decision | None:
     else:
         return None
     shape, reason = shape_of(a, b), "as part of a loss head, which saves the passes over its logits"
-    return Decision(f"{node.name} ({shape})", True, reason, program, where=where_of(node), shape=shape, fused_work=(work,))
+    return Decision(
+        f"{node.name} ({shape})", True, reason, program, where=where_of(node), shape=shape, fused_work=(work,)
+    )

@@ -174,7 +174,9 @@ class Algebra:
     def _operand(self, x: Any, user: Node, cuts: Cuts, is_factor: bool = False) -> Terms:
         """It may be broadcast to its user's shape."""
         if isinstance(x, int | float):
-            return () if x == 0 and op_name(user) == "full" else (Term(Basis.ONE, None if x == 1 else self._rows.full(x)),)
+            return (
+                () if x == 0 and op_name(user) == "full" else (Term(Basis.ONE, None if x == 1 else self._rows.full(x)),)
+            )
         if not is_tensor(x):
             raise Unsupported(f"{user} reads a dynamic number")
         if _is_same_along_rows(x):
@@ -273,10 +275,14 @@ class Algebra:
 def source_of(member: Node) -> Node:
     """The member of the chain of which this is a view or a float32 copy."""
     while op_name(member) in (*MOVES, "slice") or (
-        op_name(member) == CAST and fake(member).dtype == torch.float32 and fake(member.args[0]).is_floating_point()
+        op_name(member) == CAST and fake(member).dtype == torch.float32 and _is_of_floats(member)
     ):
         member = member.all_input_nodes[0]
     return member
+
+
+def _is_of_floats(cast: Node) -> bool:
+    return fake(cast.all_input_nodes[0]).is_floating_point()
 
 
 def _is_same_along_rows(x: Node) -> bool:
@@ -292,7 +298,7 @@ def _is_zero(x: Any) -> bool:
     return name is not None and isinstance(value := arguments(x)[name], int | float) and value == 0
 
 
-def _structure(node: Any) -> Hashable:
+def _structure(node: Hashable) -> Hashable:
     """Equal for tensors with the same elements in order. The two passes each mask and reshape the labels anew."""
     if not isinstance(node, Node):
         return node

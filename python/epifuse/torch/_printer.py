@@ -113,7 +113,9 @@ class Printer:
         if expression.kind is Kind.PRODUCT:
             return self._named_product(expression)
         if op == "dropout_mask":
-            return f"dropout_mask({self._list(expression.shape)}, {parameters[0]}, {self._leaf(expression.operands[0])})"
+            return (
+                f"dropout_mask({self._list(expression.shape)}, {parameters[0]}, {self._leaf(expression.operands[0])})"
+            )
         operands = list(map(self._operand, expression.operands))
         if op == "index":
             return f"{_grouped(operands[0])}[{operands[1]}]"

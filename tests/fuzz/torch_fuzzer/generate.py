@@ -351,8 +351,12 @@ def _families_for(builder, value):
 
 def generate(seed):
     builder = Builder(seed)
+    if is_loss_head := seed % 16 == 15:
+        builder.grad, builder.dtype = True, builder.random.choice(["bfloat16"] * 5 + ["float16"])
     draw, value = builder.random, _first_product(builder)
-    for _ in range(draw.choice([1, 2, 2, 3, 3, 4, 6])):
+    if is_loss_head:
+        value = builder.extend(templates.LOSSES, builder.extend(templates.LOGITS, value))
+    for _ in range(0 if is_loss_head else draw.choice([1, 2, 2, 3, 3, 4, 6])):
         if draw.random() < 0.25 or builder.tensor(value).dim() == 0:
             value = draw.choice(builder.values() or [value])
         value = builder.extend(_families_for(builder, value), value)

@@ -352,6 +352,17 @@ OF_FLOATS = _families(
         F.mse_loss({v}, {twin})
         """,
     ),
+    # A dropout's result and gradient here are those of `2 * v`, whatever the mask, if both passes have the same one.
+    (
+        4,
+        """
+        {a} = {v}.nan_to_num().clamp(-1e4, 1e4); {b} = F.dropout({a}, 0.5); torch.where({b} != 0, {b}, {a} * 2)
+        {v}.argmin({dim}, keepdim=True)
+        {v}.float().argmax()
+        {v}.min({dim}).indices
+        {a} = {v}.max({dim}, keepdim=True).indices; {v}.gather({dim}, {a})
+        """,
+    ),
     (6, _VIEWS),
     (7, _CATS),
     (6, _WRITES),
@@ -422,6 +433,38 @@ CONTRASTIVE = _families(
         {a} = {v} @ {paired}.t(); {b} = ({a} * 19.3).float(); ({b}.exp().sum(1).log() - {b}.diagonal()).mean()
         {a} = {v} @ {paired}.t(); {b} = {a}.float() * 20; ({b}.logsumexp({dim}) - {b}.diagonal()).sum()
         {a} = {v} @ {paired}.t() * 14.3; F.cross_entropy({a}, torch.arange(len({a}), device={a}.device))
+        """,
+    )
+)
+
+# Here `{v}` is a product in training. A loss head is one of these, and then one of the losses.
+LOGITS = _families(
+    (
+        1,
+        """
+        {v}
+        {v}.float()
+        {v}.float() * {number}
+        {v} / {divisor}
+        {a} = {v}.float(); {cap} * torch.tanh({a} / {cap})
+        ({v} + {row}).float()
+        {v}[..., :-1, :].float()
+        {v}.float().masked_fill({row} > 1, {filler})
+        """,
+    )
+)
+
+LOSSES = _families(
+    (
+        1,
+        """
+        F.cross_entropy({v}.flatten(0, -2), {labels}, reduction={reduction})
+        F.cross_entropy({v}.flatten(0, -2), {labels}, ignore_index=1, label_smoothing={smoothing})
+        F.cross_entropy({v}.flatten(0, -2), {labels}, {row}.detach().abs() + 1, label_smoothing={smoothing})
+        F.nll_loss({v}.flatten(0, -2).log_softmax(-1), {labels}, reduction={reduction})
+        {a} = {v}.flatten(0, -2); {a}.logsumexp(-1) * {nearly_one} - {a}.gather(-1, {labels}[:, None])[:, 0]
+        {a} = {v}.flatten(0, -2).log_softmax(-1); {a}.gather(-1, {labels}[:, None])[:, 0] + {a}.mean(-1) * {factor}
+        {a} = F.cross_entropy({v}.flatten(0, -2), {labels}, reduction="none"); {b} = {v}.detach(); {a} * {number}
         """,
     )
 )
