@@ -5,7 +5,8 @@
 
 A seed decides the order of the batches and the dropout's masks; the first weights are always the same. epifuse runs
 with Inductor's first seed, so it sees the same batches, and draws masks of its own. The distance between two curves is
-the root mean square of their difference. It fails if epifuse is further from Inductor than the seeds are from each other.
+the root mean square of their difference. It fails if epifuse is further from Inductor than the seeds are apart. A
+third run of Inductor changes only the masks, which shows how close any back end with other masks can come.
 
 The text is a random Markov chain, which the model can learn. All that epifuse can fuse is fused, whether or not it pays
 at these sizes. The two back ends compile side by side.
@@ -67,8 +68,8 @@ def batches(vocabulary: int, shape: tuple[int, int, int], seed: int) -> Tensor:
     return torch.stack(tokens, -1)
 
 
-def train(backend: str, seeds: list[int], args: argparse.Namespace) -> tuple[list[Curve], list[str]]:
-    """A curve for each seed, and the fused ops of a step."""
+def train(backend: str, seeds: list[tuple[int, int]], args: argparse.Namespace) -> tuple[list[Curve], list[str]]:
+    """A curve for each pair of seeds, of the batches and of the masks, and the fused ops of a step."""
     vocabulary, width, sequences, length = (300, 64, 2, 16) if args.tiny else (4099, 256, 16, 128)
     torch.set_num_threads(1)
     torch.manual_seed(0)
@@ -76,10 +77,10 @@ def train(backend: str, seeds: list[int], args: argparse.Namespace) -> tuple[lis
     first_weights = {name: weight.clone() for name, weight in model.state_dict().items()}
     compiled = torch.compile(model, backend=backend, options={"epifuse.force": True} if backend == "epifuse" else None)
     curves = []
-    for seed in seeds:
+    for seed, masks in seeds:
         model.load_state_dict(first_weights)
         optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3, fused=True)
-        torch.manual_seed(seed)
+        torch.manual_seed(masks)
         losses = []
         for tokens in (data := batches(vocabulary, (args.steps, sequences, length), seed).to(args.device)):
             (loss := compiled(tokens)).backward()
@@ -106,9 +107,17 @@ def main() -> int:
 
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
-        jobs = pool.submit(train, "inductor", [1, 2], args), pool.submit(train, "epifuse", [1], args)
-        ((first, second), _), ((ours,), fused) = (job.result() for job in jobs)
-    curves = {"Inductor, seed 1": first, "Inductor, seed 2": second, "epifuse, seed 1": ours}
+        jobs = (
+            pool.submit(train, "inductor", [(1, 1), (2, 2), (1, 2)], args),
+            pool.submit(train, "epifuse", [(1, 1)], args),
+        )
+        ((first, second, third), _), ((ours,), fused) = (job.result() for job in jobs)
+    curves = {
+        "Inductor, seed 1": first,
+        "Inductor, seed 2": second,
+        "seed 1, new masks": third,
+        "epifuse, seed 1": ours,
+    }
     if args.json:
         args.json.write_text(json.dumps(curves))
 
@@ -118,7 +127,7 @@ def main() -> int:
     for name, curve in curves.items():
         print(f"{name:18}" + "".join(f"{curve[step]:8.3f}" for step in shown))
     between_seeds, from_inductor = distance(first, second), distance(first, ours)
-    print(f"distance between the seeds {between_seeds:.4f}, and of epifuse from Inductor {from_inductor:.4f}")
+    print(f"distances: seed 2 {between_seeds:.4f}, new masks {distance(first, third):.4f}, epifuse {from_inductor:.4f}")
     is_covered = all(any(work in name for name in fused) for work in ("dropout", "loss_gradient"))
     return int(not (from_inductor <= between_seeds and is_covered))
 

@@ -280,7 +280,8 @@ class _Head:
             addend = functools.partial(_factors_of_addend, is_left)
             tensors += add_traced(node.graph, node, addend, other, *(factors[::-1] if is_transposed else factors))
         dtype = str(fake(node).dtype).removeprefix("torch.")
-        spec = GradientProduct(is_left, is_transposed, bool(uniform), dtype, self._settings.program_options())
+        options = self._settings.program_options()
+        spec = GradientProduct(is_left, is_transposed, bool(uniform), dtype, options, node.name)
         result = self._rows.call(GRADIENT_PRODUCT, str(spec), powers, algebra.labels, stored, tensors)
         return result if op_name(node) == "mm" else self._rows.reshape(result, fake(node).shape)
 

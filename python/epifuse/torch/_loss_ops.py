@@ -108,6 +108,8 @@ class GradientProduct:
     has_addend: bool
     dtype: str
     options: dict[str, Any]
+    origin: str
+    """The name of the node that it replaces. Without it, two equal gradients would be merged, and share memory."""
 
     def __str__(self) -> str:
         return json.dumps(asdict(self))

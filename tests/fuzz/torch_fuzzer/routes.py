@@ -156,6 +156,7 @@ class Route(Float64):
         self._chance = number if number < 2 else self._random.choice([0.15, 0.5, 0.85])
         self._magnifies = number % 3 == 2
         self._unrounded_products = {}
+        self._from_labels = set()  # the storages between a scatter of labels and the next product
 
     def _rounds(self):
         return self._random.random() < self._chance
@@ -183,6 +184,7 @@ class Route(Float64):
         op = step.op.overloadpacket
         if step.op._schema.is_mutable:
             self._unrounded_products.pop(step.results[0].storage, None)
+        arguments = self._as_in_a_loss_head(step, arguments)
         if step.promoted:
             dtype = step.promoted if op in _COMPARISONS or self._rounds() else torch.float32
             arguments = tree_map_only(float, lambda x: torch.tensor(x, dtype=dtype).item(), arguments)
@@ -192,6 +194,25 @@ class Route(Float64):
             if op in _MEANS or not torch.equal(magnitude.float().double().nan_to_num(), magnitude.nan_to_num()):
                 arguments = tree_map_only(torch.Tensor, lambda x: self._noisy(x.double()), arguments)
         return step.op(*arguments, **keywords)
+
+    def _as_in_a_loss_head(self, step, arguments):
+        """The gradient of bfloat16 logits may be rounded before each row is scaled, and its scale once more.
+
+        Its elements that are below 2^-70 of the greatest may underflow.
+        """
+
+        def moved(x):
+            return (
+                self._noisy(x.double(), 2.0**-8) + self._noise(x.double(), 2.0**-70) * x.nan_to_num(0, 0, 0).abs().max()
+            )
+
+        op, views = step.op.overloadpacket, [x for x in step.arguments if isinstance(x, _View)]
+        is_gradient = any(view.storage in self._from_labels for view in views)
+        if op in (aten.scatter, aten.scatter_add) or (is_gradient and op not in _PRODUCTS):
+            self._from_labels.update(view.storage for view in step.results)
+        if is_gradient and op in _SUMS and views[0].dtype == torch.bfloat16 and self._rounds():
+            return tree_map_only(torch.Tensor, moved, arguments)
+        return arguments
 
     def rounded(self, step, view, result):
         op, result = step.op.overloadpacket, result.double()
