@@ -42,7 +42,7 @@ void open_job(Code& code, Parameters& parameters, KernelLaunch& launch, const st
 }
 
 void assemble_jobs(KernelLaunch& launch, const Analysis& analysis, Parameters& parameters, std::string_view header,
-                   const Code& jobs) {
+                   const Code& jobs, int blocks_per_sm) {
   Code body = begin_body(*analysis.problem, parameters);
   body.line("wait_for_previous_kernel({});", !analysis.leaves_sms_free());
   if (analysis.leaves_sms_free()) {
@@ -58,7 +58,9 @@ void assemble_jobs(KernelLaunch& launch, const Analysis& analysis, Parameters& p
   Code declarations;
   parameters.finish(declarations, launch);
   assemble(launch, fmt::format("#include \"{}\"\n", header), declarations,
-           fmt::format("__launch_bounds__({})", launch.threads), body);
+           fmt::format("__launch_bounds__({}{})", launch.threads,
+                       blocks_per_sm > 0 ? fmt::format(", {}", blocks_per_sm) : ""),
+           body);
 }
 
 }  // namespace epifuse

@@ -25,8 +25,9 @@ Code begin_body(const Problem& problem, Parameters& parameters);
 void open_job(Code& code, Parameters& parameters, KernelLaunch& launch, const std::string& prefix, std::int64_t blocks);
 
 /// Assembles a kernel that consists of such jobs, which call what `header` defines. If SMs are to stay free, it gets no
-/// more blocks than there are others, and each takes several of the jobs' in turn.
+/// more blocks than there are others, and each takes several of the jobs' in turn. With `blocks_per_sm`, ptxas may use
+/// the registers that so many blocks leave.
 void assemble_jobs(KernelLaunch& launch, const Analysis& analysis, Parameters& parameters, std::string_view header,
-                   const Code& jobs);
+                   const Code& jobs, int blocks_per_sm = 0);
 
 }  // namespace epifuse

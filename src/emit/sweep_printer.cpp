@@ -1,5 +1,6 @@
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <span>
 
 #include "emit/box_printer.h"
@@ -13,6 +14,10 @@ namespace {
 
 /// As in kernels/sweep.cuh.
 constexpr int kThreads = 256;
+/// On an SM. That leaves a thread the registers for a round of reads.
+constexpr int kReducingBlocks = 4;
+
+bool reduces(const Sweep& sweep) { return std::ranges::count(sweep.body.cells, CellKind::Loop, &Cell::kind) > 0; }
 
 }  // namespace
 
@@ -43,7 +48,8 @@ KernelLaunch print_sweeps(const Plan& plan, const std::vector<Sweep>& sweeps, co
               fmt::join(run, ", "));
     code.close();
   }
-  assemble_jobs(launch, *plan.analysis, parameters, "sweep.cuh", code);
+  assemble_jobs(launch, *plan.analysis, parameters, "sweep.cuh", code,
+                std::ranges::any_of(sweeps, reduces) ? kReducingBlocks : 0);
   return launch;
 }
 

@@ -28,10 +28,12 @@ struct SweepThread {
   template <class Reducer, class Value>
   EPIFUSE_DEVICE auto reduce(i64 count, Value value) const {
     Reducer reducer;
-    // A round's reads are in flight together, since most sweeps take as long as their rounds.
+    // A round's reads are in flight together, since most sweeps take as long as their rounds. ptxas would wait for
+    // each in turn if the loop's bounds differed between threads, or if it aimed at 32 registers.
     constexpr int kRound = 8;
 #pragma unroll 1
-    for (i64 first = helper; first < count; first += kRound * helpers) {
+    for (i64 round = 0; round < count; round += kRound * helpers) {
+      const i64 first = round + helper;
       decltype(value(first)) addends[kRound] = {};
 #pragma unroll
       for (int i = 0; i < kRound; ++i) {

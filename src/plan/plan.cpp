@@ -150,10 +150,12 @@ int sweep_helpers(const Plan& plan, const Sweep& sweep) {
   for (const Cell& cell : sweep.body.cells) {
     if (cell.kind == CellKind::Loop) longest = std::max(longest, loop_count(plan, cell));
   }
-  // A block's elements should fill a 32-byte sector, and more threads than the GPU holds gain nothing.
+  // A block's elements should fill a 32-byte sector, unless they are so few that each can have an SM. More threads than
+  // the GPU holds gain nothing.
+  const std::int64_t fewest_in_a_block = sweep.elements <= plan.analysis->gpu.sms ? 1 : 8;
   const std::int64_t resident_threads = std::int64_t{2048} * plan.analysis->gpu.sms;
-  const std::int64_t wanted = std::min({longest / kAddendsForAThread, 256 / std::min<std::int64_t>(sweep.elements, 8),
-                                        resident_threads / sweep.elements});
+  const std::int64_t wanted =
+      std::min({longest / kAddendsForAThread, 256 / fewest_in_a_block, resident_threads / sweep.elements});
   return static_cast<int>(std::bit_floor(static_cast<std::uint64_t>(std::max<std::int64_t>(wanted, 1))));
 }
 

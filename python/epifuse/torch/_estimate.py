@@ -25,6 +25,7 @@ from epifuse.torch._target import Target
 # Inductor's kernels on an H100, as sustained. Other GPUs differ mostly by a common factor.
 _BYTES_IN_A_MICROSECOND = 2.7e6
 _INSTRUCTIONS_IN_A_MICROSECOND = 2e7
+_ELEMENTS_OF_A_BLOCK_IN_A_MICROSECOND = 4500
 _LAUNCH = 2.0  # microseconds
 _DEPENDENT_LAUNCH = 3.0  # an op starts up while the one before it ends, which the library's kernels do not
 # The bytes of codes that PyTorch's int8 kernel reads at best, anew for each row, and that a tuned sum does.
@@ -132,6 +133,7 @@ def _loop_time(region: Region) -> float:
         region
     )
     time = moved / _BYTES_IN_A_MICROSECOND + sum(map(_second_pass, reductions))
+    time += sum(map(_serial_time, reductions))
     if any(demand(value, reach) & Demand.NEAR_LOOP for value, is_reduced in reach.members.items() if not is_reduced):
         if any(
             stop.looped and stop.turn <= reach.products[-1].turn for stop in reach.stops
@@ -142,6 +144,13 @@ def _loop_time(region: Region) -> float:
     elif any(value.is_in_memory for value in work):
         time += _LAUNCH * (1 + bool(reductions))
     return time
+
+
+def _serial_time(reduction: Value) -> float:
+    """Inductor splits no `argmax` over several blocks, so one block walks each whole row."""
+    reduced = reduction.computes.find(Kind.REDUCTION)[0]
+    length = hint(reduced.operands[0].numel) // max(hint(reduced.numel), 1)
+    return length / _ELEMENTS_OF_A_BLOCK_IN_A_MICROSECOND if reduced.op in ("argmax", "argmin") else 0
 
 
 def _instructions(value: Value) -> int:
