@@ -61,6 +61,7 @@ HEADS = {
     "soft_cap_and_shift": lambda x, w, labels, weights: loss((3 * torch.tanh(x @ w.T / 3))[:, :-1], labels[:, 1:]),
     "bias_and_temperature": lambda x, w, labels, weights: loss(F.linear(x, w, w[:, 0] * 2) / 0.7, labels),
     "masked_classes": lambda x, w, labels, weights: loss((x @ w.T).masked_fill(weights < 0.3, -30.0), labels),
+    "weights_by_column": lambda x, w, labels, weights: loss(x @ w.T.contiguous(), labels, label_smoothing=0.1),
     "tied_weights": lambda x, w, labels, weights: loss(F.linear(x + w[labels.clamp(min=0)], w), labels),
     "frozen_weights": lambda x, w, labels, weights: loss(x @ w.detach().T.contiguous(), labels, reduction="sum"),
     "by_hand_with_a_z_loss": by_hand,
@@ -85,6 +86,8 @@ def test_no_pass_reads_the_logits(name):
     assert "gemm_loss_gradient" in programs(record)
     assert set(full_size_work(record)) <= ({"expand"} if "class_weights" in name else set())
     assert all(decision.fused for decision in record.decisions)
+    skips_rows = name not in ("by_hand_with_a_z_loss", "returned_logits")
+    assert programs(record).count("grouped_mm") == programs(record).count("def ") * skips_rows
 
 
 @torch._functorch.config.patch(donated_buffer=False)
@@ -104,12 +107,14 @@ def test_any_logits_and_any_sizes():
     function = HEADS["soft_cap_and_shift"]
     plan(function, *operands(), dynamic=True)
     function = HEADS["smoothing_and_class_weights"]
-    compiled = plan(function, *operands(), dynamic=True).compiled
+    record = plan(function, *operands(), dynamic=True)
     for length, scale in ((12, 2.0**-30), (5, 1.0), (7, 8.0), (12, 2.0**12), (9, 2.0**100)):
         _, _, labels, weights = operands(length=length)
         x, w = whole_numbers(3, length, 32) * scale, whole_numbers(CLASSES, 32, most=2)
         given = x.requires_grad_(), w.requires_grad_(), labels, weights
-        assert_as_good_as_eager(step(compiled, given), function, given)
+        assert_as_good_as_eager(step(record.compiled, given), function, given)
+    assert "grouped_mm" in programs(record)
+    assert len(record.graphs) == 2
 
 
 @pytest.mark.parametrize("odd", [math.nan, math.inf])
@@ -156,6 +161,24 @@ def test_autocast():
     assert "gemm_loss_gradient" in programs(record)
     for got, eager, exact in zip(record.results, step(function, given), step(HEADS["plain"], given), strict=True):
         assert (got - exact).norm() <= 1.5 * (eager - exact).norm() + 1e-4 * exact.norm()
+
+
+def test_ignored_rows_are_skipped_however_many_they_are():
+    x, w, labels, weights = operands()
+    function = HEADS["frozen_weights"]
+    compiled = plan(function, x, w, labels, weights).compiled
+    for changed in (labels.clamp(min=0), torch.full_like(labels, -100), labels.where(labels == labels.max(), -100)):
+        assert_as_good_as_eager(step(compiled, (x, w, changed, weights)), function, (x, w, changed, weights))
+
+
+def test_rows_that_anything_reads_are_not_skipped():
+    def function(x, w, labels, weights):
+        logits = F.linear(x, w).float().flatten(0, 1).log_softmax(-1)
+        return F.nll_loss(logits, labels.flatten()), logits.detach().mean(-1)
+
+    found = programs(plan(function, *operands()))
+    assert "gemm_loss_gradient" in found
+    assert "grouped_mm" not in found
 
 
 def test_a_label_out_of_range_is_an_error():

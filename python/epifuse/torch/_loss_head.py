@@ -22,6 +22,7 @@ from epifuse.torch._expressions import HALVES, Expr, Kind, Unsupported, read
 from epifuse.torch._fusion import layout_of
 from epifuse.torch._graph_edits import add_traced, remove_dead_work, replace
 from epifuse.torch._import import import_node
+from epifuse.torch._loss_masks import Packing, find_packing
 from epifuse.torch._loss_ops import (
     EXPONENTIALS,
     GRADIENT_PRODUCT,
@@ -33,7 +34,7 @@ from epifuse.torch._loss_ops import (
 from epifuse.torch._loss_rows import Cut, Cuts, Rows
 from epifuse.torch._loss_terms import CAST, MOVES, Algebra, Basis, Term, Terms, is_along_rows, source_of
 from epifuse.torch._matmuls import import_matmul, operands_of
-from epifuse.torch._nodes import arguments, count, fake, is_tensor, op_name, same, same_shape
+from epifuse.torch._nodes import arguments, count, fake, is_pointwise, is_tensor, op_name, same, same_shape
 from epifuse.torch._op import first_line, log
 from epifuse.torch._printer import Printer
 from epifuse.torch._settings import Settings
@@ -43,6 +44,7 @@ from epifuse.torch._target import has_fast_kernels, target_of
 aten = torch.ops.aten
 
 _FEWEST_LOGITS = 2**25  # below this, the passes that go take about as long as the launches that come
+_FEWEST_RESULTS = 3 * 2**22  # about three waves of tiles
 _LONGEST_CHAIN = 32
 
 
@@ -73,8 +75,7 @@ def _product_behind(maximum: Node) -> Node | None:
 
 
 def _keeps_rows(node: Node) -> bool:
-    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
-    return is_tensor(node) and (is_pointwise or op_name(node) in (*MOVES, CAST, "slice", "slice_scatter"))
+    return is_tensor(node) and (is_pointwise(node) or op_name(node) in (*MOVES, CAST, "slice", "slice_scatter"))
 
 
 def _is_worth_it(product: Node, settings: Settings) -> bool:
@@ -103,11 +104,17 @@ class _Multiplication:
     is_left: bool
     is_transposed: bool
 
+    @property
+    def sums_over_rows(self) -> bool:
+        return self.is_left == self.is_transposed
+
 
 class _Head:
     def __init__(self, product: Node, maximum: Node, tangents: list[Node], settings: Settings) -> None:
         self._product, self._settings, self._width = product, settings, fake(product).shape[-1]
+        self._forward = set(product.graph.nodes) - _descendants(tangents)
         self._late = _descendants([product, *tangents])
+        self._packing: Packing | None = None
         self._cuts: dict[Node, Cuts] = {product: ()}
         """Of each full-size value that depends on the product."""
         self._chain: dict[Node, Cuts] = {product: ()}
@@ -138,6 +145,13 @@ class _Head:
             self._rows.origin, terms = multiplication.node, multiplication.terms
             at_labels[terms] = self._algebra.at_labels(tuple(term for term in terms if term.basis is not Basis.ONE))
         self._rows.origin = self._product
+        # A grouped product can leave out rows, or a part of K, but no columns.
+        if not self._kept and all(x.is_left or x.sums_over_rows for x in self._multiplications):
+            gradients = [term for multiplication in self._multiplications for term in multiplication.terms]
+            statistics = self._algebra.replacements
+            self._packing = find_packing(self._rows, statistics, gradients, self._cuts, self._late, self._forward)
+        assert self._algebra.labels
+        self._labels = self._packed(self._algebra.labels)
         replacements, shift, powers = self._exponentials(forms.pop())
         for multiplication in self._multiplications:
             self._rows.origin = multiplication.node
@@ -145,6 +159,12 @@ class _Head:
                 multiplication, at_labels[multiplication.terms], shift, powers
             )
         return replacements | self._algebra.replacements
+
+    def _packed(self, x: Node, dim: int = 0) -> Node:
+        return self._rows.call(aten.index.Tensor, x, [*[None] * dim, self._packing.order]) if self._packing else x
+
+    def _unpacked(self, x: Node) -> Node:
+        return self._rows.call(aten.index.Tensor, x, [self._packing.places]) if self._packing else x
 
     def _follow(self, node: Node) -> None:
         operands = [x for x in node.all_input_nodes if x in self._cuts]
@@ -200,7 +220,13 @@ class _Head:
     def _exponentials(self, form: Term) -> tuple[dict[Node, Node], Node, Node]:
         """The replacements for the statistics and the kept values, and then the shift and the stored matrix."""
         algebra, printer = self._algebra, Printer({})
-        self._print_chain(printer, [self._logits, *form.slopes, *algebra.picks, *self._kept])
+        a, b = operands_of(self._product)
+        operands = (
+            [self._packed(a), self._rows.call(aten.unsqueeze.default, b, 0), self._packing.ends]
+            if self._packing
+            else [a, b]
+        )
+        self._print_chain(printer, operands, [self._logits, *form.slopes, *algebra.picks, *self._kept])
 
         def name(node: Node) -> str:
             return printer.name_of(read(node))
@@ -215,27 +241,29 @@ class _Head:
         results += [f"({' * '.join([logits, *vector(columns)])}).sum(1, True)" for columns in algebra.sums]
         results += map(name, self._kept)
         factors = [*map(name, form.slopes), *vector(form.columns)]
-        a, b, *sides = (leaf.node for leaf in printer.tensors)
-        if printer.sizes or [a, b] != operands_of(self._product) or not all(map(self._is_side, sides)):
+        leaves = [leaf.node for leaf in printer.tensors]
+        sides = leaves[len(operands) :]
+        if printer.sizes or leaves != [*operands, *sides] or not all(map(self._is_side, sides)):
             raise Unsupported("its logits need more than numbers and vectors of columns")
         parameters = [f"in{index}" for index in range(len(printer.tensors))]
         spec = Exponentials(
             *exponentials_texts(parameters, printer.statements, logits, factors, results),
             self._settings.program_options(),
-            [False, True, *(not same(fake(side).numel(), 1) for side in sides)],
+            [*(x is operands[1] for x in operands), *(not same(fake(side).numel(), 1) for side in sides)],
             len(algebra.picks) + len(algebra.sums),
             [str(fake(node).dtype).removeprefix("torch.") for node in self._kept],
         )
-        tensors = [a, b, *(self._rows.reshape(side, [-1]) for side in sides)]
-        op = self._rows.call(EXPONENTIALS, str(spec), tensors, algebra.labels)
+        tensors = [*operands, *(self._rows.reshape(side, [-1]) for side in sides)]
+        op = self._rows.call(EXPONENTIALS, str(spec), tensors, self._labels)
         self._compile(spec, op)
         shift, powers, *rest = (self._rows.call(operator.getitem, op, i) for i in range(len(op.meta["val"])))
         stand_ins = [algebra.greatest, algebra.total, *algebra.picks.values(), *algebra.sums.values()]
         kept = zip(self._kept, rest[len(stand_ins) :], strict=True)
         replacements = {node: self._rows.reshape(stored, fake(node).shape) for node, stored in kept}
-        return dict(zip(stand_ins, rest, strict=False)) | replacements, shift, powers
+        replacements |= {node: self._unpacked(vector) for node, vector in zip(stand_ins, rest, strict=False)}
+        return replacements, self._unpacked(shift), powers
 
-    def _print_chain(self, printer: Printer, roots: list[Node]) -> None:
+    def _print_chain(self, printer: Printer, operands: list[Node], roots: list[Node]) -> None:
         """On the product's own rows. The logits stay float32, unless the user gets them or what they come from."""
         needed = set(roots)
         for member in reversed(self._chain):
@@ -244,6 +272,9 @@ class _Head:
         for member in (x for x in self._chain if x in needed):
             if member is self._product:
                 expression = import_matmul(member)
+                if self._packing:
+                    (matmul,), loads = expression.find(Kind.PRODUCT), tuple(read(x, "load") for x in operands)
+                    expression = expression.with_part(matmul, Expr("grouped_mm", loads, matmul.dtype, matmul.shape))
             elif op_name(member) in (*MOVES, "slice"):
                 source = read(member.all_input_nodes[0])
                 expression = Expr("copy", (source,), fake(member).dtype, source.shape)
@@ -268,21 +299,34 @@ class _Head:
         except Error as error:
             raise Unsupported(f"the compiler refuses it: {first_line(error)}") from None
 
+    def _fills_the_gpu(self, matmul: Node) -> bool:
+        """Otherwise it is better off with all its rows, since a grouped product cannot split its long K."""
+        return count(matmul) >= _FEWEST_RESULTS or not target_of(fake(matmul).device, self._settings.arch).is_gpu
+
     def _multiply(self, multiplication: _Multiplication, at_labels: Node, shift: Node, powers: Node) -> Node:
         algebra, node, other = self._algebra, multiplication.node, multiplication.other
         is_left, is_transposed = multiplication.is_left, multiplication.is_transposed
         by_basis = {term.basis: term for term in multiplication.terms}
         share = algebra.vector(by_basis[Basis.EXP])
         stored, scale = add_traced(node.graph, node, _label_and_scale, share, at_labels, shift, algebra.greatest)
-        tensors = [other, scale]
+        named = {}
+        if self._packing and (multiplication.sums_over_rows or self._fills_the_gpu(node)):
+            named["ends"] = self._packing.ends
         if uniform := by_basis.get(Basis.ONE):
-            factors = algebra.vector(uniform), algebra.column(uniform.columns)
-            addend = functools.partial(_factors_of_addend, is_left)
-            tensors += add_traced(node.graph, node, addend, other, *(factors[::-1] if is_transposed else factors))
-        dtype = str(fake(node).dtype).removeprefix("torch.")
-        options = self._settings.program_options()
-        spec = GradientProduct(is_left, is_transposed, bool(uniform), dtype, options, node.name)
-        result = self._rows.call(GRADIENT_PRODUCT, str(spec), powers, algebra.labels, stored, tensors)
+            factors = [algebra.vector(uniform), algebra.column(uniform.columns)][:: -1 if is_transposed else 1]
+            column, row = add_traced(node.graph, node, functools.partial(_factors_of_addend, is_left), other, *factors)
+            named |= {"column": column if multiplication.sums_over_rows else self._packed(column), "row": row}
+        scale = scale if is_left else self._rows.reshape(scale, [1, -1])
+        if multiplication.sums_over_rows:
+            scaled = self._rows.cast(self._rows.call(aten.mul.Tensor, other, scale), torch.bfloat16)
+            other = self._packed(scaled, 0 if is_left else 1)
+        else:
+            named["scale"] = self._packed(scale)
+        dtype, options = str(fake(node).dtype).removeprefix("torch."), self._settings.program_options()
+        spec = GradientProduct(is_left, is_transposed, list(named), dtype, options, node.name)
+        tensors = [other, *named.values()]
+        result = self._rows.call(GRADIENT_PRODUCT, str(spec), powers, self._labels, self._packed(stored), tensors)
+        result = result if multiplication.sums_over_rows else self._unpacked(result)
         return result if op_name(node) == "mm" else self._rows.reshape(result, fake(node).shape)
 
 

@@ -2,7 +2,7 @@
 
 The first stores exp(logit - shift), with one shift for each row, and the rows' statistics. The gradient of the logits
 is that matrix times a scale for each row, but for one element, the label's. So the second op writes that element, and
-multiplies with the scale in its epilogue or on its other operand. Nothing else passes over the matrix.
+multiplies; the scale is in its epilogue or in its other operand. Nothing else passes over the matrix.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ _PITCH = 64  # elements; the stored rows start on cache lines
 
 @dataclass(frozen=True)
 class Exponentials:
-    """The first op's spec. Its tensors are A, B and what else the logits need."""
+    """The first op's spec. Its tensors are A, B, perhaps the end of the rows that count, and the logits' other needs."""
 
     guess: str
     program: str
@@ -79,7 +79,7 @@ def _read_exponentials(spec: str) -> tuple[Exponentials, Launcher, Launcher]:
 def _allocate_exponentials(spec: str, tensors: list[Tensor], labels: Tensor) -> list[Tensor]:
     """The shift, the matrix, the maximum, the sum of exp(logit - maximum), and the rest."""
     fields, (a, b, *_) = _read_exponentials(spec)[0], tensors
-    shape = a.shape[0], b.shape[1]
+    shape = a.shape[0], b.shape[-1]
     powers = a.new_empty_strided(shape, ((shape[1] + _PITCH - 1) // _PITCH * _PITCH, 1))
     shift, *vectors = (a.new_empty((shape[0], 1), dtype=torch.float32) for _ in range(3 + fields.statistics))
     return [shift, powers, *vectors, *(a.new_empty(shape, dtype=getattr(torch, dtype)) for dtype in fields.kept)]
@@ -88,7 +88,7 @@ def _allocate_exponentials(spec: str, tensors: list[Tensor], labels: Tensor) -> 
 def _exponentials(spec: str, tensors: list[Tensor], labels: Tensor) -> list[Tensor]:
     fields, guess, program = _read_exponentials(spec)
     shift, *results = _allocate_exponentials(spec, tensors, labels)
-    step = max(tensors[1].shape[1] // _SAMPLED_COLUMNS, 1)
+    step = max(tensors[1].shape[-1] // _SAMPLED_COLUMNS, 1)
     sample = slice(0, step * _SAMPLED_COLUMNS, step)
     guessed, flags = torch.empty_like(shift), shift.new_ones(2, 16, dtype=torch.bool)  # each flag on 16 bytes
     guess(*(x[..., sample] if cut else x for x, cut in zip(tensors, fields.by_column, strict=True)), out=(guessed,))
@@ -101,11 +101,12 @@ def _exponentials(spec: str, tensors: list[Tensor], labels: Tensor) -> list[Tens
 
 @dataclass(frozen=True)
 class GradientProduct:
-    """The second op's spec. Its tensors are the other operand, the scales, and perhaps two factors of an addend."""
+    """The second op's spec. Its first tensor is the other operand, and `parameters` name the rest."""
 
     is_left: bool
     is_transposed: bool
-    has_addend: bool
+    parameters: list[str]
+    """Any of `scale`, for the result; `column` and `row`, whose product it adds; `ends`, of the rows that count."""
     dtype: str
     options: dict[str, Any]
     origin: str
@@ -116,13 +117,15 @@ class GradientProduct:
 
     @property
     def program(self) -> str:
-        sums_over_rows, scale = self.is_left == self.is_transposed, "scale" if self.is_left else "scale.T"
-        other = f"(other * {scale}).to(torch.bfloat16)" if sums_over_rows else "other"
-        operands = ["powers.T" if self.is_transposed else "powers", other]
-        result = " @ ".join(operands if self.is_left else operands[::-1]) + f" * {scale}" * (not sums_over_rows)
-        if self.has_addend:
-            return f"def gemm_loss_gradient(powers, other, scale, column, row):\n    return {result} + column * row\n"
-        return f"def gemm_loss_gradient(powers, other, scale):\n    return {result}\n"
+        a, b = ["powers.T" if self.is_transposed else "powers", "other"][:: 1 if self.is_left else -1]
+        if "ends" not in self.parameters:
+            result = f"{a} @ {b}"
+        elif self.is_left == self.is_transposed:
+            result = f"torch._grouped_mm({a}, {b}, offs=ends).squeeze(0)"
+        else:
+            result = f"torch._grouped_mm({a}, {b}[None], offs=ends)"
+        result += " * scale" * ("scale" in self.parameters) + " + column * row" * ("row" in self.parameters)
+        return f"def gemm_loss_gradient({', '.join(['powers', 'other', *self.parameters])}):\n    return {result}\n"
 
     def operands(self, powers: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
         gradient = powers.t() if self.is_transposed else powers

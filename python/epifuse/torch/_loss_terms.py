@@ -124,7 +124,7 @@ class Algebra:
             return self._operand(rest[0], node, cuts)
         if name in ("slice", "slice_scatter"):
             return self._sliced(node, first, rest[0], cuts)
-        if name in ("scatter", "scatter_add") and len(rest) == 3 and _is_zero(first) and is_along_rows(node):
+        if name in ("scatter", "scatter_add") and len(rest) == 3 and is_zero(first) and is_along_rows(node):
             self._note_labels(rest[1], node, cuts)
             return self._product((Term(Basis.LABEL),), self._operand(rest[2], node, cuts))
         return self._pointwise(node, first, rest, cuts)
@@ -143,7 +143,7 @@ class Algebra:
         cut = Cut.of(node, whole, part)
         if part is node and cuts[-1:] == (cut,):
             return self.terms_of(whole, cuts[:-1])
-        if part is node or not _is_zero(first):
+        if part is node or not is_zero(first):
             raise Unsupported("it meets other rows")
         is_inside = self._rows.take_in(self._rows.full(1, []), part, (*cuts, cut), torch.bool)
         return self._masked(self.terms_of(part, (*cuts, cut)), is_inside)
@@ -162,9 +162,9 @@ class Algebra:
             return self._product(operand(first), (Term(Basis.ONE, inverse),))
         if name == "exp" and (terms := operand(first))[:1] == (Term(Basis.SHIFTED),) and _is_plain_vector(terms[1:]):
             return (Term(Basis.EXP, self._rows.call(aten.exp.default, self.vector(terms[1]))),)
-        if name == "where" and (_is_zero(rest[0]) or _is_zero(rest[1])):
-            kept = operand(rest[0] if _is_zero(rest[1]) else rest[1])
-            condition = first if _is_zero(rest[1]) else self._rows.call(aten.bitwise_not.default, first)
+        if name == "where" and (is_zero(rest[0]) or is_zero(rest[1])):
+            kept = operand(rest[0] if is_zero(rest[1]) else rest[1])
+            condition = first if is_zero(rest[1]) else self._rows.call(aten.bitwise_not.default, first)
             if _is_same_along_rows(condition):
                 return self._masked(kept, self._rows.take_in(condition, node, cuts, torch.bool))
             if first not in self._late and all(term.basis is not Basis.SHIFTED for term in kept):  # which may be -inf
@@ -253,7 +253,7 @@ class Algebra:
     def _note_labels(self, index: Node, like: Node, cuts: Cuts) -> None:
         if not same_shape(fake(index).shape, [*fake(like).shape[:-1], 1]):
             raise Unsupported("it has not one label for each row")
-        key = _structure(index), cuts
+        key = structure_of(index), cuts
         if self.labels is None and index not in self._late:
             # By way of a gather from 0, 1, 2 and on, a label that is out of range is PyTorch's own error.
             call, given = self._rows.call, self._rows.take_in(index, like, cuts, torch.int64)
@@ -293,21 +293,21 @@ def _is_plain_vector(terms: Terms) -> bool:
     return [dataclasses.replace(term, rows=None) for term in terms] == [Term(Basis.ONE)]
 
 
-def _is_zero(x: Any) -> bool:
+def is_zero(x: Any) -> bool:
     name = {"full": "fill_value", "scalar_tensor": "s"}.get(op_name(x))
     return name is not None and isinstance(value := arguments(x)[name], int | float) and value == 0
 
 
-def _structure(node: Hashable) -> Hashable:
+def structure_of(node: Hashable) -> Hashable:
     """Equal for tensors with the same elements in order. The two passes each mask and reshape the labels anew."""
     if not isinstance(node, Node):
         return node
     if op_name(node) in MOVES and fake(node).dtype == fake(node.all_input_nodes[0]).dtype:
-        return _structure(node.args[0])
+        return structure_of(node.args[0])
     is_elementwise = all(
         is_tensor(x) and (same(fake(x).numel(), 1) or same(fake(x).numel(), fake(node).numel()))
         for x in node.all_input_nodes
     )
     if op_name(node) in ("where", "ne", "eq", "scalar_tensor") and is_elementwise:
-        return node.target, fake(node).dtype, *map(_structure, node.args)
+        return node.target, fake(node).dtype, *map(structure_of, node.args)
     return node

@@ -60,7 +60,11 @@ def is_looped(node: Node) -> bool:
         return is_looped(node.all_input_nodes[0])
     if not op_name(node) or has_side_effect(node):
         return False
-    return op_name(node) in _LOOPED or torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return op_name(node) in _LOOPED or is_pointwise(node)
+
+
+def is_pointwise(node: Node) -> bool:
+    return torch.Tag.pointwise in getattr(node.target, "tags", ())
 
 
 def has_side_effect(node: Node) -> bool:
