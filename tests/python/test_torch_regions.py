@@ -71,7 +71,7 @@ def test_cross_entropy_never_stores_its_logits():
 
 def test_cross_entropy_trains():
     labels = torch.randint(N, (M,))
-    assert "sum_exp" in programs(plan(lambda a, b: F.cross_entropy((a @ b).float(), labels), *pair(grad=True)))
+    assert "gemm_exp" in programs(plan(lambda a, b: F.cross_entropy((a @ b).float(), labels), *pair(grad=True)))
 
 
 def test_log_softmax_of_a_row_that_is_all_masked():

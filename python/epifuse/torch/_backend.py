@@ -85,11 +85,11 @@ class _JointPass(_AfterUsersPasses):
                 simplify_attention(graph, self._settings)
                 multiply_patches(graph, self._settings)
                 multiply_unwidened(graph, self._settings)
+            with _safely(graph, "rewriting dropouts and losses"):
+                own_masks(graph, self._settings)
+                rewrite_loss_heads(graph, self._settings)
         if _has_matmuls(graph):
             with _safely(graph, "preparing the joint graph"):
-                if not unmet_option():
-                    own_masks(graph, self._settings)
-                    rewrite_loss_heads(graph, self._settings)
                 prepare_joint_graph(graph)
 
 

@@ -31,7 +31,7 @@ _PITCH = 64  # elements; the stored rows start on cache lines
 
 @dataclass(frozen=True)
 class Exponentials:
-    """The first op's spec. Its tensors are A, B, perhaps the end of the rows that count, and the logits' other needs."""
+    """The first op's spec. Its tensors are A, B, perhaps the end of the rows that count, and vectors or numbers."""
 
     guess: str
     program: str
