@@ -135,6 +135,15 @@ def test_weights_that_share_their_tokens_are_decoded_in_one_op():
     assert_whole(plan(swiglu, normal(M, K), gate, gate.flip(0), scale))
 
 
+def test_each_product_of_a_shared_weight_decodes_it():
+    def fn(x, y, q, scale):
+        weight = words_by_shifts(q, scale)
+        return F.linear(x, weight), F.linear(y, weight), F.linear(y.relu(), words_by_shifts(q, scale))
+
+    record = plan(fn, normal(M, K), normal(3, K), *DECODINGS[words_by_shifts]())
+    assert work_left(record.graphs[0]) == ["relu"]
+
+
 def test_a_weight_that_is_stored_anyway_is_read_where_it_lies():
     def fn(x, q, scale):
         weight = words_by_shifts(q, scale)

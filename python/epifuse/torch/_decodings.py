@@ -49,26 +49,44 @@ class Decoding:
     matmuls: tuple[Node, ...]
 
 
-def find_decodings(flow: Flow) -> Iterator[Decoding]:
-    """The caller may redefine each as it comes."""
+def find_decodings(flow: Flow) -> Iterator[list[Decoding]]:
+    """For each decoded weight, the products that multiply by it. The caller may redefine them all as they come."""
     for value in flow.values.values():
         with contextlib.suppress(Unsupported):
             if value.users and is_hidden_matmul(value.node):
-                yield Decoding(value, _hidden_product(value, flow), (value.node,))
-            elif value.users and value.is_product and value.term.op in ("matmul", "grouped_mm"):
-                yield Decoding(value, _plain_product(value, flow), value.matmuls)
+                yield [Decoding(value, _hidden_product(value, flow), (value.node,))]
+            elif (products := _sharing_b(value, flow)) and products[0] is value:
+                yield [Decoding(x, _plain_product(x, products, flow), x.matmuls) for x in products]
 
 
 def decoded_weights(expression: Expr) -> list[Expr]:
     return [part for part in expression.walk() if part.op == "decoded"]
 
 
-def _plain_product(value: Value, flow: Flow) -> Expr:
+def _weight_of(value: Value, flow: Flow) -> Value | None:
+    """What a plain product's B is a view of."""
+    if not (value.users and value.is_product and value.term.op in ("matmul", "grouped_mm")):
+        return None
     b = value.term.operands[1]
-    if b.op != "load" or b.dtype not in FLOATS:
-        raise Unsupported("its B is not a float in memory")
-    others = [x.node for x in value.computes.walk() if x is not b and x.op in ("read", "load", "label")]
-    return value.computes.with_part(b, _decoded(b.node, b.dtype, _Inliner(flow, value, others)))
+    return flow.values[b.node].base if b.op == "load" and b.dtype in FLOATS else None
+
+
+def _sharing_b(value: Value, flow: Flow) -> list[Value]:
+    """All that read its weight, in order, if they are products with that for their B."""
+    weight = _weight_of(value, flow)
+    readers = sorted(set(weight.readers()), key=lambda x: x.position) if weight and _is_loop(weight) else []
+    return readers if all(_weight_of(x, flow) is weight for x in readers) else []
+
+
+def _plain_product(value: Value, products: list[Value], flow: Flow) -> Expr:
+    others = [
+        leaf.node
+        for product in products
+        for leaf in product.computes.walk()
+        if leaf is not product.term.operands[1] and leaf.op in ("read", "load", "label")
+    ]
+    b = value.term.operands[1]
+    return value.computes.with_part(b, _decoded(b.node, b.dtype, _Inliner(flow, products, others)))
 
 
 def _hidden_product(value: Value, flow: Flow) -> Expr:
@@ -76,7 +94,7 @@ def _hidden_product(value: Value, flow: Flow) -> Expr:
     for tensor in (node, x, weight):
         require_supported(tensor)
     a = cast(read(x, "load"), dtype, fake(x).device)
-    inliner = _Inliner(flow, value, [x])
+    inliner = _Inliner(flow, [value], [x])
     if not is_woq_int8(node):
         product = matmul(a, _decoded(weight, dtype, inliner))
         rounded = Expr("to_half", (product,), dtype, product.shape)
@@ -95,7 +113,7 @@ def _hidden_product(value: Value, flow: Flow) -> Expr:
 
 
 def _decoded(b: Node, dtype: torch.dtype, inliner: _Inliner) -> Expr:
-    """Raises Unsupported unless B is computed from much less memory than it would take, and for this product alone."""
+    """Raises Unsupported unless B is computed from much less memory than it would take, and for products alone."""
     expression = inliner.expression_of(b)
     has_codes = any(fake(node).dtype not in (*FLOATS, torch.bool) for node in expression.nodes())
     if not has_codes or sum(map(stored_bytes, expression.nodes())) > _NARROW * count(b) * dtype.itemsize:
@@ -106,10 +124,10 @@ def _decoded(b: Node, dtype: torch.dtype, inliner: _Inliner) -> Expr:
 class _Inliner:
     """Writes a value out in terms of what is in memory."""
 
-    def __init__(self, flow: Flow, product: Value, others: Collection[Node]) -> None:
-        """`others` are the product's operands beside B."""
-        self._flow, self._product, self._parts = flow, product, 0
-        self._private = _read_only_by(product, others)
+    def __init__(self, flow: Flow, products: list[Value], others: Collection[Node]) -> None:
+        """`others` are the products' operands beside B."""
+        self._flow, self._epochs, self._parts = flow, {product.epoch for product in products}, 0
+        self._private = _read_only_by(products, others)
 
     def expression_of(self, node: Node, depth: int = 0) -> Expr:
         value = self._flow.values[node]
@@ -131,7 +149,7 @@ class _Inliner:
 
     def _definition(self, value: Value) -> Expr | None:
         node = value.node
-        if value.epoch != self._product.epoch or not is_tensor(node):
+        if self._epochs != {value.epoch} or not is_tensor(node):
             return None
         definition = value.expression if value.kind not in (Kind.PRODUCT, Kind.REDUCTION) else None
         if reader := _READERS.get(op_name(node)):
@@ -146,15 +164,18 @@ class _Inliner:
         return definition if value in self._private or is_free else None
 
 
-def _read_only_by(product: Value, others: Collection[Node]) -> set[Value]:
-    """The product, and the nearest of the values that only its B needs."""
-    private = {product}
-    waiting = [(-operand.position, id(operand), operand) for operand in product.operands]
+def _is_loop(value: Value) -> bool:
+    return value.looped or op_name(value.node) in _READERS
+
+
+def _read_only_by(products: list[Value], others: Collection[Node]) -> set[Value]:
+    """The products, and the nearest of the values that only their B needs."""
+    private = set(products)
+    waiting = [(-operand.position, id(operand), operand) for product in products for operand in product.operands]
     heapq.heapify(waiting)
     while waiting and len(private) < _MOST_PARTS:  # from the last, so that a value's users are settled before it
         *_, value = heapq.heappop(waiting)
-        is_loop = value.looped or op_name(value.node) in _READERS
-        if is_loop and value not in private and value.node not in others and private.issuperset(value.users):
+        if _is_loop(value) and value not in private and value.node not in others and private.issuperset(value.users):
             private.add(value)
             for operand in value.operands:
                 heapq.heappush(waiting, (-operand.position, id(operand), operand))

@@ -37,7 +37,7 @@ def saving(region: Region, estimate: _core.Estimate, target: Target, follows_fus
     """Microseconds; it may be negative. `follows_fused_op` says that an earlier op has the same A."""
     products = region.reach.products
     spared = sum(_library_time(node, target) for product in products for node in product.matmuls)
-    spared += sum(map(_decoding_time, products))
+    spared += sum(map(decoding_time, products))
     spared += sum(map(_copy_time, products)) + _loop_time(region) - sum(map(_time_to_store, region.inputs))
     followers = follows_fused_op + len(products) - 1
     return spared + _DEPENDENT_LAUNCH * followers * target.is_hopper - estimate.microseconds
@@ -90,7 +90,7 @@ def _bare_product(is_grouped: bool, out_dtype: torch.dtype | None, tf32: bool, f
     return epifuse.fuse(text, out_dtype=out_dtype, tf32=tf32, fast_accum=fast_accum)
 
 
-def _decoding_time(product: Value) -> float:
+def decoding_time(product: Value) -> float:
     """Inductor writes a dense copy of each decoded weight, unless it has a kernel that decodes and multiplies."""
     weights, matmul = decoded_weights(product.computes), product.matmuls[0]
     codes = sum(stored_bytes(node) for weight in weights for node in weight.nodes())

@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 
 from epifuse import Error, ProgramError, _core
 from epifuse.torch._decodings import decoded_weights, find_decodings
-from epifuse.torch._estimate import is_slow_route, pays_to_reduce, saving, time_of_norm
+from epifuse.torch._estimate import decoding_time, is_slow_route, pays_to_reduce, saving, time_of_norm
 from epifuse.torch._experts import interleave_scatters, read_gathers_in_place
 from epifuse.torch._expressions import Expr, Kind, Unsupported
 from epifuse.torch._flow import Flow, Value
@@ -70,11 +70,15 @@ class Planner:
 
     def _decode_weights(self) -> None:
         for found in find_decodings(self._flow):
-            verdict = self._judge([self._flow.draft(found.value, found.expression, found.matmuls)])
-            if verdict.is_fused:
-                self._flow.redefine(found.value, found.expression, found.matmuls)
-            elif not found.value.is_product:  # no other verdict will come
-                self._settle(Verdict(verdict.products, verdict.reason, saved=verdict.saved))
+            drafts = [self._flow.draft(x.value, x.expression, x.matmuls) for x in found]
+            verdicts = [self._judge([draft]) for draft in drafts]
+            # Each verdict counts Inductor's decoding as spared, but Inductor would decode a shared weight once.
+            gain = sum(verdict.gain for verdict in verdicts) - sum(map(decoding_time, drafts[1:]))
+            if all(verdict.is_fused for verdict in verdicts) and (self._settings.force or gain > 0):
+                for x in found:
+                    self._flow.redefine(x.value, x.expression, x.matmuls)
+            elif not found[0].value.is_product:  # no other verdict will come
+                self._settle(Verdict(drafts, verdicts[0].reason, saved=verdicts[0].saved))
 
     def _join_sums(self) -> None:
         for found in find_sums(self._flow):
