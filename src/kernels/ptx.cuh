@@ -13,9 +13,10 @@ struct alignas(128) TensorMap {
   u64 opaque[16];
 };
 
-/// Ends the kernel with an error. It is predicated, because a branch would keep its neighbours from overlapping.
+/// Ends the kernel with an error. `brkpt` gives the same instruction as `trap`, but around a `trap` ptxas does not use
+/// the registers that a warpgroup has gained, and spills the sums.
 EPIFUSE_DEVICE void trap_if(bool condition) {
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p trap;}" ::"r"(static_cast<int>(condition)));
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p brkpt;}" ::"r"(static_cast<int>(condition)));
 }
 
 // Shared memory
