@@ -4,6 +4,7 @@
 #include <set>
 
 #include "emit/box_printer.h"
+#include "emit/group_printer.h"
 #include "emit/partial_printer.h"
 #include "ir/types.h"
 
@@ -30,6 +31,7 @@ class EpiloguePrinter {
   void print(Code& code) {
     Code small_loads;
     const int registers = print_small_loads(small_loads);
+    const bool checks_picks = print_pick_check(small_loads, scope_);
     const bool loads_early = scope_.plan.analysis->skeleton().is_warp_specialised && registers <= kMostEarlyRegisters;
 
     Code body;
@@ -49,7 +51,7 @@ class EpiloguePrinter {
       print_vectors(body);
     }
     partials_.begin_tile(body);
-    print_spans(body);
+    checks_picks ? print_spans_for_either_picks(body) : print_spans(body);
     partials_.end_tile(body);
 
     code.line("template <class Multiply>");
@@ -58,6 +60,7 @@ class EpiloguePrinter {
         "Multiply multiply) {{");
     if (!scope_.gemm.layout->rows.outer.empty())
       code.line("[[maybe_unused]] const Row row = locate_row(p, tile, 0);  // for its batch");
+    if (checks_picks) code.line("const Row row = locate_row(p, tile, 0);  // for its picks");
     code.add(body);
     code.close();
   }
@@ -149,6 +152,18 @@ class EpiloguePrinter {
     code.close();
   }
 
+  /// Two copies of the code, so that the usual one is as fast as it is with any other vector.
+  void print_spans_for_either_picks(Code& code) {
+    const Given before = in_cells_;
+    code.line("if (picks_alike) {{");
+    print_spans(code);
+    code.line("}} else {{");
+    in_cells_ = before;
+    picks_differ_ = true;
+    print_spans(code);
+    code.close();
+  }
+
   [[nodiscard]] bool is_paired() const { return scope_.gemm.layout->b.by_segment[scope_.index].is_paired; }
 
   /// The accumulators and the vectors that `roots` need.
@@ -159,7 +174,8 @@ class EpiloguePrinter {
   }
 
   [[nodiscard]] bool is_vector(CellId id) const {
-    return std::ranges::count(staging_.vectors, id, &PlacedVector::cell) > 0;
+    return std::ranges::count(staging_.vectors, id, &PlacedVector::cell) > 0 &&
+           !(picks_differ_ && scope_.traffic().is_by_group(id));
   }
 
   /// Fetches the accumulators of the fragment `in_span` columns into the span.
@@ -332,6 +348,8 @@ class EpiloguePrinter {
   /// What is already at hand when vectors, and when cells, are computed.
   Given in_vectors_;
   Given in_cells_;
+  /// Whether the code that is being printed is for a warp whose rows make the group loads differ.
+  bool picks_differ_ = false;
 };
 
 }  // namespace

@@ -9,6 +9,7 @@
 
 #include "ir/types.h"
 #include "plan/estimate.h"
+#include "plan/groups.h"
 #include "plan/plan.h"
 
 namespace epifuse {
@@ -134,7 +135,8 @@ std::set<std::string> describe_accesses(const Problem& problem, const Segment& s
     const Cell& cell = segment.body.cells[id];
     if (cell.kind != CellKind::Load || staged.contains({false, id})) continue;
     const auto [rows, columns] = traffic.variation[id];
-    const bool is_vector = columns && !rows && staging.vectors.size() == traffic.vectors.size();
+    const bool is_vector =
+        columns && (!rows || traffic.is_by_group(id)) && staging.vectors.size() == traffic.vectors.size();
     lines.insert(fmt::format("loads {} {}", buffer_name(problem, cell.buffer),
                              is_vector ? "once a tile, into shared memory"
                              : columns ? "by plain reads"
@@ -167,8 +169,8 @@ Json gemm_facts(const Plan& plan, const GemmPlan& gemm) {
   }
   return {{"backend", analysis.skeleton().name},
           {"configuration", label_of(analysis, config)},
-          {"a", analysis.main_loop->gathers_rows ? "gathered by the main loop" : describe_operand(layout.a, 'M')},
-          {"b", describe_b(analysis, layout)},
+          {"a", gathers_a(analysis) ? "gathered by the main loop" : describe_operand(layout.a, 'M')},
+          {"b", gathers_b(analysis) ? "gathered by the main loop" : describe_b(analysis, layout)},
           {"tile", {config.rows(), config.columns}},
           {"tiles", {layout.rows.outer_count, gemm.schedule.row_tiles, gemm.schedule.column_tiles}},
           {"blocks", gemm.blocks},

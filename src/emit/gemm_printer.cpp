@@ -133,7 +133,7 @@ KernelLaunch print_gemm(const Plan& plan, const GemmPlan& gemm, const std::strin
   print_stretches(members, first);
   if (plan.analysis->decodes()) print_decoder(members, plan, parameters);
   members.line("\nstruct Kernel::Rows {{");
-  if (!plan.analysis->main_loop->gathers_rows) print_a_boxes(members, first);
+  print_a_boxes(members, first);
   members.line("}};");
   for (std::size_t i = 0; i < gemm.staging.segments.size(); ++i) {
     SegmentScope scope(plan, gemm, i, parameters);

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "ir/types.h"
+#include "plan/groups.h"
 
 namespace epifuse {
 namespace {
@@ -64,6 +65,11 @@ void print_source(Code& code, SegmentScope& scope, const std::string& label, con
   const Ragged ragged = scope.plan.analysis->ragged();
   const std::string is_absent =
       fmt::format("!{}.valid{}", at, ragged == Ragged::Rows ? " || tile.group == p.groups" : "");
+  if (&operand == &scope.gemm.layout->b ? gathers_b(*scope.plan.analysis) : gathers_a(*scope.plan.analysis)) {
+    code.line("return {{nullptr, int({} ? p.table_row_bytes / 2 : {} + {}), 0}};", is_absent, first,
+              scope.parameters.count(scope.cells.field_name(label) + "_offset", source.offset));
+    return;
+  }
   if (scope.plan.analysis->skeleton().has_tma) {
     const int step = scope.plan.analysis->box_k(operand);
     const std::string map = tensor_map(scope, MapUser::MainLoop, label, source, operand.is_k_major ? step : box_mn,
@@ -187,6 +193,11 @@ void print_columns(Code& code, SegmentScope& scope) {
 }
 
 void print_a_boxes(Code& code, SegmentScope& scope) {
+  if (const Analysis& analysis = *scope.plan.analysis; analysis.main_loop->gathers_along_k) {
+    code.line("static constexpr bool kGathersB = {};", gathers_b(analysis));
+  } else if (gathers_a(analysis)) {
+    return;
+  }
   const OperandPlan& a = scope.gemm.layout->a;
   open_boxes(code, scope, scope.gemm.a_boxes, 1);
   code.line("const Row row = locate_row(p, tile, index * kBoxMn);");

@@ -1,5 +1,7 @@
 #include "emit/group_printer.h"
 
+#include <algorithm>
+
 #include "emit/kernel_frame.h"
 #include "emit/kernel_printers.h"
 #include "ir/types.h"
@@ -24,7 +26,7 @@ void add_tile_list(Parameters& parameters, const Plan& plan, const GemmPlan& gem
 }
 
 void add_table(Parameters& parameters, const Plan& plan, const GatheredRows& gathered) {
-  const auto& [table, indices, least] = gathered;
+  const auto& [table, indices, least, is_b] = gathered;
   parameters.pointer("table", "char", plan.locate(table.buffer, table.dtype, table.offset));
   parameters.count("table_rows", table.shape[0]);
   parameters.count("table_row_bytes", table.shape[1] * bytes_of(table.dtype));
@@ -45,6 +47,31 @@ void add_groups(Parameters& parameters, const Plan& plan, const GemmPlan& gemm) 
   } else {
     add_ends(parameters, plan);
   }
+}
+
+bool print_pick_check(Code& code, SegmentScope& scope) {
+  std::vector<CellId> picks;
+  for (const PlacedVector& vector : scope.staging().vectors) {
+    if (!scope.traffic().is_by_group(vector.cell)) continue;
+    for (const CellId variable : CellPrinter::variables(scope.segment().body.cells[vector.cell].address)) {
+      if (scope.traffic().variation[variable].rows && std::ranges::count(picks, variable) == 0)
+        picks.push_back(variable);
+    }
+  }
+  if (picks.empty()) return false;
+  code.line("bool differs = false;");
+  for (const CellId pick : picks) {
+    code.line("{{\nconst auto pick_of = [&](const Row& row) {{");
+    const std::string value = scope.cells.print(code, {pick})[0];
+    code.line("return {};\n}};", value);
+    code.open_loop("atom", "kAtoms");
+    code.line("const Row own = locate_row(p, tile, place.first_row(atom) + place.lane % 16);");
+    code.line("differs |= own.valid & (pick_of(own) != pick_of(row));");
+    code.close();
+    code.close();
+  }
+  code.line("const bool picks_alike = vote(differs) == 0;");
+  return true;
 }
 
 KernelLaunch print_tile_list(const Plan& plan, const GemmPlan& gemm, const std::string& name) {

@@ -102,12 +102,15 @@ struct Subtotal {
   [[nodiscard]] bool is_scaled() const;
 };
 
-/// An A whose rows are picked from a table. It is a computed factor too, for the main loops that cannot pick them.
+/// An operand whose ragged axis is rows picked from a table. It is a computed factor too, for the main loops that
+/// cannot pick them.
 struct GatheredRows {
   Factor table;
   /// An int32 or int64 vector, each of whose elements must be at least `least`. A negative one counts from the end.
   Factor indices;
   std::int64_t least = 0;
+  /// Only with ragged K can it be B rather than A.
+  bool is_b = false;
 };
 
 /// A sparse weight's metadata comes in panels, each of which has a bit for each of this many elements of a row.
@@ -138,7 +141,7 @@ struct Product {
   Ragged ragged = Ragged::None;
   /// If it is ragged: one past each group's last row or k, as an int32 vector.
   Factor ends;
-  /// Only for ragged rows with one stretch.
+  /// Only for a grouped product with one stretch.
   std::optional<GatheredRows> gathered;
 
   [[nodiscard]] std::int64_t m() const { return rows.back(); }

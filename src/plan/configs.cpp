@@ -9,6 +9,7 @@
 
 #include "ir/types.h"
 #include "plan/block_scales.h"
+#include "plan/groups.h"
 #include "plan/schedule.h"
 #include "plan/staging.h"
 
@@ -34,9 +35,6 @@ int block_bytes(const Analysis& analysis, const Config& config) {
 bool fits(const Analysis& analysis, const TileShape& tile) {
   // Blocks that could share an SM would spread over more of them than the caller allows.
   if (tile.blocks_per_sm > 1 && analysis.leaves_sms_free()) return false;
-  // Finding the next tile's group of K takes registers while the sums are live. With more sums than this they spill.
-  constexpr int kMostSumsWithRaggedK = 128;
-  if (analysis.ragged() == Ragged::K && tile.atoms * tile.columns / 2 > kMostSumsWithRaggedK) return false;
   return std::ranges::all_of(analysis.gemms, [&](const GemmLayout& layout) {
     for (std::size_t segment = 0; segment < layout.columns.size(); ++segment) {
       if (tap_width(layout, segment, tile.columns) == 0) return false;
@@ -141,10 +139,11 @@ std::set<int> split_counts(const Analysis& analysis, const Config& config) {
 std::vector<Config> with_clusters(const Analysis& analysis, Config config) {
   if (!analysis.skeleton().has_tma || config.blocks_per_sm > 1 || analysis.gemms.empty()) return {config};
   const Schedule alone = make_schedule(analysis, analysis.gemms[0], config);
-  const int most_rows = alone.row_tiles > 1 ? 2 : 1;
+  const int most_rows = alone.row_tiles > 1 && !gathers_b(analysis) ? 2 : 1;
   // With ragged rows, sharing A was up to half as slow again on an H100, and never faster. Gathered rows cannot be
   // shared.
-  const bool can_share_a = config.loaded_rows == config.rows() && analysis.ragged() != Ragged::Rows;
+  const bool can_share_a =
+      config.loaded_rows == config.rows() && analysis.ragged() != Ragged::Rows && !gathers_a(analysis);
   const int most_columns = alone.column_tiles > 1 && can_share_a ? 2 : 1;
   std::vector<Config> configs;
   for (config.cluster_columns = 1; config.cluster_columns <= most_columns; ++config.cluster_columns) {

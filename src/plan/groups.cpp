@@ -55,8 +55,16 @@ bool runs_empty_tiles(const GemmLayout& layout) {
   });
 }
 
+bool gathers_a(const Analysis& analysis) { return analysis.main_loop->gathers_rows && !gathers_b(analysis); }
+
+bool gathers_b(const Analysis& analysis) {
+  const std::optional<GatheredRows>& gathered = analysis.problem->product.gathered;
+  return analysis.main_loop->gathers_rows && gathered && gathered->is_b;
+}
+
 Cells without_gathering_sweep(const Product& product, Cells cells) {
-  drop_sweeps_into(product.stretches[0].a.buffer, cells);
+  const Stretch& stretch = product.stretches[0];
+  drop_sweeps_into((product.gathered && product.gathered->is_b ? stretch.any_b() : stretch.a).buffer, cells);
   return cells;
 }
 

@@ -19,7 +19,11 @@ void order_ragged_tiles(const Analysis& analysis, const GemmLayout& layout, cons
 /// Whether the tiles that the offsets leave without rows must run too: each has slots in the sums over rows.
 bool runs_empty_tiles(const GemmLayout& layout);
 
-/// Those cells without the sweep that computes A, for a main loop that gathers A's rows itself.
+/// Whether the main loop picks that operand from a table.
+bool gathers_a(const Analysis& analysis);
+bool gathers_b(const Analysis& analysis);
+
+/// Those cells without the sweep that copies the picked rows, for a main loop that gathers them itself.
 Cells without_gathering_sweep(const Product& product, Cells cells);
 
 /// For ragged K. Throws an OperandError if the product has several stretches, which no main loop cuts into groups.

@@ -33,6 +33,10 @@ constexpr auto kGatheringTiles = std::to_array<TileShape>({
     {2, 2, 128, true}, {2, 1, 256, true}, {2, 1, 128, true}, {3, 1, 192}, {3, 1, 128},
     {2, 1, 256}, {2, 1, 192}, {2, 1, 128}, {2, 1, 64}, {1, 1, 256}, {1, 1, 128}, {1, 1, 64}, {1, 1, 32},
 });
+constexpr auto kKGatheringTiles = std::to_array<TileShape>({
+    {2, 2, 192, true}, {2, 2, 128, true}, {2, 1, 256, true}, {2, 1, 128, true}, {2, 2, 128},
+    {2, 1, 256}, {2, 1, 192}, {2, 1, 128}, {2, 1, 64}, {1, 1, 256}, {1, 1, 128}, {1, 1, 64},
+});
 constexpr auto kPromotedGatheringTiles = std::to_array<TileShape>({
     {2, 1, 160}, {2, 1, 128}, {2, 1, 64}, {1, 1, 256}, {1, 1, 128}, {1, 1, 64}, {1, 1, 32},
 });
@@ -113,6 +117,15 @@ constexpr auto kMainLoops = std::to_array<MainLoop>({
      .tiles = kGatheringTiles,
      .widest_wgmma = 256},
     {.skeleton = kHopper,
+     .takes = [](DType dtype, const Options& /*options*/) { return bytes_of(dtype) == 2; },
+     .gathers_rows = true,
+     .gathers_along_k = true,
+     .producer = {"gather_k_producer.cuh", "GatherKProducer"},
+     .multiplier = kWgmmaMultiplier,
+     .producer_registers = 56,
+     .tiles = kKGatheringTiles,
+     .widest_wgmma = 256},
+    {.skeleton = kHopper,
      .takes = needs_promotion,
      .producer = kSparseProducer,
      .multiplier = {"sparse_loop.cuh", "PromotingSparseMultiplier"},
@@ -176,7 +189,9 @@ const MainLoop& choose_main_loop(const Product& product, const GpuFacts& gpu, co
   return *std::ranges::find_if(kMainLoops, [&](const MainLoop& main_loop) {
     if (main_loop.wgmma_a == WgmmaA::Sparse && !has_sparse_b) return false;
     return (allows_wgmma || main_loop.widest_wgmma == 0) && main_loop.takes(product.a_type(), options) &&
-           (product.gathered || !main_loop.gathers_rows) && main_loop.scales_blocks == product.has_block_scales();
+           main_loop.scales_blocks == product.has_block_scales() &&
+           (!main_loop.gathers_rows ||
+            (product.gathered && main_loop.gathers_along_k == (product.ragged == Ragged::K)));
   });
 }
 

@@ -68,10 +68,12 @@ struct MainLoop {
   Skeleton skeleton;
   /// Whether it can multiply operands of this type. The first row that can is taken.
   bool (*takes)(DType dtype, const Options& options) = nullptr;
-  /// Whether its producer picks A's rows from a table. It then takes only products that have one.
+  /// Whether its producer picks rows from a table. It then takes only products that have one.
   bool gathers_rows = false;
   /// It takes the products that have BlockScales, and only those.
   bool scales_blocks = false;
+  /// Whether those rows are an operand's K, rather than A's rows.
+  bool gathers_along_k = false;
 
   /// How a stage is filled, and how it is multiplied. Only a warp-specialised skeleton has a producer.
   DeviceClass producer;

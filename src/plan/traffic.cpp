@@ -73,7 +73,20 @@ class TrafficAnalyser {
     }
     for (const CellId id : live) {
       if (traffic_.variation[id] == kByColumn && has_load[id]) traffic_.vectors.push_back(id);
+      if (is_by_cell(id) && reads_a_row_for_each_group(cells_[id])) traffic_.group_loads.push_back(id);
     }
+    traffic_.vectors.insert(traffic_.vectors.end(), traffic_.group_loads.begin(), traffic_.group_loads.end());
+  }
+
+  /// Whether it is a load that varies down the rows only by indices with as many values as there are groups.
+  [[nodiscard]] bool reads_a_row_for_each_group(const Cell& load) const {
+    return rows_.is_ragged && load.kind == CellKind::Load &&
+           std::ranges::all_of(load.address.terms, [&](const AffineTerm& term) {
+             const Cell& variable = cells_[term.variable];
+             const auto [rows, columns] = traffic_.variation[term.variable];
+             return !rows ||
+                    (!columns && variable.kind == CellKind::Index && variable.size == problem_.product.groups());
+           });
   }
 
   void find_transfers() {
@@ -143,7 +156,7 @@ class TrafficAnalyser {
       if (cell.kind == CellKind::Cast) traffic_.cost += cell.stored == DType::BFloat16 ? 1 : 2;
       if (cell.kind == CellKind::Window)
         traffic_.cost += kReductionCost * static_cast<int>(cell.operands.size()) + recomputations;
-      if (cell.kind == CellKind::Load) {
+      if (cell.kind == CellKind::Load && !traffic_.is_by_group(id)) {
         ++direct;
         ++traffic_.plain_loads;
         traffic_.bytes += bytes_of(cell.stored);
@@ -177,6 +190,8 @@ class TrafficAnalyser {
 };
 
 }  // namespace
+
+bool Traffic::is_by_group(CellId cell) const { return std::ranges::count(group_loads, cell) > 0; }
 
 int Transfer::cell_bytes() const { return bytes_of(view.dtype) * static_cast<int>(lanes.size()); }
 

@@ -34,6 +34,9 @@ struct Traffic {
   std::vector<Transfer> transfers;
   /// Values that vary only by column and need a load: worth computing once a tile, into shared memory.
   std::vector<CellId> vectors;
+  /// Loads of a table with a row for each group, such as `bias[ids]`. A tile's rows usually all pick the same, so these
+  /// are vectors too, made for its first row. A warp that finds other picks reads for itself.
+  std::vector<CellId> group_loads;
   /// Loads that are the same along a row, which wait in registers.
   std::vector<CellId> row_loads;
   bool reduces_columns = false;
@@ -43,6 +46,8 @@ struct Traffic {
   int cost = 0;
   int bytes = 0;
   int registers = 0;
+
+  [[nodiscard]] bool is_by_group(CellId cell) const;
 };
 
 Traffic analyse_traffic(const Problem& problem, const Segment& segment, const AxisLayout& rows,

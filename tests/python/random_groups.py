@@ -8,7 +8,7 @@ import sys
 import random_products
 import torch
 
-from spec import f32, i8, i32, i64
+from spec import bf16, f32, i8, i32, i64
 
 SIZES = [0, 0, 1, 3, 16, 17, 40, 64, 65, 128, 150, 290]
 
@@ -39,20 +39,37 @@ class Writer(random_products.Writer):
         if self.chance(0.2):
             self.offs = self.assign(f"({self.input(i64(groups, data=[end + 1 for end in self.ends]))} - 1).int()")
 
+    def tokens(self, width):
+        indices = self.input(self.pick(i32, i64)(self.count, data=[8, 0, -1, 3, -9, 3, 5]))
+        return f"{self.input(self.kind(9, width))}[{indices}{self.pick('', '', ' // 2')}]"
+
     def lefts(self):
         if self.is_k_ragged:
-            return [(self.assign(self.operand((self.rows[1], self.count), -1)), self.count)]
+            m = self.rows[1]
+            left = f"{self.tokens(m)}.T" if self.chance(0.35) else self.operand((m, self.count), -1)
+            return [(self.assign(left), self.count)]
         if self.chance(0.6):
             return super().lefts()
         k = self.pick(16, 64, 80, 336)
-        indices = self.input(self.pick(i32, i64)(self.count, data=[8, 0, -1, 3, -9, 3, 5]))
-        return [(self.assign(f"{self.input(self.kind(9, k))}[{indices}{self.pick('', '', ' // 2')}]"), k)]
+        return [(self.assign(self.tokens(k)), k)]
 
     def product(self, a, k, n):
+        if self.is_k_ragged and self.chance(0.6):
+            return f"grouped_mm({a}, {self.tokens(n)}, offs={self.offs})"
         shape = (k, n) if self.is_k_ragged else (len(self.ends), k, n)
         return f"grouped_mm({a}, {self.operand(shape, -2)}, offs={self.offs})"
 
+    def biased(self, x, n):
+        """By the group of each row, but for a stray one now and then."""
+        ids = torch.searchsorted(torch.tensor(self.ends[:-1]), torch.arange(self.count), right=True)
+        if self.chance(0.5):
+            ids[self.random.randrange(self.count)] = self.pick(0, -1)
+        table = self.input((i32 if self.kind == i8 else self.pick(bf16, f32))(len(self.ends), n))
+        return self.assign(f"{x} + {table}[{self.input(self.pick(i32, i64)(self.count, data=ids.tolist()))}]")
+
     def result(self, x, n):
+        if not self.is_k_ragged and self.chance(0.3):
+            x = self.biased(x, n)
         forms = [f"{x}[1:]", f"{x}.sum()"] if self.kind == i8 else [f"{x}[1:]", f"{x}.amax()"]
         if not self.is_k_ragged and self.count % 4 == 0:
             fours = f"{x}.unflatten(0, (-1, 4))"

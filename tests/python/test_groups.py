@@ -115,6 +115,39 @@ def test_any_offsets_suit_one_kernel(everywhere):
     everywhere(check_any_offsets_suit_one_kernel)
 
 
+def check_weight_gradients_gather_their_tokens(device, backend):
+    ends, count = [3, 3, 640, 657, 657], 700  # a group is longer than the steps whose indices are read together
+    x, rows, dy = ints(50, 136), torch.randint(-50, 50, (count,)), ints(count, 72)
+    x[7], rows[(rows == 7) | (rows == -43)], rows[ends[-1] :] = torch.nan, 0, 7
+    dy[ends[-1] :] = torch.nan
+    wanted = grouped_mm(dy.T.float(), x[rows].float(), offsets(ends))
+    arguments = [t.to(device) for t in (x, rows, dy, offsets(ends))]
+    options = {"out_dtype": torch.float32, "backend": backend}
+    for product, view in [("dy.T, x[rows]", wanted), ("x[rows].T, dy", wanted.mT)]:
+        f = fused(f"return grouped_mm({product}, offs=ends)", ["x", "rows", "dy", "ends"], **options)
+        assert_exact(f(*arguments), view)
+
+
+def test_weight_gradients_gather_their_tokens(everywhere):
+    everywhere(check_weight_gradients_gather_their_tokens)
+
+
+def check_a_bias_for_each_expert_takes_any_ids(device, backend):
+    x, w, bias = ints(ROWS, 32), ints(5, 32, 48), ints(5, 48)
+    body = "y = grouped_mm(x, w, offs=ends) + bias[ids]; return y[:, 0::2] * y[:, 1::2], y.sum(0)"
+    f = fused(body, ["x", "w", "ends", "bias", "ids"], out_dtype=torch.float32, backend=backend)
+    by_group = torch.searchsorted(offsets()[:-1], torch.arange(ROWS), right=True)
+    for ids in [by_group, by_group.index_fill(0, torch.tensor([3, 149]), -1), torch.randint(5, (ROWS,))]:
+        y = grouped_mm(x.float(), w.float(), offsets()) + bias[ids]
+        gated, total = f(*(t.to(device) for t in (x, w, offsets(), bias, ids)))
+        assert_exact(gated, y[:, 0::2] * y[:, 1::2])
+        assert_exact(total, y.sum(0))
+
+
+def test_a_bias_for_each_expert_takes_any_ids(everywhere):
+    everywhere(check_a_bias_for_each_expert_takes_any_ids)
+
+
 def check_scales_by_row(device, backend):
     options = {"out_dtype": torch.float32, "backend": backend}
     a, b, dy = ints(ROWS, 32, dtype=e4m3), ints(5, 16, 32, dtype=e4m3).mT, ints(16, ROWS, dtype=e4m3)
@@ -179,6 +212,9 @@ QWEN = {
         ("return grouped_mm(h, down.mT, offs=ends)", 2),
         ("return grouped_mm(dy, down, offs=ends)", 2),
         ("return grouped_mm(dy.T, h, offs=ends)", 1),
+        ("return grouped_mm(h.T, x[rows], offs=ends)", 1),
+        ("return grouped_mm(x[rows].T, h, offs=ends)", 1),
+        ("return grouped_mm(h, down.mT, offs=ends) + down[:, :, 0][rows]", 2),
     ],
 )
 def test_a_layers_operands_are_read_in_place_by_kernels_that_keep_their_speed(body, kernels):
@@ -215,7 +251,17 @@ def test_a_graph_replays_with_new_offsets_and_gives_the_same_bits():
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer on PATH")
 def test_memcheck_is_clean_on_ragged_edges():
     sanitizer = ["compute-sanitizer", "--tool=memcheck", "--padding=256", "--report-api-errors=no"]
-    test = [sys.executable, "-m", "pytest", "-q", __file__, "-m", "gpu", "-k", "nans_stay or any_offsets"]
+    test = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        __file__,
+        "-m",
+        "gpu",
+        "-k",
+        "nans_stay or any_offsets or gather_their or any_ids",
+    ]
     done = commands.run(*sanitizer, *test, env={"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
     assert "ERROR SUMMARY: 0 errors" in done.stdout
 
@@ -248,14 +294,22 @@ def test_bad_offsets_stop_a_kernel_before_it_leaves_a_tensor(ends, b_shape, on_t
         on_twin(call_with_offsets, ends, b_shape, "hopper")
 
 
-def call_with_a_bad_row():
-    f = fused("return grouped_mm(x[rows], w, offs=e)", ["x", "rows", "w", "e"], backend="hopper")
-    f(ints(16, 16), torch.arange(17), ints(2, 16, 8), offsets([8, 17]))
+def call_with_a_bad_row(result):
+    f = fused(f"return {result}", ["x", "rows", "w", "dy", "e"], backend="hopper")
+    f(ints(16, 16), torch.arange(17), ints(2, 16, 16), ints(17, 16), offsets([8, 17]))
 
 
-def test_a_bad_index_stops_the_main_loops_gather(on_twin):
+@pytest.mark.parametrize(
+    "result",
+    [
+        "grouped_mm(x[rows], w, offs=e)",
+        "grouped_mm(dy.T, x[rows], offs=e)",
+        "grouped_mm(dy, w, offs=e) + w[:, 0][rows // 8]",
+    ],
+)
+def test_a_bad_index_stops_the_kernel(result, on_twin):
     with pytest.raises(epifuse.DeviceError, match="trap"):
-        on_twin(call_with_a_bad_row)
+        on_twin(call_with_a_bad_row, result)
 
 
 @pytest.mark.parametrize(

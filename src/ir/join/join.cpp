@@ -103,6 +103,24 @@ void add_stretches(const Graph& graph, std::span<const Input> inputs, const std:
   }
 }
 
+/// Notes one operand of the only stretch that a main loop could gather, if no other factor needs its copy.
+void find_gather(const Graph& graph, std::span<const Input> inputs, const StretchNodes& nodes, Product& product) {
+  const auto try_side = [&](NodeId rows, const Factor& copy, bool is_b) {
+    if (product.gathered || std::ranges::count(product.factors(), copy.buffer, &Factor::buffer) > 1) return;
+    product.gathered = find_gathered_rows(graph, inputs, rows, copy.dtype, product.computed);
+    if (product.gathered) product.gathered->is_b = is_b;
+  };
+  const Stretch& stretch = product.stretches[0];
+  if (product.ragged == Ragged::Rows) {
+    try_side(nodes.a, stretch.a, false);
+    return;
+  }
+  if (const Node& a = graph.nodes[nodes.a]; a.kind == NodeKind::Permute && a.dims == std::vector{1, 0}) {
+    try_side(a.operands[0], stretch.a, false);
+  }
+  if (const std::optional<NodeId>& b = nodes.b[0]; b && nodes.b.size() == 1) try_side(*b, stretch.any_b(), true);
+}
+
 /// Simplifying makes equal As, and equal scales, one node. A lone product has nothing to gain by it.
 BlockSums find_blocks(const Graph& written) {
   Graph aligned = align_products(written);
@@ -142,10 +160,7 @@ Joined join_products(const Graph& written, std::span<const Input> inputs) {
   add_stretches(graph, inputs, stretches, model.factor_types, product);
   find_sparse_weights(graph, inputs, product);
   if (product.ragged != Ragged::None) product.ends = find_vector(graph, inputs, model.operands[2], product.computed);
-  if (product.ragged == Ragged::Rows && stretches.size() == 1 &&
-      std::ranges::count(product.factors(), product.stretches[0].a.buffer, &Factor::buffer) == 1) {
-    product.gathered = find_gathered_rows(graph, inputs, stretches[0].a, product.a_type(), product.computed);
-  }
+  if (product.ragged != Ragged::None && stretches.size() == 1) find_gather(graph, inputs, stretches[0], product);
 
   if (product.k() >= kSizeLimit) {
     throw OperandError(fmt::format("the products' inner sizes add up to {}, and must stay below 2^31", product.k()));
