@@ -20,8 +20,9 @@ import epifuse
 from epifuse.torch import _lowering
 from epifuse.torch._attention import pack_masks, simplify_attention
 from epifuse.torch._cats import push_through_cats
+from epifuse.torch._combines import unroll_combines
 from epifuse.torch._dropout import own_masks, spell_out_masks
-from epifuse.torch._experts import unroll_combines
+from epifuse.torch._experts import has_experts, prepare_experts, save_gates_together
 from epifuse.torch._fusion import Fusion, apply_fusions
 from epifuse.torch._graph_edits import remove_dead_work
 from epifuse.torch._hidden_matmuls import is_hidden_matmul, mark_summed_matmuls
@@ -88,14 +89,19 @@ class _JointPass(_AfterUsersPasses):
             with _safely(graph, "rewriting dropouts and losses"):
                 own_masks(graph, self._settings)
                 rewrite_loss_heads(graph, self._settings)
+        if has_experts(graph) and not unmet_option():
+            with _safely(graph, "rearranging the experts' work"):
+                prepare_experts(graph)
         if _has_matmuls(graph):
             with _safely(graph, "preparing the joint graph"):
+                save_gates_together(graph)
                 prepare_joint_graph(graph)
 
 
 class FusionPass(_AfterUsersPasses):
     def run(self, graph: Graph) -> None:
         decisions: list[Decision] = []
+        has_combines = has_experts(graph) and not unmet_option()
         if _has_matmuls(graph) or any(map(is_hidden_matmul, graph.nodes)):
             with _safely(graph, "rearranging this graph"):
                 read_sizes_from_inputs(graph)
@@ -103,7 +109,6 @@ class FusionPass(_AfterUsersPasses):
                 if not unmet_option():
                     share_operands(graph)
                     share_pads(graph)
-                    unroll_combines(graph)
                     push_through_cats(graph, self._settings)
             with _safely(graph, "fusing this graph"):
                 verdicts = Planner(graph, self._settings).verdicts
@@ -116,6 +121,9 @@ class FusionPass(_AfterUsersPasses):
         heads = list(filter(None, map(loss_decision, graph.nodes)))
         is_backward = bool(graph.find_nodes(op="call_function", target=GRADIENT_PRODUCT))
         decisions = [*heads, *decisions] if is_backward else [*decisions, *heads]
+        if has_combines:
+            with _safely(graph, "unrolling the sums over experts"):
+                unroll_combines(graph)
         self.report(graph, decisions)
 
     def compile(self, verdicts: list[Verdict]) -> None:

@@ -27,6 +27,7 @@ _BYTES_IN_A_MICROSECOND = 2.7e6
 _INSTRUCTIONS_IN_A_MICROSECOND = 2e7
 _ELEMENTS_OF_A_BLOCK_IN_A_MICROSECOND = 4500
 _LAUNCH = 2.0  # microseconds
+_GROUPED_SETUP = 5.0  # the library's grouped matmul first describes each group, in a kernel of its own
 _DEPENDENT_LAUNCH = 3.0  # an op starts up while the one before it ends, which the library's kernels do not
 # The bytes of codes that PyTorch's int8 kernel reads at best, anew for each row, and that a tuned sum does.
 _WOQ_BYTES_IN_A_MICROSECOND = 0.8e6
@@ -74,14 +75,15 @@ def _library_time(matmul: Node, target: Target) -> float:
     bare = program._program.estimate(operands, {}, target.arch)
     margin = 0.33 if not _has_fast_kernel(matmul, target) else 0.015 if bare.tiles >= 0.7 * bare.sms else 0.1
     if offsets and _has_fast_kernel(matmul, target):  # the library pads each group to 256 rows
-        margin = -0.1
+        margin = -0.2
     # Rows that are no multiple of 16 bytes leave the library with a slow kernel.
     is_unaligned = (static(result.shape[-1]) or 0) * result.element_size() % 16 and hint(result.shape[-1]) > 128
     # The library takes a vector as a bias. A matrix it first copies into the result.
     addend = matmul.args[0] if op_name(matmul) in ("addmm", "baddbmm") else None
     is_copied = isinstance(addend, Node) and stored_bytes(addend) == stored_bytes(matmul) and hint(result.shape[-2]) > 1
     copy = is_copied * (_LAUNCH + 2 * stored_bytes(matmul) / _BYTES_IN_A_MICROSECOND)
-    return bare.product_microseconds * (1.2 if is_unaligned else 1 - margin) + copy
+    setup = _GROUPED_SETUP * bool(offsets)
+    return bare.product_microseconds * (1.2 if is_unaligned else 1 - margin) + copy + setup
 
 
 @functools.cache
@@ -117,7 +119,7 @@ def _copy_time(product: Value) -> float:
         ]
     # Inductor would also copy a product that the user gets out of its padding.
     unpadded = product.bytes * (op_name(product.node) == "slice" and is_returned(product))
-    gathered = sum(hint(x.numel) * x.dtype.itemsize for x in product.term.operands if x.op == "index")
+    gathered = sum(hint(x.numel) * x.dtype.itemsize for x in product.term.walk() if x.op == "index")
     return (
         _LAUNCH * len(copied)
         + (2 * sum(stored_bytes(x.node) for x in copied) + unpadded + gathered) / _BYTES_IN_A_MICROSECOND

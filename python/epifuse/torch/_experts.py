@@ -1,31 +1,78 @@
-"""The rewrites that a mixture of experts needs: its gather, the gradient of interleaved gates, and its combine."""
+"""The rewrites that a mixture of experts needs, and those of them that change only what a region would compute."""
 
 from __future__ import annotations
 
-import functools
+from typing import NamedTuple
 
 import torch
 from torch.fx import Graph, Node
 
-from epifuse.torch._expressions import FLOATS, Expr, cat, read, reshape
+from epifuse.torch._combines import replace_scatters
+from epifuse.torch._expressions import HALVES, Expr, cat, read, reshape
 from epifuse.torch._flow import Flow, Value
-from epifuse.torch._graph_edits import add_call, replace
+from epifuse.torch._gathers import prepare_gathers, recompute
+from epifuse.torch._graph_edits import remove_dead_work
 from epifuse.torch._matmuls import GROUPED
-from epifuse.torch._nodes import arguments, fake, hint, op_name, same, same_shape, static
+from epifuse.torch._nodes import arguments, count, fake, op_name, same, same_shape, static
+from epifuse.torch._routing import rows_of
 
-aten, prims = torch.ops.aten, torch.ops.prims
-_UNROLLED = range(8, 17)  # experts for each token; Inductor unrolls fewer by itself
+_ALIGNMENT = 16  # bytes; the main loop gathers only rows that are a multiple
+
+
+def has_experts(graph: Graph) -> bool:
+    return any(op_name(node) in GROUPED for node in graph.nodes)
+
+
+def prepare_experts(graph: Graph) -> None:
+    """On the joint graph, where the backward pass can still see how the forward pass made its indices."""
+    replace_scatters(graph)
+    prepare_gathers(graph)
+    remove_dead_work(graph)
+
+
+class _Use(NamedTuple):
+    """A product's operand whose ragged axis is the rows of some matrix."""
+
+    product: Value
+    operand: Expr
+    is_transposed: bool
 
 
 def read_gathers_in_place(flow: Flow) -> None:
     """Experts read their rows of the tokens where those lie, if nothing else needs the sorted copy."""
-    grouped = [x for x in flow.products() if x.term.op == "grouped_mm" and len(x.term.operands[1].shape) == 3]
-    for a in dict.fromkeys(flow.values[product.term.operands[0].node] for product in grouped):
-        products = list(a.users)
-        is_only_a = all(x in grouped and x.term.operands[0].node is a.node and x.epoch == a.epoch for x in products)
-        if is_only_a and (rows := _gathered_rows(_unmasked(a, products, flow), a.epoch)):
-            for product in products:
-                flow.redefine(product, product.computes.with_part(product.term.operands[0], rows), product.matmuls)
+    uses: dict[Value, list[_Use]] = {}
+    for product in flow.products():
+        for use in _ragged_operands(product):
+            matrix = flow.values[use.operand.node]
+            if use.is_transposed == (op_name(matrix.node) == "permute" and matrix.node.args[1] == [1, 0]):
+                uses.setdefault(matrix.operands[0] if use.is_transposed else matrix, []).append(use)
+    gathering: set[Value] = set()  # a main loop gathers one operand
+    for copy, own in uses.items():
+        products = [use.product for use in own]
+        is_read_once = all(
+            sum(flow.values[x.node].base is copy for x in product.computes.walk() if x.op in ("read", "load")) == 1
+            for product in products
+        )
+        if not (is_read_once and gathering.isdisjoint(products) and set(copy.readers()) == set(products)):
+            continue
+        has_ragged_rows = all(len(product.term.shape) == 2 for product in products)
+        source = _unmasked(copy, products, flow) if has_ragged_rows else copy
+        rows = _gathered_rows(source, flow) if all(x.epoch == source.epoch for x in products) else None
+        for product, operand, is_transposed in own if rows else ():
+            assert rows
+            picked = Expr("permute", (rows,), rows.dtype, rows.shape[::-1], (1, 0)) if is_transposed else rows
+            flow.redefine(product, product.computes.with_part(operand, picked), product.matmuls)
+            gathering.add(product)
+
+
+def _ragged_operands(product: Value) -> list[_Use]:
+    """Those that a main loop could gather."""
+    a, b, *_ = product.term.operands
+    if "grouped" not in product.term.op or a.op != "load":
+        return []
+    if len(b.shape) == 3:
+        return [_Use(product, a, False)]
+    return [_Use(product, a, True), _Use(product, b, False)] if a.dtype in HALVES and b.op == "load" else []
 
 
 def _unmasked(a: Value, products: list[Value], flow: Flow) -> Value:
@@ -50,24 +97,39 @@ def _unmasked(a: Value, products: list[Value], flow: Flow) -> Value:
     )
 
 
-def _gathered_rows(a: Value, epoch: int) -> Expr | None:
-    """`x[rows]`, or a `gather` whose indices are `rows[:, None].expand(-1, k)`."""
-    if a.epoch == epoch and a.expression and a.computes.op == "index":
-        return a.computes
-    if a.epoch != epoch or op_name(a.node) != "gather":
+def _gathered_rows(copy: Value, flow: Flow) -> Expr | None:
+    rows = rows_of(copy.node) if op_name(copy.node) in ("index", "gather") else None
+    if rows is None or not _is_read_in_place(fake(rows.table)):
         return None
-    x, dim, indices = (arguments(a.node)[name] for name in ("self", "dim", "index"))
-    if op_name(indices) != "expand" or op_name(column := indices.args[0]) != "unsqueeze":
+    # Inductor would gather while it computes the table, and store no more than that.
+    if not flow.values[rows.table].is_in_memory and count(rows.table) >= count(copy.node):
         return None
-    rows = column.args[0]
-    if dim % 2 != 0 or not same_shape(fake(column).shape, [fake(a.node).shape[0], 1]):
-        return None
-    if fake(rows).dtype != torch.int64 or not same(fake(x).shape[1], fake(a.node).shape[1]):
-        return None
+    if op_name(copy.node) == "index":
+        return copy.expression
     # Unlike indexing, a gather takes no negative index.
-    return Expr(
-        "index", (read(x, "load"), read(rows, "label", fake(x).shape[0])), fake(x).dtype, tuple(fake(a.node).shape)
-    )
+    operands = read(rows.table, "load"), read(rows.indices, "label", fake(rows.table).shape[0])
+    return Expr("index", operands, fake(copy.node).dtype, tuple(fake(copy.node).shape))
+
+
+def _is_read_in_place(table: torch.Tensor) -> bool:
+    lengths = (static(length) for length in (table.shape[1], table.stride(0)))
+    return same(table.stride(1), 1) and all(x and x * table.element_size() % _ALIGNMENT == 0 for x in lengths)
+
+
+def is_alternate_slice(node: Node) -> bool:
+    """Whether it takes every other column of a tensor whose other columns are taken too."""
+
+    def is_alternate(x: Node) -> bool:
+        given = arguments(x) if op_name(x) == "slice" else None
+        return given is not None and static(given["step"]) == 2 and given["dim"] in (-1, fake(x).dim() - 1)
+
+    return is_alternate(node) and sum(map(is_alternate, node.all_input_nodes[0].users)) > 1
+
+
+def save_gates_together(graph: Graph) -> None:
+    """The backward pass gets interleaved gates as one tensor, rather than as two views that hide that they are."""
+    for node in filter(is_alternate_slice, graph.find_nodes(op="call_function", target=torch.ops.aten.slice.Tensor)):
+        recompute(node, node)
 
 
 def interleave_scatters(flow: Flow) -> None:
@@ -90,29 +152,3 @@ def _scattered(scatter: Value, total: Value) -> tuple[int | None, Node]:
     is_alternate = given["dim"] % source.dim() == source.dim() - 1 and static(given["step"]) == 2
     is_plain = is_half and is_alternate and same_shape(fake(scatter.node).shape, whole.shape)
     return static(given["start"] or 0) if is_plain and zeros and zeros.literal == 0 else None, given["src"]
-
-
-def unroll_combines(graph: Graph) -> None:
-    """A token's sum over its experts becomes a chain of float32 additions, in their order.
-
-    Inductor then reads each row whole, where its reduction along a middle dim runs at a third of the memory's speed.
-    """
-    if not any(op_name(node) in GROUPED for node in graph.nodes):
-        return
-    replacements = {}
-    for total in graph.find_nodes(op="call_function", target=aten.sum.dim_IntList):
-        given = arguments(total)
-        x = given["self"]
-        is_combine = fake(x).dim() == 3 and given["dim"] in ([1], [-2]) and static(fake(x).shape[1]) in _UNROLLED
-        if (
-            is_combine
-            and not given["keepdim"]
-            and fake(x).is_contiguous()
-            and fake(x).dtype == fake(total).dtype in FLOATS
-        ):
-            add = functools.partial(add_call, graph, total)
-            wide = add(prims.convert_element_type.default, x, torch.float32)
-            addends = [add(aten.select.int, wide, 1, index) for index in range(hint(fake(x).shape[1]))]
-            summed = functools.reduce(functools.partial(add, aten.add.Tensor), addends)
-            replacements[total] = add(prims.convert_element_type.default, summed, fake(total).dtype)
-    replace(graph, replacements)

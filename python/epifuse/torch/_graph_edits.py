@@ -10,6 +10,7 @@ from torch._guards import detect_fake_mode
 from torch._inductor.pattern_matcher import fwd_only, stable_topological_sort
 from torch._inductor.virtualized import V
 from torch.fx import Graph, Node
+from torch.utils.checkpoint import CheckpointPolicy
 
 from epifuse.torch._hidden_matmuls import is_woq_int8
 from epifuse.torch._import import IMPORTED
@@ -18,7 +19,12 @@ from epifuse.torch._nodes import SPLITS, is_looped, op_name
 from epifuse.torch._op import GEMM
 
 _PURE = {*IMPORTED, *MATMULS, *SPLITS, "copy", "empty", "ldexp", "lift_fresh_copy", "scatter", "scatter_add"}
-_PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "seq_nr", "custom", "partitioner_tag")
+_PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "seq_nr", "custom")
+_PARTITIONING = ("ac_graph_id", "partitioner_tag")
+_RECOMPUTED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
+
+ADDED = "epifuse_added"
+"""The key, in `Node.meta`, of a matmul that the model does not have."""
 
 
 def add_call(graph: Graph, origin: Node, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
@@ -28,7 +34,9 @@ def add_call(graph: Graph, origin: Node, target: Callable[..., Any], *args: Any,
         value = target(*fake_args, **fake_kwargs)
     with graph.inserting_before(origin):
         node = graph.call_function(target, args, kwargs)
-    node.meta = {key: origin.meta[key] for key in _PROVENANCE if key in origin.meta} | {"val": value}
+    node.meta = {key: origin.meta[key] for key in (*_PROVENANCE, *_PARTITIONING) if key in origin.meta} | {"val": value}
+    if origin.meta.get("recompute") in _RECOMPUTED:  # it stands in a checkpointed region
+        node.meta["recompute"] = origin.meta["recompute"]
     return node
 
 

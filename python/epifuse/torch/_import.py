@@ -65,8 +65,6 @@ def require_supported(node: Node) -> None:
         raise Unsupported("a tensor is sparse, nested or lazily negated")
     if tensor.dtype not in _TYPES or tensor.dim() > _MOST_DIMS:
         raise Unsupported(f"the language has no {tensor.dim()}-D tensors of {tensor.dtype}")
-    if not all(map(has_hint, (*tensor.shape, *tensor.stride()))):
-        raise Unsupported("a size depends on data")
 
 
 class Call:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 from collections.abc import Collection
 
+from epifuse.torch._experts import is_alternate_slice
 from epifuse.torch._expressions import OPS, Kind
 from epifuse.torch._flow import Value
 from epifuse.torch._nodes import count, fake, stored_bytes
@@ -53,7 +54,11 @@ class _Inliner:
         self._sources: dict[Value, set[Value] | None] = {}
 
     def is_worth_it(self, value: Value) -> bool:
-        return (value.is_constant or not value.is_in_memory) and self._sources_of(value, _DEEPEST) is not None
+        # Alternate columns come by TMA only together, from the tensor that holds them.
+        is_alternate = value.kind is Kind.SLICE and is_alternate_slice(value.node)
+        return (value.is_constant or is_alternate or not value.is_in_memory) and self._sources_of(
+            value, _DEEPEST
+        ) is not None
 
     def _sources_of(self, value: Value, depth: int) -> set[Value] | None:
         """The tensors in memory from which to compute it, or None if it is better computed outside."""

@@ -57,6 +57,11 @@ class _Launch(ir.ExternKernel):
     def should_allocate(self) -> bool:
         return False
 
+    def get_free_symbol_uses(self, unbacked_only: bool = False) -> Any:
+        """A result can be allocated only once the sizes that depend on data are known."""
+        of_results = (result.get_layout().get_free_symbol_uses(unbacked_only) for result in self.results)
+        return super().get_free_symbol_uses(unbacked_only).union(*of_results)
+
     def codegen(self, wrapper: Any) -> None:
         module = wrapper  # partitions and subgraphs are functions in their parent's module
         while getattr(module, "parent_wrapper", None) is not None:

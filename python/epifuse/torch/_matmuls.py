@@ -9,13 +9,17 @@ from epifuse.torch._casts import cast
 from epifuse.torch._expressions import FLOATS, FP8, Expr, Unsupported, matmul, reshape
 from epifuse.torch._hidden_matmuls import hidden_operands
 from epifuse.torch._import import Call, Reader, imported_by
-from epifuse.torch._nodes import arguments, fake, is_tensor, op_name, same, same_shape
+from epifuse.torch._nodes import arguments, fake, has_hint, is_tensor, op_name, same, same_shape
 
 
 def import_matmul(node: Node) -> Expr:
     """Raises Unsupported."""
     if any(is_tensor(operand) and fake(operand).device != fake(node).device for operand in node.all_input_nodes):
         raise Unsupported("its operands are on several devices")
+    # Whether fusing a dense matmul pays depends on its sizes. A grouped one gains at any number of rows.
+    sizes = (size for x in node.all_input_nodes if is_tensor(x) for size in fake(x).shape)
+    if op_name(node) not in GROUPED and not all(map(has_hint, sizes)):
+        raise Unsupported("a size depends on data")
     return imported_by(_READERS[op_name(node)], node)
 
 

@@ -7,13 +7,16 @@ import operator
 from collections.abc import Hashable, Sequence
 from typing import Any, TypeAlias
 
+import sympy
 import torch
 from torch._inductor import config
 from torch._inductor.pattern_matcher import is_mutation_op
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
 Size: TypeAlias = int | torch.SymInt
+
+_GUESSED_SIZE = 4096
 
 RESHAPES = ("view", "reshape", "_unsafe_view")  # the ops that are given their new sizes
 SPLITS = ("split", "split_with_sizes", "unbind")
@@ -91,8 +94,13 @@ def has_hint(size: Size) -> bool:
 
 
 def hint(size: Size) -> int:
-    """The size in the call that is being compiled."""
-    return size if isinstance(size, int) else int(size.node.hint or 0)
+    """The size in the call that is being compiled, or a guess if it depends on data."""
+    if isinstance(size, int) or has_hint(size):
+        return size if isinstance(size, int) else int(size.node.hint or 0)
+    sizes: Any = size.node.shape_env
+    ranges = {symbol: sizes.var_to_range[symbol] for symbol in free_unbacked_symbols(size.node.expr)}
+    guesses = {symbol: sympy.Integer(max(x.lower, min(x.upper, _GUESSED_SIZE))) for symbol, x in ranges.items()}
+    return int(size.node.expr.xreplace(guesses).xreplace(sizes.backed_var_to_val))
 
 
 def static(size: Size) -> int | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 
 import sympy
 import torch
@@ -14,7 +14,7 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from epifuse.torch._expressions import Unsupported
 from epifuse.torch._graph_edits import add_call
-from epifuse.torch._nodes import fake, identity, is_tensor, static
+from epifuse.torch._nodes import Size, fake, has_hint, identity, is_tensor, static
 
 aten = torch.ops.aten
 
@@ -24,23 +24,34 @@ def read_sizes_from_inputs(graph: Graph) -> None:
     sizes = Sizes(graph)
     for node in graph.find_nodes(op="call_function", target=aten.sym_size.int):
         size = node.meta.get("val")
-        if node.all_input_nodes[0].op != "placeholder" and isinstance(size, torch.SymInt) and static(size) is None:
-            with contextlib.suppress(Unsupported):  # it depends on data
+        is_computed = node.all_input_nodes[0].op != "placeholder" and "unbacked_bindings" not in node.meta
+        if is_computed and isinstance(size, torch.SymInt) and static(size) is None:
+            with contextlib.suppress(Unsupported):
                 node.replace_all_uses_with(sizes.node_for(size, node))
                 graph.erase_node(node)
+
+
+def _sizes_in(node: Node) -> Iterator[tuple[Size, torch._ops.OpOverload | None, int]]:
+    """Each with the op and the dim that read it from the node."""
+    if isinstance(node.meta.get("val"), torch.SymInt):
+        yield node.meta["val"], None, 0
+    elif is_tensor(node) and fake(node).layout == torch.strided and not fake(node).is_nested:
+        for op, sizes in ((aten.sym_size.int, fake(node).shape), (aten.sym_stride.int, fake(node).stride())):
+            yield from ((size, op, dim) for dim, size in enumerate(sizes))
 
 
 class Sizes:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._sources: dict[Hashable, tuple[Node, torch._ops.OpOverload | None, int]] = {}
-        for node in graph.find_nodes(op="placeholder"):
-            if isinstance(node.meta.get("val"), torch.SymInt):
-                self._sources[identity(node.meta["val"])] = node, None, 0
-            elif is_tensor(node) and fake(node).layout == torch.strided and not fake(node).is_nested:
-                for op, sizes in ((aten.sym_size.int, fake(node).shape), (aten.sym_stride.int, fake(node).stride())):
-                    for dim, size in enumerate(sizes):
-                        self._sources.setdefault(identity(size), (node, op, dim))
+        for node in graph.nodes:
+            for size, op, dim in _sizes_in(node):
+                # A size that depends on data comes from the node that first has it, which no region computes.
+                is_new = isinstance(identity(size), sympy.Symbol) and not has_hint(size)
+                if node.op == "placeholder" and op is None:
+                    self._sources[identity(size)] = node, op, dim
+                elif node.op == "placeholder" or is_new:
+                    self._sources.setdefault(identity(size), (node, op, dim))
 
     def require(self, size: torch.SymInt) -> None:
         """That `node_for` can make it."""

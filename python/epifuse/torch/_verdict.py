@@ -11,6 +11,7 @@ from torch.fx import Node
 from epifuse.torch._expressions import Expr, Kind
 from epifuse.torch._flow import Value
 from epifuse.torch._fusion import Fusion
+from epifuse.torch._graph_edits import ADDED
 from epifuse.torch._hidden_matmuls import hidden_type, is_hidden_matmul, is_woq_int8
 from epifuse.torch._matmuls import operands_of
 from epifuse.torch._nodes import fake, op_name, same
@@ -46,7 +47,7 @@ class Verdict:
 
     def record(self) -> None:
         """Before the region is contracted."""
-        self.decisions = {node: _decision(node, self) for node in self.matmuls}
+        self.decisions = {node: _decision(node, self) for node in self.matmuls if ADDED not in node.meta}
 
     def withdraw(self, reason: str) -> None:
         self.is_fused = False

@@ -127,6 +127,7 @@ class Fields(dict):
         "sharp": [1, 3, 0.37],
         "smoothing": [0.0, 0.1],
         "tiny": [1e-3, 1e-5, 1e-7],
+        "top_k": [1, 2, 3, 8],
         "whole": [2, 3, 7],
     }
 
@@ -199,6 +200,18 @@ class Fields(dict):
 
     def addend(self):
         return self._side(self._broadcast([*self.shape[:-1], self.n]), self.dtype)
+
+    def chosen(self):
+        return self.input(_DRAW(self.random.choice([0, 0, 2]), 4), ["m", str(self["top_k"])], "int64")
+
+    def any_slots(self):
+        return self.input(_DRAW(0, f"m * {self['top_k']}"), [f"m * {self['top_k']}"], "int64")
+
+    def experts(self):
+        return self._right("4", self.shape[-1], self.shape[-1])
+
+    def experts_bias(self):
+        return self._side(["4", self.shape[-1]], self.dtype)
 
     def int8_rows(self):  # cuBLAS wants more than 16 rows, and multiples of 8 elsewhere
         return self.input(_DRAW(-128, 128), ["m + 16", "32"], "int8")
@@ -333,6 +346,8 @@ def _first_product(builder):
         rows = "m" if len(builder.sizes) > 1 else draw.choice(["24", "264"])
         units = builder.input("F.normalize(torch.randn({shape}, {rng}))", [rows, "64"], builder.dtype)
         return builder.extend(templates.CONTRASTIVE, units)
+    if route > 0.94:  # PyTorch compiles grouped matmuls only in bfloat16
+        return builder.extend(templates.EXPERTS, builder.input(DATA[builder.data][0], ["m", "32"], "bfloat16"))
     shape = [*draw.choice([[], [], [], ["2"]]), "m", draw.choice(["16", "32", "32", "64", "24", "7"])]
     if route > 0.9:
         return builder.extend(templates.DECODED_PRODUCTS, builder.input(DATA[builder.data][0], shape, builder.dtype))

@@ -6,6 +6,7 @@ model's ATen ops are recorded once and replayed in float64, each time with other
 agree, as they do on exact data, a result must be exact too.
 """
 
+import itertools
 import random
 from dataclasses import dataclass
 
@@ -38,6 +39,13 @@ def _scaled_mm(a, b, scale_a, scale_b, bias=None, scale_result=None, out_dtype=N
     return (a.float() @ b.float() * scale_a * scale_b).to(out_dtype)
 
 
+def _grouped_mm(a, b, offs, bias=None, out_dtype=None):
+    ranges = [slice(start, end) for start, end in itertools.pairwise([0, *offs.tolist()])]
+    if b.dim() == 2:
+        return torch.stack([a[:, own] @ b[own] for own in ranges])
+    return torch.cat([a[own] @ matrix for own, matrix in zip(ranges, b, strict=True)])
+
+
 # Ops with a cancellation or a rounding inside them are recorded as their parts.
 _COMPOSITES = """gelu gelu_backward silu silu_backward sigmoid_backward tanh_backward softplus softplus_backward elu
     elu_backward mish mish_backward hardswish glu glu_backward _softmax _softmax_backward_data _log_softmax
@@ -45,6 +53,7 @@ _COMPOSITES = """gelu gelu_backward silu silu_backward sigmoid_backward tanh_bac
     nll_loss_backward mse_loss mse_loss_backward addcmul lerp"""
 _PARTS = get_decompositions([getattr(aten, name) for name in _COMPOSITES.split()])
 _PARTS |= {aten.addmm.default: _biased, aten.baddbmm.default: _biased, aten._scaled_mm.default: _scaled_mm}
+_PARTS[aten._grouped_mm.default] = _grouped_mm
 
 
 @dataclass(frozen=True)

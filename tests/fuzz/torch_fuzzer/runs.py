@@ -61,7 +61,7 @@ def run_compiled(model, device, backend, options, codegen):
 
     def counting(graph, *arguments, **keywords):
         passes(graph, *arguments, **keywords)
-        fused_ops.extend(node for node in graph.graph.nodes if getattr(node.target, "namespace", "") == "epifuse")
+        fused_ops.extend(node for node in graph.graph.nodes if str(node.target) == "epifuse.gemm.default")
 
     handler, records = logging.Handler(logging.WARNING), []
     handler.emit = records.append

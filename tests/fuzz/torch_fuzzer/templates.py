@@ -5,6 +5,8 @@ name in `generate.Fields`, once for a template; a digit after the name draws it 
 for the values drawn is dropped. The number before a family is its weight.
 """
 
+import itertools
+
 
 def _families(*weighted):
     return [(weight, [line.strip() for line in text.strip().splitlines()]) for weight, text in weighted]
@@ -95,6 +97,48 @@ QUANTIZED_PRODUCTS = _families(
         """,
     )
 )
+
+# Here `{v}` is tokens, [m, K]. A layer of experts takes one line of each part. They give the sorted ids `{a}`, their
+# order `{b}`, the offsets `{c}`, each row's token `{d}`, the rows `{f}`, and their products `{g}`.
+_ROUTINGS = """
+    {a} = {chosen}.flatten().sort(stable=True).values; {b} = {chosen}.flatten().argsort(stable=True)
+    {h} = {chosen}.flatten(); {b} = {h}.argsort(stable=True); {a} = {h}[{b}]
+    {a} = {chosen}.flatten().sort(stable=True).values; {b} = {chosen}.flatten().argsort(stable=True).argsort()
+    {a} = {chosen}.flatten().sort(stable=True).values; {b} = {any_slots}
+    """
+_OFFSETS = "{c} = torch.histc({a}.float(), 4, 0, 3).cumsum(0, dtype=int32)"
+_TOKENS = """
+    {d} = {b} // {top_k}
+    {d} = torch.div({b}.int(), {top_k}, rounding_mode="trunc").long()
+    {d} = torch.arange(len({v}), device={v}.device).repeat_interleave({top_k})[{b}]
+    {d} = {b} // ({top_k} + 1)
+    {d} = {b} % len({v})
+    """
+_ROWS = """
+    {f} = {v}[{d}]
+    {f} = {v}.gather(0, {d}[:, None].expand(-1, {v}.shape[1]))
+    {f} = {v}[{d}].masked_fill(({a} >= {whole})[:, None], 0)
+    {f} = {v}[{d}].masked_fill(({a} >= 4)[:, None], 0)
+    {i} = {v}[{d}]; {f} = {i} - {i}.amax({dim}, keepdim=True)
+    {f} = {v}[{d}].relu() * {row}
+    """
+_GROUPED = """
+    {g} = torch._grouped_mm({f}, {experts}, {c})
+    {g} = torch._grouped_mm({f}, {experts}.mT, {c}) + {experts_bias}[{a}]
+    {g} = torch._grouped_mm({f}, {experts}.mT, {c}).relu() * torch._grouped_mm({f}, {experts2}.mT, {c})
+    {j} = torch._grouped_mm({f}, {experts}, {c}); {g} = ({j}[:, ::2].relu() * {j}[:, 1::2]).repeat(1, 2)
+    """
+_COMBINES = """
+    torch.zeros_like({v}).index_add(0, {d}, {g})
+    {twin}.index_add(0, {d}, {g}, alpha={factor})
+    {twin}.scatter_add(0, {d}[:, None].expand_as({g}), {g})
+    torch.zeros_like({v}).index_put(({d},), {g}, accumulate=True)
+    torch.zeros_like({g}).index_add(0, {b}, {g}).unflatten(0, (-1, {top_k})).sum(1)
+    {g}[{b}.argsort(stable=True)].unflatten(0, (-1, {top_k})).sum(1)
+    torch.zeros_like({g}).index_copy(0, {b}.argsort(stable=True), {g}).unflatten(0, (-1, {top_k})).sum(1)
+    """
+_LAYER = _families(*((1, part) for part in (_ROUTINGS, _OFFSETS, _TOKENS, _ROWS, _GROUPED, _COMBINES)))
+EXPERTS = [(1, list(map("; ".join, itertools.product(*(lines for _, lines in _LAYER)))))]
 
 _ARITHMETIC = """
     {v} + {other}
