@@ -49,12 +49,8 @@ def pack_sparse(weight: Tensor) -> tuple[Tensor, Tensor]:
     # PyTorch pads and selects no fp8, so the values move as integers.
     bits = in_fours(weight.view({1: torch.int8, 2: torch.int16, 4: torch.int32}[weight.itemsize]))
     pairs = [
-        torch.where(
-            place == first,
-            bits[..., first],
-            torch.where(place == first + 1, *bits[..., first + 1 : first + 3].unbind(-1)),
-        )
-        for first, place in enumerate((lower, upper))
+        torch.where(place == at, bits[..., at], torch.where(place == at + 1, bits[..., at + 1], bits[..., at + 2]))
+        for at, place in enumerate((lower, upper))
     ]
     count = -(-k // 4) * 2
     pitch = count + -count % (_ALIGNMENT // weight.itemsize)

@@ -73,7 +73,7 @@ CASES = {
     "batches_of_w": Case("x @ w.unflatten(0, (3, -1)).mT", (3, 20, 128), 216),
     "residual": Case("F.linear(x, w) + x", (200, 256), 256),
     "every_third_row": Case("F.linear(x, w[::3])", (20, 64), 96, is_fast=False),
-    "sum_of_two": Case("F.linear(x, w) + 2 * F.linear(x, u)", (20, 64), 40, is_fast=False),
+    "sum_of_two": Case("F.linear(x, w) + 2 * F.linear(x.abs(), u)", (20, 64), 40, is_fast=False),
 }
 
 

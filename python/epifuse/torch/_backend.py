@@ -23,6 +23,7 @@ from epifuse.torch._cats import push_through_cats
 from epifuse.torch._combines import unroll_combines
 from epifuse.torch._dropout import own_masks, spell_out_masks
 from epifuse.torch._experts import has_experts, prepare_experts, save_gates_together
+from epifuse.torch._cusparselt import library_release
 from epifuse.torch._fusion import Fusion, apply_fusions
 from epifuse.torch._graph_edits import remove_dead_work
 from epifuse.torch._hidden_matmuls import is_hidden_matmul, mark_summed_matmuls
@@ -70,7 +71,7 @@ class _AfterUsersPasses(_PassBase):  # type: ignore[misc]
         earlier = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self._earlier]
         if not all(earlier):  # what cannot be told apart cannot be cached
             return None
-        return _source_hash(), epifuse.__version__, dataclasses.astuple(self._settings), *earlier
+        return _source_hash(), epifuse.__version__, library_release(), dataclasses.astuple(self._settings), *earlier
 
 
 class _JointPass(_AfterUsersPasses):

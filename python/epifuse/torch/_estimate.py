@@ -10,6 +10,7 @@ from torch.fx import Node
 
 import epifuse
 from epifuse import _core
+from epifuse._sparse import PANEL_BYTES, PANEL_K
 from epifuse.torch._decodings import decoded_weights
 from epifuse.torch._expressions import OPS, Kind
 from epifuse.torch._flow import Value
@@ -20,6 +21,7 @@ from epifuse.torch._nodes import arguments, count, fake, hint, op_name, static, 
 from epifuse.torch._outputs import is_returned
 from epifuse.torch._products import is_copied_by_cat
 from epifuse.torch._region import Demand, Reach, Region, demand
+from epifuse.torch._sparse import dense_equivalent, is_cusparselts, sparse_operands
 from epifuse.torch._target import Target
 
 # Inductor's kernels on an H100, as sustained. Other GPUs differ mostly by a common factor.
@@ -32,6 +34,9 @@ _DEPENDENT_LAUNCH = 3.0  # an op starts up while the one before it ends, which t
 # The bytes of codes that PyTorch's int8 kernel reads at best, anew for each row, and that a tuned sum does.
 _WOQ_BYTES_IN_A_MICROSECOND = 0.8e6
 _SUMMED_BYTES_IN_A_MICROSECOND = 2.1e6
+# The libraries' sparse products, beside our bare one.
+_SPARSE_LIBRARY_SLOWNESS = 1.1
+_SPARSE_LIBRARY_START = 3.0  # microseconds
 
 
 def saving(region: Region, estimate: _core.Estimate, target: Target, follows_fused_op: bool) -> float:
@@ -68,6 +73,8 @@ def _library_time(matmul: Node, target: Target) -> float:
     """That of our own bare product, less a margin. The library has more kernels for shapes that fill no GPU."""
     if is_hidden_matmul(matmul):
         return 0  # its decoding's time is all
+    if sparse_operands(matmul):
+        return _sparse_library_time(matmul, target)
     options = {"tf32": target.uses_tf32, "fast_accum": arguments(matmul).get("use_fast_accum", False)}
     result, offsets = fake(matmul), arguments(matmul).get("offs")
     operands = tuple(layout_of(fake(x), target.device) for x in [*operands_of(matmul), *filter(None, [offsets])])
@@ -84,6 +91,22 @@ def _library_time(matmul: Node, target: Target) -> float:
     copy = is_copied * (_LAUNCH + 2 * stored_bytes(matmul) / _BYTES_IN_A_MICROSECOND)
     setup = _GROUPED_SETUP * bool(offsets)
     return bare.product_microseconds * (1.2 if is_unaligned else 1 - margin) + copy + setup
+
+
+def _sparse_library_time(matmul: Node, target: Target) -> float:
+    """Less what converting cuSPARSELt's metadata costs us. We use the sparse tensor cores only on Hopper."""
+    a, b = dense_equivalent(matmul)
+    k, n = map(hint, b.shape)
+    metadata = b.new_empty(-(-k // PANEL_K), n, PANEL_BYTES, dtype=torch.uint8)
+    operands = tuple(layout_of(x, target.device) for x in (a, b.new_empty(n, k // 2), metadata))
+    bare = _bare_sparse_product()._program.estimate(operands, {}, target.arch).product_microseconds
+    converting = is_cusparselts(matmul) * (_LAUNCH + 2 * metadata.numel() / _BYTES_IN_A_MICROSECOND)
+    return (_SPARSE_LIBRARY_SLOWNESS * bare + _SPARSE_LIBRARY_START if target.is_hopper else bare / 2) - converting
+
+
+@functools.cache
+def _bare_sparse_product() -> epifuse.Fused:
+    return epifuse.fuse("def f(x, values, metadata): return F.linear(x, unpack_sparse(values, metadata))")
 
 
 @functools.cache

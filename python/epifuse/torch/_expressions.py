@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -95,6 +95,8 @@ OPS = {
     # A grouped product's operands are A, B and the offsets, with a scaled one's two scales before those.
     # `scaled_mm` has A, B and two scales by blocks. The `parameters` of either, if any, name F.scaled_mm's recipes.
     **_ops("matmul scaled_mm grouped_mm scaled_grouped_mm", Op(Kind.PRODUCT, is_exact=False)),
+    # A, and the values and the metadata of a 2:4 sparse weight.
+    "sparse_mm": Op(Kind.PRODUCT, is_exact=False),
     "index": Op(Kind.POINTWISE, 1),  # rows of a table
     "gather": Op(Kind.GATHER, is_exact=False),
 }
@@ -123,6 +125,11 @@ class Expr:
         """Of a `read`, a `load` or a `label`."""
         node: Node = self.parameters[0]
         return node
+
+    @property
+    def conversion(self) -> Callable[[torch.Tensor], torch.Tensor] | None:
+        """Of a `load` of what Inductor is first to compute from the node, contiguous, if the region is fused."""
+        return self.parameters[1] if self.op == "load" and len(self.parameters) > 1 else None
 
     @property
     def literal(self) -> float | None:
@@ -224,6 +231,11 @@ def reduce(op: str, x: Expr, dims: Sequence[int]) -> Expr:
 
 def reshape(x: Expr, shape: Sequence[Size]) -> Expr:
     return x if same_shape(x.shape, shape) else Expr("reshape", (x,), x.dtype, tuple(shape))
+
+
+def transposed(x: Expr) -> Expr:
+    """Of a matrix."""
+    return Expr("permute", (x,), x.dtype, x.shape[::-1], (1, 0))
 
 
 def expand(x: Expr, shape: Sequence[Size]) -> Expr:

@@ -20,6 +20,7 @@ from epifuse.torch._matmuls import MATMULS, import_matmul
 from epifuse.torch._nodes import arguments, count, fake, has_side_effect, is_looped, is_tensor, op_name
 from epifuse.torch._op import log
 from epifuse.torch._rules import rewrite
+from epifuse.torch._sparse import sums_fp8_in_tensor_cores
 
 SPARE = "epifuse_spare"
 """The key, in `Node.meta`, of work that a rewrite may come to read, and that is dead code until then."""
@@ -63,7 +64,8 @@ class Value:
 
     @property
     def uses_fast_accum(self) -> bool:
-        return any(arguments(node).get("use_fast_accum", False) for node in self.matmuls if op_name(node))
+        named = (node for node in self.matmuls if op_name(node))
+        return any(arguments(node).get("use_fast_accum") or sums_fp8_in_tensor_cores(node) for node in named)
 
     @property
     def is_view(self) -> bool:

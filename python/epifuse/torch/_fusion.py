@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 from epifuse import _core
 from epifuse._adapters.torch import DTYPES
 from epifuse.torch._expressions import Expr
-from epifuse.torch._graph_edits import add_call, replace
+from epifuse.torch._graph_edits import add_call, add_traced, replace
 from epifuse.torch._nodes import Size, fake, hint, static
 from epifuse.torch._op import GEMM, launcher, make_spec
 from epifuse.torch._printer import Printed
@@ -56,7 +56,7 @@ class Fusion:
     def _call(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments at the sizes that are being compiled, with layouts for tensors."""
         sizes, device = list(map(hint, self.printed.sizes)), self.target.device
-        tensors = [layout_of(fake(leaf.node), device) for leaf in self.printed.tensors]
+        tensors = [layout_of(_given_for(leaf), device) for leaf in self.printed.tensors]
         out = [_core.Tensor(0, _core.DTYPES.index(x.dtype), *x.at(sizes), device) for x in self.printed.layouts]
         return (*tensors, *sizes[: self.printed.size_parameters]), {"out": tuple(out)}
 
@@ -74,15 +74,26 @@ def layout_of(tensor: torch.Tensor, device: int) -> _core.Tensor:
     return _core.Tensor(0, DTYPES.index(tensor.dtype), sizes, strides, device)
 
 
+def _given_for(leaf: Expr) -> torch.Tensor:
+    return fake(leaf.node).new_empty(leaf.shape, dtype=leaf.dtype) if leaf.conversion else fake(leaf.node)
+
+
 def apply_fusions(graph: Graph, fusions: Sequence[Fusion]) -> None:
     sizes, replacements = Sizes(graph), {}
     for fusion in fusions:
-        tensors = [_checked(x, fusion.origin, sizes) if x.op == "label" else x.node for x in fusion.printed.tensors]
+        tensors = [_argument_for(leaf, fusion.origin, sizes) for leaf in fusion.printed.tensors]
         dynamic = [sizes.node_for(size, fusion.origin) for size in fusion.printed.sizes]
         op = add_call(graph, fusion.origin, GEMM, fusion.spec, tensors, dynamic)
         for index, output in enumerate(fusion.outputs):
             replacements[output] = add_call(graph, fusion.origin, operator.getitem, op, index)
     replace(graph, replacements)
+
+
+def _argument_for(leaf: Expr, origin: Node, sizes: Sizes) -> Node:
+    if leaf.conversion:
+        converted: Node = add_traced(origin.graph, origin, leaf.conversion, leaf.node)
+        return converted
+    return _checked(leaf, origin, sizes) if leaf.op == "label" else leaf.node
 
 
 def _checked(labels: Expr, origin: Node, sizes: Sizes) -> Node:

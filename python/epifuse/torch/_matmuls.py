@@ -10,6 +10,7 @@ from epifuse.torch._expressions import FLOATS, FP8, Expr, Unsupported, matmul, r
 from epifuse.torch._hidden_matmuls import hidden_operands
 from epifuse.torch._import import Call, Reader, imported_by
 from epifuse.torch._nodes import arguments, fake, has_hint, is_tensor, op_name, same, same_shape
+from epifuse.torch._sparse import SPARSE_READERS, sparse_operands
 
 
 def import_matmul(node: Node) -> Expr:
@@ -25,7 +26,9 @@ def import_matmul(node: Node) -> Expr:
 
 def operands_of(node: Node) -> list[Node]:
     """A and B."""
-    return hidden_operands(node) or list(arguments(node).values())[_READERS[op_name(node)] is _biased :][:2]
+    if special := hidden_operands(node) or sparse_operands(node):
+        return special
+    return list(arguments(node).values())[_READERS[op_name(node)] is _biased :][:2]
 
 
 def _factors(call: Call) -> tuple[Expr, Expr]:
@@ -97,6 +100,7 @@ def _scaled(call: Call) -> Expr:
 _RECIPES = {(0,): "TensorWise", (1,): "RowWise", (4,): "BlockWise1x128", (5,): "BlockWise128x128"}
 GROUPED = ("_grouped_mm", "_scaled_grouped_mm", "_scaled_grouped_mm_v2")
 _READERS: dict[str, Reader] = {
+    **SPARSE_READERS,
     **dict.fromkeys(GROUPED, _grouped),
     **dict.fromkeys(("mm", "bmm", "_int_mm"), _product),
     **dict.fromkeys(("addmm", "baddbmm"), _biased),

@@ -18,6 +18,10 @@ Size: TypeAlias = int | torch.SymInt
 
 _GUESSED_SIZE = 4096
 
+SEMI_STRUCTURED_MM = "semi_structured::cusparselt_mm"  # later releases of PyTorch hide their padding in it
+TORCHAO_SPARSE_MM = "torchao::rowwise_scaled_linear_sparse_cutlass_f8f8"
+_LIBRARY_OPS = (SEMI_STRUCTURED_MM, TORCHAO_SPARSE_MM)
+
 RESHAPES = ("view", "reshape", "_unsafe_view")  # the ops that are given their new sizes
 SPLITS = ("split", "split_with_sizes", "unbind")
 VIEW_OPS = (*RESHAPES, *SPLITS, "squeeze", "unsqueeze", "alias", "expand", "permute", "slice", "select", "diagonal")
@@ -47,13 +51,15 @@ def is_tensor(node: object) -> bool:
 
 
 def op_name(node: object) -> str:
-    """The name of a built-in op, or of one of ours, without its overload, such as "addmm"; empty for anything else."""
+    """The name of a built-in op, or of one of ours, without its overload, such as "addmm"; empty for unknown ops."""
     if not isinstance(node, Node) or node.op != "call_function":
         return ""
     if node.target is operator.getitem:
         return "getitem"
     if isinstance(node.target, torch._ops.OpOverload) and node.target.namespace in ("aten", "prims", "epifuse"):
         return str(node.target.overloadpacket.__name__)
+    if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.name in _LIBRARY_OPS:
+        return str(node.target._schema.name)
     return ""
 
 

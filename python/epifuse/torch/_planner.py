@@ -20,7 +20,7 @@ from epifuse.torch._nodes import fake
 from epifuse.torch._norms import Norm, find_norms, scaled_afterwards
 from epifuse.torch._op import first_line, log
 from epifuse.torch._printer import Printed, print_region
-from epifuse.torch._products import read_cats_in_parts, undo_padding
+from epifuse.torch._products import read_cats_in_parts, undo_padding, undo_sparse_padding
 from epifuse.torch._region import Reach, Region, grow
 from epifuse.torch._settings import Settings, unmet_option
 from epifuse.torch._sizes import Sizes
@@ -54,6 +54,7 @@ class Planner:
         if option:
             return
         undo_padding(flow)
+        undo_sparse_padding(flow)
         read_cats_in_parts(flow)
         read_gathers_in_place(flow)
         interleave_scatters(flow)

@@ -110,6 +110,8 @@ class Printer:
             return self._leaf(expression)
         if op == "matmul":
             return " @ ".join(map(self._factor, expression.operands))
+        if op == "sparse_mm":
+            return "F.linear({}, unpack_sparse({}, {}))".format(*map(self._factor, expression.operands))
         if expression.kind is Kind.PRODUCT:
             return self._named_product(expression)
         if op == "dropout_mask":
@@ -173,9 +175,11 @@ class Printer:
             return self._number(leaf.parameters[0])
         if leaf.op == "read" and leaf.node in self._defined:
             return self._defined[leaf.node]
-        key = (
+        key: Hashable = (
             (leaf.node, identity(leaf.parameters[1])) if leaf.op == "label" else self._same_as.get(leaf.node, leaf.node)
         )
+        if leaf.conversion:
+            key = (leaf.node, leaf.conversion)
         if key not in self._parameters:
             self._parameters[key] = f"in{len(self.tensors)}"
             self.tensors.append(leaf)

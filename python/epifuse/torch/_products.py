@@ -6,7 +6,7 @@ import dataclasses
 
 from torch.fx import Node
 
-from epifuse.torch._expressions import Expr, Kind, cat, matmul, read, reshape
+from epifuse.torch._expressions import Expr, Kind, cat, matmul, read, reshape, transposed
 from epifuse.torch._flow import Flow, Value
 from epifuse.torch._matmuls import MATMULS
 from epifuse.torch._nodes import arguments, fake, hint, is_looped, op_name, same, static
@@ -32,6 +32,26 @@ def undo_padding(flow: Flow) -> None:
                 flow.redefine(value, _cut(product.computes, dim, read(source, "load")), product.matmuls)
 
 
+def undo_sparse_padding(flow: Flow) -> None:
+    """The same for the rows that a semi-structured tensor pads for cuSPARSELt, whose result may be transposed."""
+    for value in flow.values.values():
+        product = value.operands[0] if value.expression and value.computes.op == "slice" else None
+        is_turned = product and product.kind is Kind.RESHAPE and product.computes.parameters == (1, 0)
+        if product and is_turned and len(product.users) == 1:
+            product = product.operands[0]
+        if product is None or not product.is_product or len(product.users) > 1 or product.term.op != "sparse_mm":
+            continue
+        is_transposed, x = product.computes.op == "permute", product.term.operands[0]
+        rows_dim = int(is_transposed != bool(is_turned))
+        dim, start, _, step = value.computes.parameters
+        if x.op != "load" or len(x.shape) != 2 or dim != rows_dim or static(start or 0) != 0 or static(step) != 1:
+            continue
+        source = _before_padding(x.node, -2) if flow.values[x.node].epoch == value.epoch else None
+        if source is not None and same(fake(source).shape[0], value.computes.shape[dim]):
+            cut = _cut(product.computes.operands[0] if is_transposed else product.computes, -2, read(source, "load"))
+            flow.redefine(value, (transposed(cut) if rows_dim else cut).typed(value.computes.dtype), product.matmuls)
+
+
 def _before_padding(node: Node, dim: int) -> Node | None:
     """The operand, if the node only pads the end of that dim of it."""
     if op_name(node) != "constant_pad_nd":
@@ -52,6 +72,8 @@ def _cut(expression: Expr, dim: int, operand: Expr) -> Expr:
     if expression.op == "matmul":
         a, b = (operand, expression.operands[1]) if dim == -2 else (expression.operands[0], operand)
         return matmul(a, b).typed(expression.dtype)
+    if expression.op == "sparse_mm":
+        return dataclasses.replace(expression, operands=(operand, *expression.operands[1:]), shape=tuple(shape))
     if not expression.find(Kind.PRODUCT):
         return Expr("slice", (expression,), expression.dtype, tuple(shape), (len(shape) + dim, None, shape[dim], 1))
     operands = tuple(_cut(part, dim, operand) for part in expression.operands)
@@ -62,6 +84,8 @@ def read_cats_in_parts(flow: Flow) -> None:
     """An A that is a `cat` along K is read from its parts, if the cat would copy one and nothing else reads it."""
     for product in flow.products():
         term = product.term
+        if term.op == "sparse_mm":
+            continue
         joined = _sole_cat(flow.values[term.operands[0].node], product)
         parts = joined.computes.operands if joined and term.op == "matmul" and len(term.shape) == 2 else ()
         if all(map(_is_read_in_place, parts)) and any(is_copied_by_cat(flow.values[part.node]) for part in parts):

@@ -55,7 +55,8 @@ def _place(new: _Family, families: list[_Family], ancestors: int) -> None:
 def _key_of(product: Value, flow: Flow) -> Hashable:
     a, (_, b, *rest) = shared_a(product, flow), product.term.operands
     offsets = rest[-1].node if "grouped" in product.term.op else None
-    return (a, b.dtype, len(b.shape), offsets, product.epoch, product.uses_fast_accum) if a else product
+    weights = b.dtype, len(b.shape), product.term.op == "sparse_mm"
+    return (a, weights, offsets, product.epoch, product.uses_fast_accum) if a else product
 
 
 def shared_a(product: Value, flow: Flow) -> Hashable:

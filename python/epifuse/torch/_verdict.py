@@ -17,6 +17,7 @@ from epifuse.torch._matmuls import operands_of
 from epifuse.torch._nodes import fake, op_name, same
 from epifuse.torch._region import Region
 from epifuse.torch._report import Decision, shape_of, where_of
+from epifuse.torch._sparse import dense_equivalent, sparse_operands
 
 _WORDS = {"to_fp8": "fp8 cast", "to_integer": "integer cast", "sum_exp": "sum of exp", "maximum": "clamp"}
 _WORDS |= {"decoded": "weight decoding", "minimum": "clamp", "gelu_backward": "gelu'", "silu_backward": "silu'"}
@@ -65,6 +66,8 @@ def _decision(node: Node, verdict: Verdict) -> Decision:
     a, b = (fake(unpadded.get(x, x)) for x in operands_of(node))
     if is_hidden_matmul(node):
         a, b = (x.to(hidden_type(node)) for x in (a, b.T if is_woq_int8(node) else b))
+    if sparse_operands(node):
+        a, b = dense_equivalent(node)
     title = " @ ".join(f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}" for x in (a, b))
     region, count = verdict.region, len(verdict.matmuls)
     work = [f"{count} matmuls"] * (count > 1) + list(dict.fromkeys(_words(region) if region else ()))

@@ -163,7 +163,8 @@ void find_sparse_weights(const Graph& graph, std::span<const Input> inputs, Prod
 
     const auto find = [&](NodeId id, DType dtype) {
       const FactorFinder finder(graph, inputs, dtype);
-      const FactorFinder::Found found = finder.find(id);
+      FactorFinder::Found found = finder.find(id);
+      if (found.factor.shape[0] == 1) found.factor.strides[0] = round_up(element_count(found.factor.shape), kAlignment);
       return numbered(has_lines(found.factor) ? found : finder.compute(id, 1), product.computed);
     };
     product.sparse[b->buffer.index] = {find(node.operands[1], b->dtype), find(node.operands[2], DType::UInt8)};
