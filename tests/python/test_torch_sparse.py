@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from sparse_cases import bf16, e4m3, pruned, whole
 from torch.sparse import SparseSemiStructuredTensorCUSPARSELT
-from torch_helpers import FORCE, assert_equals_eager, ops_of, programs, work_left
+from torch_helpers import FORCE, assert_equals_eager, ops_of, plan, programs, work_left
 
 import epifuse
 from epifuse._pytorch.sparse import unpack_sparse
@@ -139,6 +139,20 @@ def test_a_linear_layer_needs_no_padding(shape, dynamic, on):
 def test_gate_and_up_share_a_kernel(on):
     gate, up = sparse_linear(on), sparse_linear(on)
     assert_fused(assert_equals_eager(lambda x: gate(x).relu() * up(x), on(whole(16, K))))
+
+
+def test_a_block_with_a_norm_an_adapter_and_a_residual(on):
+    up, down = sparse_linear(on), sparse_linear(on, K, N)
+    narrow, wide = on(whole(8, K).sign()), on(whole(N, 8).sign())
+
+    def block(x):
+        h = F.rms_norm(x, [K], eps=0)
+        return x + down((up(h) + F.linear(F.linear(h, narrow), wide)).sign())
+
+    x = on(2 * torch.randint(2, (20, K)) - 1).to(bf16)  # which the norm leaves as it is
+    record = plan(block, x, check=False)
+    assert [decision.fused for decision in record.decisions if "unpack_sparse" in decision.program] == [True, True]
+    assert torch.equal(record.results[0], block(x))
 
 
 def test_a_weight_that_is_overwritten_is_not_stale(on):

@@ -21,9 +21,9 @@ from epifuse.torch import _lowering
 from epifuse.torch._attention import pack_masks, simplify_attention
 from epifuse.torch._cats import push_through_cats
 from epifuse.torch._combines import unroll_combines
+from epifuse.torch._cusparselt import library_release
 from epifuse.torch._dropout import own_masks, spell_out_masks
 from epifuse.torch._experts import has_experts, prepare_experts, save_gates_together
-from epifuse.torch._cusparselt import library_release
 from epifuse.torch._fusion import Fusion, apply_fusions
 from epifuse.torch._graph_edits import remove_dead_work
 from epifuse.torch._hidden_matmuls import is_hidden_matmul, mark_summed_matmuls
