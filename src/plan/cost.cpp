@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "ir/types.h"
+#include "plan/block_scales.h"
 #include "plan/schedule.h"
 #include "plan/staging.h"
 
@@ -42,6 +43,9 @@ constexpr double kBestIssueRate = 0.8;
 /// Beside the decoding itself: the reads of codes and parameters, and a share of a wgmma.
 constexpr double kSlotsAroundAPair = 1.5;
 constexpr double kShortestWgmmaClocks = 16;
+
+/// Block scales for each column take a load and a multiplication for each sum.
+constexpr double kColumnScales = 1.45;
 
 // A tile's epilogue.
 constexpr double kEpilogueStart = 350;
@@ -116,6 +120,7 @@ class GemmCost {
         blocks_at_once_(std::min<double>(config.blocks_per_sm, std::ceil(real(schedule_.items) / sms_))) {
     if (analysis.main_loop->swaps()) epilogue_ = kPerTransposedSum * config.loaded_rows * config.columns;
     if (analysis.decodes()) pair_cost_ = pair_cost(analysis.decodings[0], analysis.recipe);
+    if (analysis.main_loop->scales_blocks && columns_in_a_run(analysis, config) == 1) scaling_slowness_ = kColumnScales;
     const StagingPlan staging = plan_staging(analysis, layout, config);
     for (std::size_t i = 0; i < layout.traffic.size(); ++i) {
       const std::int64_t tiles = schedule_.segment_starts[i + 1] - schedule_.segment_starts[i];
@@ -177,7 +182,7 @@ class GemmCost {
   }
   [[nodiscard]] double multiplying() const {
     if (analysis_.decodes()) return kPerTensorClock * std::hypot(tensor_clocks(), decoding_clocks());
-    return kPerTensorClock * tensor_clocks() * analysis_.main_loop->slowness;
+    return kPerTensorClock * tensor_clocks() * analysis_.main_loop->slowness * scaling_slowness_;
   }
   [[nodiscard]] double shared_lines() const {
     if (analysis_.decodes()) {
@@ -286,6 +291,7 @@ class GemmCost {
   double epilogue_ = 0;
   double issues_ = 0;
   int pair_cost_ = 0;
+  double scaling_slowness_ = 1;
 };
 
 }  // namespace

@@ -26,6 +26,7 @@ from torch_helpers import (
 
 import epifuse.torch
 from epifuse.torch._dry_run import DryRun
+from epifuse.torch._op import launcher
 
 M, N, K = 8, 48, 256
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
@@ -115,6 +116,10 @@ def test_a_decoded_weight_has_eagers_bits_and_no_dense_copy(decode, device):
     record = assert_equals_eager(lambda x, *stored: F.linear(x, decode(*stored)), *arguments)
     assert_whole(record)
     assert "weight decoding" in record.decisions[0].fused_work
+    (op,) = ops_of(record.graphs[0])
+    fakes = [node.meta["val"] for node in op.args[1]]
+    operands = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta") for x in fakes]
+    assert "B decoded in registers" in launcher(op.args[0]).fused._program.explain((*operands,), {}, "sm_90a")
 
 
 def test_experts_in_mxfp4_as_transformers_decodes_them(device):
@@ -360,7 +365,7 @@ def test_separate_block_scaled_weights_are_one_op():
     assert_whole(plan(swiglu, *block_inputs(M, 128, 256), *block_inputs(M, 128, 256)[2:], check=False))
 
 
-@pytest.mark.parametrize("name", ["block_swiglu"])
+@pytest.mark.parametrize("name", ["block_plain", "block_swiglu", "block_decode", "int8_m1", "int4_m1", "int4_m128"])
 def test_the_benchmarks_layers_are_fused_on_an_h100(name):
     (workload,) = (x for x in layer_workloads.workloads() if x.name == name)
     arguments = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype) for x in workload.inputs("meta")]

@@ -12,7 +12,7 @@ import epifuse
 from epifuse import _core
 from epifuse._sparse import PANEL_BYTES, PANEL_K
 from epifuse.torch._decodings import decoded_weights
-from epifuse.torch._expressions import OPS, Kind
+from epifuse.torch._expressions import OPS, Expr, Kind
 from epifuse.torch._flow import Value
 from epifuse.torch._fusion import layout_of
 from epifuse.torch._hidden_matmuls import is_hidden_matmul, is_woq_int8
@@ -34,6 +34,9 @@ _DEPENDENT_LAUNCH = 3.0  # an op starts up while the one before it ends, which t
 # The bytes of codes that PyTorch's int8 kernel reads at best, anew for each row, and that a tuned sum does.
 _WOQ_BYTES_IN_A_MICROSECOND = 0.8e6
 _SUMMED_BYTES_IN_A_MICROSECOND = 2.1e6
+_INTERLEAVED_WEIGHTS_IN_A_MICROSECOND = 7e5  # a loop that stacks nibbles is bound by its instructions
+# What cuBLAS takes beyond our fp8 product with no scales, at the least, if B's scales are by 128 x 128 or by 1 x 128.
+_BLOCK_SCALES_EXCESS, _COLUMN_SCALES_EXCESS = 0.08, 0.4
 # The libraries' sparse products, beside our bare one.
 _SPARSE_LIBRARY_SLOWNESS = 1.1
 _SPARSE_LIBRARY_START = 3.0  # microseconds
@@ -42,7 +45,7 @@ _SPARSE_LIBRARY_START = 3.0  # microseconds
 def saving(region: Region, estimate: _core.Estimate, target: Target, follows_fused_op: bool) -> float:
     """Microseconds; it may be negative. `follows_fused_op` says that an earlier op has the same A."""
     products = region.reach.products
-    spared = sum(_library_time(node, target) for product in products for node in product.matmuls)
+    spared = sum(_library_time(node, product.term, target) for product in products for node in product.matmuls)
     spared += sum(map(decoding_time, products))
     spared += sum(map(_copy_time, products)) + _loop_time(region) - sum(map(_time_to_store, region.inputs))
     followers = follows_fused_op + len(products) - 1
@@ -69,7 +72,7 @@ def _has_fast_kernel(matmul: Node, target: Target) -> bool:
     return target.is_hopper and (fake(operands_of(matmul)[0]).dtype != torch.float32 or target.uses_tf32)
 
 
-def _library_time(matmul: Node, target: Target) -> float:
+def _library_time(matmul: Node, term: Expr, target: Target) -> float:
     """That of our own bare product, less a margin. The library has more kernels for shapes that fill no GPU."""
     if is_hidden_matmul(matmul):
         return 0  # its decoding's time is all
@@ -83,6 +86,9 @@ def _library_time(matmul: Node, target: Target) -> float:
     margin = 0.33 if not _has_fast_kernel(matmul, target) else 0.015 if bare.tiles >= 0.7 * bare.sms else 0.1
     if offsets and _has_fast_kernel(matmul, target):  # the library pads each group to 256 rows
         margin = -0.2
+    if term.op == "scaled_mm" and target.is_hopper:
+        _, b, _, scale_b = term.operands
+        margin = -_COLUMN_SCALES_EXCESS if 128 * hint(scale_b.numel) >= hint(b.numel) else -_BLOCK_SCALES_EXCESS
     # Rows that are no multiple of 16 bytes leave the library with a slow kernel.
     is_unaligned = (static(result.shape[-1]) or 0) * result.element_size() % 16 and hint(result.shape[-1]) > 128
     # The library takes a vector as a bias. A matrix it first copies into the result.
@@ -125,7 +131,9 @@ def decoding_time(product: Value) -> float:
     if is_hidden_matmul(matmul):  # its loop takes in the work before and after it, so it has no launch of its own
         return codes / _SUMMED_BYTES_IN_A_MICROSECOND
     dense = sum(hint(weight.numel) * weight.dtype.itemsize for weight in weights)
-    return _LAUNCH * len(weights) + (codes + dense) / _BYTES_IN_A_MICROSECOND
+    stacked = sum(hint(weight.numel) for weight in weights if weight.find(Kind.CAT))
+    time = max((codes + dense) / _BYTES_IN_A_MICROSECOND, stacked / _INTERLEAVED_WEIGHTS_IN_A_MICROSECOND)
+    return _LAUNCH * len(weights) + time
 
 
 def _copy_time(product: Value) -> float:
