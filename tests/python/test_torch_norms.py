@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch_helpers import FORCE, assert_whole, empty, normal, plan, plan_for_h100, programs, work_left
+from torch_helpers import FORCE, assert_whole, empty, normal, plan, plan_for_h100, programs, step, work_left
 
 ROWS, WIDTH = 24, 320
 
@@ -95,3 +95,47 @@ def test_the_estimate_moves_the_scale_in_a_prefill():
     assert_whole(record, ops=2)
     assert "rsqrt" in programs(record)
     assert all(decision.saved > 0 for decision in record.decisions)
+
+
+def mlp(norm, eps=1e-6):
+    def fn(x, gain, gate, up, down):
+        h = norm(x, gain, eps)
+        return x + F.linear(F.silu(F.linear(h, gate)) * F.linear(h, up), down)
+
+    return fn
+
+
+def mlp_operands(dtype=torch.bfloat16):
+    torch.manual_seed(0)
+    shapes = (2, ROWS, WIDTH), (WIDTH,), (288, WIDTH), (288, WIDTH), (WIDTH, 288)
+    return [normal(*shape, dtype=dtype, scale=WIDTH**-0.5 if len(shape) == 2 else 1) for shape in shapes]
+
+
+@pytest.mark.parametrize("norm", [llama_norm, gemma_norm, torch_norm])
+def test_the_gradient_is_finished_by_the_matmuls_after_the_norm(norm):
+    arguments = mlp_operands()
+    arguments[0] *= torch.tensor([0, 1e-3, 1, 1e4] * (ROWS // 4)).bfloat16()[:, None]
+    arguments[1][::3] = 0
+    arguments = [x.requires_grad_() for x in arguments]
+    record = plan(mlp(norm), *arguments, check=False)
+    assert "sum" not in work_left(record.graphs[1])
+    assert any("silu_backward" in x.program and ".sum(1" in x.program for x in record.decisions)
+    eager = step(mlp(norm), arguments)
+    exact = step(mlp(norm), [x.detach().double().requires_grad_() for x in arguments])
+    for got, want, truth in zip(record.results, eager, exact, strict=True):
+        ours, theirs = ((x - truth).abs() for x in (got, want))
+        if got.dim() == 3:  # each size of row by itself
+            ours, theirs = (x.view(-1, 4, WIDTH).mean((0, 2)) for x in (ours, theirs))
+            assert (ours <= 1.1 * theirs).all()
+        assert ours.mean() <= 1.1 * theirs.mean()
+
+
+def test_rows_whose_squares_overflow_have_eagers_gradient():
+    arguments = mlp_operands()
+    arguments[0][0, 0] *= 1e20
+    assert plan(mlp(llama_norm), *(x.requires_grad_() for x in arguments)).results[1].isfinite().all()
+
+
+def test_float16_keeps_its_norms_gradient():
+    record = plan(mlp(llama_norm), *(x.requires_grad_() for x in mlp_operands(torch.float16)))
+    assert not any("silu_backward" in x.program and ".sum(" in x.program for x in record.decisions)

@@ -33,6 +33,7 @@ from epifuse.torch._loss_head import rewrite_loss_heads
 from epifuse.torch._loss_ops import GRADIENT_PRODUCT, loss_decision
 from epifuse.torch._matmuls import MATMULS
 from epifuse.torch._nodes import op_name
+from epifuse.torch._norm_gradients import sum_before_the_matmuls
 from epifuse.torch._op import first_line, log
 from epifuse.torch._pads import share_pads
 from epifuse.torch._patches import multiply_patches
@@ -87,6 +88,8 @@ class _JointPass(_AfterUsersPasses):
                 simplify_attention(graph, self._settings)
                 multiply_patches(graph, self._settings)
                 multiply_unwidened(graph, self._settings)
+                if not config.emulate_precision_casts:
+                    sum_before_the_matmuls(graph, self._settings)
             with _safely(graph, "rewriting dropouts and losses"):
                 own_masks(graph, self._settings)
                 rewrite_loss_heads(graph, self._settings)

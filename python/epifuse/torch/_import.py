@@ -184,8 +184,8 @@ def _add_scaled(op: str) -> Reader:
 
 def _power(call: Call) -> Expr:
     base, exponent = call.promoted(*call.values)
-    if exponent.literal in (2, 3) and call.values[1] in (2, 3):  # ATen multiplies
-        return base * base if exponent.literal == 2 else base * base * base
+    if exponent.literal in (1, 2, 3) and call.values[1] in (1, 2, 3):  # ATen multiplies
+        return math.prod([base] * (int(exponent.literal) - 1), start=base)
     if not call.result.is_floating_point():
         raise Unsupported(_LACKING)
     return apply("pow", base, exponent)
