@@ -21,6 +21,20 @@ void* allocate_output(Allocator& allocator, std::size_t index, const OutputType&
   return data;
 }
 
+/// Kernels write only the places that are indexed, so the rest must be there already.
+void check_scatters(const Graph& graph, const Operands& operands) {
+  for (std::size_t index = 0; index < graph.outputs.size(); ++index) {
+    const Node& node = graph.nodes[graph.outputs[index].node];
+    if (node.kind != NodeKind::Scatter) continue;
+    const auto& input = std::get<Tensor>(operands.inputs[graph.nodes[node.operands[0]].index]);
+    const Tensor* out = index < operands.out.size() && operands.out[index] ? &*operands.out[index] : nullptr;
+    if (out != nullptr && out->dtype == input.dtype && out->data == input.data && out->strides == input.strides)
+      continue;
+    throw OperandError(graph.source->report(node.location, "index_copy() writes over its first tensor",
+                                            fmt::format("Pass that tensor as out[{}] too.", index)));
+  }
+}
+
 }  // namespace
 
 PreparedCall::PreparedCall(const Function& function, const Options& options, const Operands& operands)
@@ -43,6 +57,7 @@ void PreparedCall::check_aliases(const Operands& operands) const {
 std::vector<Tensor> PreparedCall::run(const Operands& operands, Allocator& allocator, void* stream) const {
   check_pointers(function_, operands);
   check_aliases(operands);
+  check_scatters(compiler_.problem().graph, operands);
   const std::vector<Number> numbers = evaluate(compiler_.problem().graph.numbers, operands.inputs);
   const Runner& back_end = runner();
 

@@ -51,17 +51,29 @@ Array cat(const Node& node, const std::vector<Array>& parts) {
   return result;
 }
 
+/// The slice of `whole` that entry `at` of a Gather's or a Scatter's indices names.
+Array named_slice(const Graph& graph, const Node& node, const Array& whole, const Array& indices, std::int64_t at) {
+  const std::int64_t size = whole.shape[node.dims[0]];
+  const auto index = std::get<std::int64_t>(load_number(element_at(indices, at * indices.strides[0]), indices.dtype));
+  if (index < node.start || index >= size) {
+    throw OperandError(graph.source->report(
+        node.location, fmt::format("index {} is out of bounds for a dim whose size is {}", index, size), {}));
+  }
+  return slice(whole, node.dims[0], index < 0 ? index + size : index, 1, 1);
+}
+
 Array gather(const Graph& graph, const Node& node, const Array& from, const Array& indices) {
   Array result = allocate(node.dtype, node.shape);
-  const int dim = node.dims[0];
-  const std::int64_t size = from.shape[dim];
-  for (std::int64_t at = 0; at < node.shape[dim]; ++at) {
-    const auto index = std::get<std::int64_t>(load_number(element_at(indices, at * indices.strides[0]), indices.dtype));
-    if (index < node.start || index >= size) {
-      throw OperandError(graph.source->report(
-          node.location, fmt::format("index {} is out of bounds for a dim whose size is {}", index, size), {}));
-    }
-    copy(slice(from, dim, index < 0 ? index + size : index, 1, 1), slice(result, dim, at, 1, 1));
+  for (std::int64_t at = 0; at < indices.shape[0]; ++at) {
+    copy(named_slice(graph, node, from, indices, at), slice(result, node.dims[0], at, 1, 1));
+  }
+  return result;
+}
+
+Array scatter(const Graph& graph, const Node& node, const Array& into, const Array& indices, const Array& source) {
+  Array result = copy_as(into, node.dtype);
+  for (std::int64_t at = 0; at < indices.shape[0]; ++at) {
+    copy(slice(source, node.dims[0], at, 1, 1), named_slice(graph, node, result, indices, at));
   }
   return result;
 }
@@ -106,6 +118,8 @@ struct Interpreter {
         return product(graph, node, operands);
       case NodeKind::Gather:
         return gather(graph, node, operands[0], operands[1]);
+      case NodeKind::Scatter:
+        return scatter(graph, node, operands[0], operands[1], operands[2]);
       case NodeKind::Input:
         return {std::get<Tensor>(inputs[node.index])};
       case NodeKind::Constant:

@@ -139,6 +139,9 @@ class Surveyor {
   std::optional<Compiler> compile(const Operands& operands) {
     try {
       Problem problem = make_problem(function_, request_.options, operands);
+      if (std::ranges::count(problem.graph.nodes, NodeKind::Scatter, &Node::kind) > 0) {
+        throw OperandError("index_copy() writes over an input, which an exported function does not");
+      }
       if (same_interface(problem, *result_.example)) return Compiler(std::move(problem), request_.options);
     } catch (const Error& error) {
       const std::lock_guard lock(mutex_);

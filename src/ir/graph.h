@@ -41,6 +41,8 @@ enum class NodeKind : std::uint8_t {
   Gather,     ///< along `dims[0]`, the elements that operand 1, an int64 vector, names; a negative index, which must
               ///< be at least `start`, counts from the end
   Unpacked,   ///< operand 0, which is the 2:4 sparse weight whose values and metadata are operands 1 and 2
+  Scatter,    ///< operand 0, an Input, with operand 2's elements at the places along `dims[0]` that operand 1, an int64
+              ///< vector, names. Only an output is one, and it is written over that input
 };
 
 /// A field that the kind's comment does not name keeps its default.

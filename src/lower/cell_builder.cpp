@@ -57,7 +57,9 @@ CellId CellBuilder::add(Cell cell) {
 bool CellBuilder::is_per_window(const Affine& index) const { return index.terms.size() < segment_.digits.size(); }
 
 void CellBuilder::store(NodeId node, const Affine& index, Buffer buffer, DType dtype, const Shape& strides) {
-  CellId value = value_of(node, index);
+  const bool scatters = node_at(node).kind == NodeKind::Scatter;
+  const NodeId source = scatters ? node_at(node).operands[2] : node;
+  CellId value = value_of(source, index);
   const Cell& last = segment_.body.cells[value];
   // Storing converts anyway.
   if (last.kind == CellKind::Cast && last.stored == dtype &&
@@ -65,11 +67,19 @@ void CellBuilder::store(NodeId node, const Affine& index, Buffer buffer, DType d
     value = last.operands[0];
   }
   try {
-    const Affine address = indexer_.restride(index, node_at(node).shape, strides);
+    const Affine element = scatters ? scattered(node_at(node), index) : index;
+    const Affine address = indexer_.restride(element, node_at(node).shape, strides);
     segment_.body.stores.push_back({buffer, dtype, address, value, is_per_window(index)});
   } catch (const Inexpressible&) {
-    throw Evict{node};
+    throw Evict{source};
   }
+}
+
+/// Where an element of the source goes.
+Affine CellBuilder::scattered(const Node& scatter, const Affine& index) {
+  const std::int64_t size = scatter.shape[scatter.dims[0]];
+  const AroundDim at = indexer_.around(index, node_at(scatter.operands[2]).shape, scatter.dims[0]);
+  return at.with(indexer_.checked(value_of(scatter.operands[1], at.coordinate), 0, size), size);
 }
 
 CellId CellBuilder::value_of(NodeId node, const Affine& index) {

@@ -32,7 +32,7 @@ class CellBuilder {
 
   /// The cell for element `index` of `node`. Throws Restart or Evict.
   CellId value_of(NodeId node, const Affine& index);
-  /// Stores that element to a tensor of the node's shape.
+  /// Stores that element to a tensor of the node's shape. A Scatter's elements are numbered as its source's.
   void store(NodeId node, const Affine& index, Buffer buffer, DType dtype, const Shape& strides);
   /// Whether `index` lacks one of the frame's digits, which can only be its window's.
   [[nodiscard]] bool is_per_window(const Affine& index) const;
@@ -61,6 +61,7 @@ class CellBuilder {
   void begin_cat(const Node& node, Task& task);
   void begin_window(const Node& node, Task& task);
   void begin_loop(const Node& node, Task& task);
+  Affine scattered(const Node& scatter, const Affine& index);
   void follow_index(Task& task);
   int tap_at(const Node& block, const Affine& index);
   CellId finish(Task& task);

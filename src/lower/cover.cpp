@@ -31,8 +31,10 @@ class Placer {
   std::vector<Placement> run(const std::set<NodeId>& evicted) && {
     for (NodeId id = 0; id < std::ssize(graph_.nodes); ++id) {
       Site site = site_of(graph_.nodes[id]);
-      // Which thread holds a gathered element is known only at run time.
-      if (site == Site::Tile && (evicted.contains(id) || graph_.nodes[id].kind == NodeKind::Gather)) site = Site::Late;
+      // Which thread holds a gathered or a scattered element is known only at run time.
+      const NodeKind kind = graph_.nodes[id].kind;
+      const bool is_indexed = kind == NodeKind::Gather || kind == NodeKind::Scatter;
+      if (site == Site::Tile && (evicted.contains(id) || is_indexed)) site = Site::Late;
       try {
         placements_.push_back(site == Site::Tile ? place(id) : Placement{site});
       } catch (const Inexpressible&) {

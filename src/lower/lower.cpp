@@ -64,8 +64,8 @@ class Lowering {
     }
     for (auto id = static_cast<NodeId>(graph_.nodes.size()); id-- > 0;) {
       const Node& node = graph_.nodes[id];
-      const bool rereads =
-          node.kind == NodeKind::Expand || node.kind == NodeKind::Reduce || node.kind == NodeKind::Gather;
+      const bool rereads = node.kind == NodeKind::Expand || node.kind == NodeKind::Reduce ||
+                           node.kind == NodeKind::Gather || node.kind == NodeKind::Scatter;
       if (is_reread[id] || site(id) == Site::Tile || rereads) {
         for (const NodeId operand : node.operands) is_reread[operand] = true;
       }
@@ -79,10 +79,17 @@ class Lowering {
     for (const NodeId operand : node.operands) {
       const bool is_swept = site(operand) != Site::Tile && facts_.stored.contains(operand);
       levels_[id] = std::max(levels_[id], levels_[operand] + (is_swept ? 1 : 0));
-      if (site(id) != Site::Late || site(operand) != Site::Tile) continue;
+      if (graph_.nodes[operand].kind == NodeKind::Scatter) {
+        graph_.source->fail(node.location, "the result of index_copy() can only be returned",
+                            "Use its source instead.");
+      }
+      if (site(id) != Site::Late || site(operand) != Site::Tile || node.kind == NodeKind::Scatter) continue;
       if (node.kind != NodeKind::Reduce || !store_partials(id)) store_whole(operand);
     }
     if (node.kind == NodeKind::Reduce && site(id) != Site::Tile && is_reread) store_whole(id);
+    if (node.kind == NodeKind::Scatter && site(node.operands[1]) != Site::Free) {
+      graph_.source->fail(node.location, "the indices of index_copy() cannot depend on a product", "Make two calls.");
+    }
   }
 
   Buffer add_temporary(DType dtype, const Shape& shape) {
@@ -145,14 +152,15 @@ class Lowering {
   }
 
   void store(NodeId id, Buffer buffer, DType dtype, const Shape& strides) {
-    const NodeId host = site(id) == Site::Free && buffer.kind == Buffer::Kind::Output ? tile_reader_of(id) : id;
+    const NodeId source = graph_.nodes[id].kind == NodeKind::Scatter ? graph_.nodes[id].operands[2] : id;
+    const NodeId host = site(id) == Site::Free && buffer.kind == Buffer::Kind::Output ? tile_reader_of(source) : source;
     if (site(host) == Site::Tile) {
       for (const Patch& patch : patches_of(facts_.placements[host])) {
         builders_[patch.frame].store(id, patch.index, buffer, dtype, strides);
       }
       return;
     }
-    const std::int64_t elements = element_count(graph_.nodes[id].shape);
+    const std::int64_t elements = element_count(graph_.nodes[source].shape);
     if (elements == 0) return;
     Sweep sweep = make_sweep(id, buffer, dtype, strides, 1);
     if (suits_runs(sweep, graph_.nodes[id].shape, strides)) sweep = make_sweep(id, buffer, dtype, strides, kRunLength);

@@ -220,6 +220,11 @@ std::vector<CellId> results_of(const Segment& segment) {
   results.reserve(segment.body.stores.size() + segment.partials.size());
   for (const Store& store : segment.body.stores) results.push_back(store.value);
   for (const Partial& partial : segment.partials) results.push_back(partial.value);
+  for (const Store& store : segment.body.stores) {
+    for (const AffineTerm& term : store.address.terms) {
+      if (segment.body.cells[term.variable].kind == CellKind::Index) results.push_back(term.variable);
+    }
+  }
   return results;
 }
 

@@ -57,7 +57,7 @@ Traffic analyse_traffic(const Problem& problem, const Segment& segment, const Ax
 std::vector<CellId> cone_of(const Body& body, const std::vector<CellId>& roots,
                             const std::function<bool(CellId)>& is_given);
 
-/// The values that a segment stores or reduces.
+/// The values that a segment stores or reduces, and then the indices that its stores go by.
 std::vector<CellId> results_of(const Segment& segment);
 
 }  // namespace epifuse

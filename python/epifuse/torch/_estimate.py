@@ -55,12 +55,22 @@ def saving(region: Region, estimate: _core.Estimate, target: Target, follows_fus
 def is_slow_route(region: Region, estimate: _core.Estimate) -> bool:
     """The compiler takes any view, but some only by way of memory, or with stores that are scattered."""
     product_bytes = sum(product.bytes for product in region.reach.products)
-    return bool(region.work) and 8 * (estimate.temporary_bytes + estimate.scattered_bytes) > product_bytes
+    slow_bytes = estimate.temporary_bytes + estimate.scattered_bytes - sum(x.bytes for x in _written_to_caches(region))
+    return bool(region.work) and 8 * slow_bytes > product_bytes
 
 
-def time_of_norm(normed: Value) -> float:
-    """Of Inductor's kernel for it, which reads each row and writes it."""
-    return _LAUNCH + 2 * normed.bytes / _BYTES_IN_A_MICROSECOND
+def time_of_cache_writes(region: Region) -> float:
+    """Of Inductor's kernels for them."""
+    return sum(map(time_of_pass, _written_to_caches(region)))
+
+
+def _written_to_caches(region: Region) -> list[Value]:
+    return [output.operands[0] for output in region.outputs if output.computes.op == "index_copy"]
+
+
+def time_of_pass(value: Value) -> float:
+    """Of a kernel of Inductor's that reads so many bytes, and writes as many."""
+    return _LAUNCH + 2 * value.bytes / _BYTES_IN_A_MICROSECOND
 
 
 def is_competitive(product: Value, target: Target) -> bool:

@@ -81,7 +81,7 @@ OPS = {
     "pow": Op(Kind.POINTWISE, 30, is_exact=False),
     # Its operands are a seed and perhaps the value that it masks, which it does not read, but joins in a region.
     "dropout_mask": Op(Kind.POINTWISE, 12),
-    "copy": Op(Kind.COPY),
+    **_ops("copy index_copy", Op(Kind.COPY)),
     "decoded": Op(Kind.POINTWISE, is_exact=False),  # a product's B, computed from narrow codes and rounded to its type
     **_ops("reshape permute", Op(Kind.RESHAPE)),
     **_ops("slice select", Op(Kind.SLICE)),

@@ -48,7 +48,11 @@ class _Launch(ir.ExternKernel):
         super().__init__(None, nothing, self.unwrap_storage(tensors), tuple(sizes), op_overload=GEMM)
         self.spec = spec
         self.name = V.graph.register_buffer(self)
-        self.results = [_Result(layout, self) for layout in layouts]
+        self.places = [layout.over for layout in launcher(spec).layouts]
+        self.results = [
+            _Result(layout, self) if place is None else ir.MutationOutput(nothing, tensors[place], self)
+            for layout, place in zip(layouts, self.places, strict=True)
+        ]
         V.graph.register_operation(self)
 
     def get_outputs(self) -> list[ir.Buffer]:
@@ -71,8 +75,10 @@ class _Launch(ir.ExternKernel):
         module.add_import_once(f"{name} = epifuse_launcher({self.spec!r})")
         # A result that nothing reads after all has no buffer.
         out = ["None" if x.get_name() in V.graph.removed_buffers else x.get_name() for x in self.results]
+        arguments = self.codegen_args()
+        out = [result if place is None else arguments[place] for result, place in zip(out, self.places, strict=True)]
         self.codegen_comment(wrapper)
-        wrapper.writeline(f"{name}({', '.join(self.codegen_args())}, out=({', '.join(out)},))")
+        wrapper.writeline(f"{name}({', '.join(arguments)}, out=({', '.join(out)},))")
 
 
 def _realized(x: Any, like: torch.Tensor) -> Any:
@@ -98,7 +104,10 @@ def _lower(spec: str, tensors: list[Any], sizes: list[Any]) -> Any:
     layouts = [_layout(tensor, readers.get(index, [])) for index, tensor in enumerate(node.meta["val"])]
     operands = [_realized(x, fake(source)) for x, source in zip(tensors, node.args[1], strict=True)]
     launch = _Launch(spec, operands, sizes[: launcher(spec).size_parameters], layouts)
-    return [ir.TensorBox.create(result) for result in launch.results]
+    return [
+        ir.TensorBox.create(result) if place is None else tensors[place]
+        for result, place in zip(launch.results, launch.places, strict=True)
+    ]
 
 
 def has_fused_ops() -> bool:

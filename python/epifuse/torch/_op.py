@@ -26,6 +26,8 @@ class Layout(NamedTuple):
     dtype: str
     sizes: list[int | str]
     strides: list[int | str]
+    over: int | None = None
+    """The place among the op's tensors of a cache, which the output is but for some rows."""
 
     def at(self, sizes: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         def known(entries: list[int | str]) -> list[Any]:
@@ -105,7 +107,10 @@ def _allocate(spec: str, tensors: list[torch.Tensor], sizes: list[Any]) -> list[
 
 
 def _gemm(spec: str, tensors: list[torch.Tensor], sizes: list[int]) -> list[torch.Tensor]:
-    op, out = launcher(spec), _allocate(spec, tensors, sizes)
+    op, out, tensors = launcher(spec), _allocate(spec, tensors, sizes), list(tensors)
+    for layout, result in zip(op.layouts, out, strict=True):
+        if layout.over is not None:  # only the lowering may write to an input
+            tensors[layout.over] = result.copy_(tensors[layout.over])
     op.run((*tensors, *sizes[: op.size_parameters]), tuple(out))
     return out
 

@@ -9,8 +9,9 @@ from torch._inductor import config
 from torch.fx import Graph, Node
 
 from epifuse import Error, ProgramError, _core
+from epifuse.torch._caches import with_cache_writes
 from epifuse.torch._decodings import decoded_weights, find_decodings
-from epifuse.torch._estimate import decoding_time, is_slow_route, pays_to_reduce, saving, time_of_norm
+from epifuse.torch._estimate import decoding_time, is_slow_route, pays_to_reduce, saving, time_of_cache_writes, time_of_pass
 from epifuse.torch._experts import interleave_scatters, read_gathers_in_place
 from epifuse.torch._expressions import Expr, Kind, Unsupported
 from epifuse.torch._flow import Flow, Value
@@ -67,7 +68,7 @@ class Planner:
             if len(family) == 1 and (norm := norms_by_turn.get(family[0].turn)):
                 self._move_scale(family[0], norm, families)
             for verdict in self._verdicts_on([family]):
-                self._settle(verdict)
+                self._settle(self._writing_caches(verdict))
 
     def _decode_weights(self) -> None:
         for found in find_decodings(self._flow):
@@ -127,9 +128,27 @@ class Planner:
             return 0
         assert apart.fusion and joined.fusion
         slower = joined.fusion.estimate().microseconds - apart.fusion.estimate().microseconds
-        saved = (apart.saved or 0) + time_of_norm(results[0]) - slower
+        saved = (apart.saved or 0) + time_of_pass(results[0]) - slower
         lost -= sum(verdict.gain for verdict in verdicts)
         return saved - joined.gain if saved - lost - apart.gain > _LEAST_SAVING else None
+
+    def _writing_caches(self, verdict: Verdict) -> Verdict:
+        """The verdict with the writes of its results into caches, if they pay."""
+        region = with_cache_writes(verdict.region, self._flow) if verdict.region and verdict.fusion else None
+        if region is None or verdict.fusion is None:
+            return verdict
+        try:
+            fusion, estimate = self._checked(region, print_region(region, self._views_of_a(verdict.products)))
+        except (Error, Unsupported):
+            return verdict
+        saved = verdict.saved
+        if estimate and saved is not None:
+            saved += time_of_cache_writes(region) - estimate.microseconds + verdict.fusion.estimate().microseconds
+        pays = saved is not None and saved > (verdict.gain if verdict.is_fused else _LEAST_SAVING)
+        if not pays and not (self._settings.force and verdict.is_fused):
+            return verdict
+        reason = verdict.reason if verdict.is_fused else "it writes into a cache"
+        return Verdict(verdict.products, reason, region, fusion, saved, is_fused=True)
 
     def _redefine(self, expressions: Mapping[Value, Expr]) -> None:
         for product, expression in expressions.items():
@@ -163,7 +182,9 @@ class Planner:
             assert verdict.region and verdict.fusion
             self._fused_a.add(shared_a(verdict.products[0], self._flow))
             inputs = [self._flow.values[leaf.node] for leaf in verdict.fusion.printed.tensors]
-            self._flow.contract(verdict.products[0], inputs, verdict.region.outputs)
+            self._flow.contract(
+                verdict.products[0], inputs, [self._flow.values[node] for node in verdict.fusion.outputs]
+            )
 
     def _judge(self, products: Sequence[Value], follows_fused_op: bool = False) -> Verdict:
         try:

@@ -57,6 +57,7 @@ def print_region(region: Region, same_as: Mapping[Node, Node]) -> Printed:
             str(fake(value.node).dtype).removeprefix("torch."),
             list(map(printer.size, fake(value.node).shape)),
             list(map(printer.size, stored_strides(value))),
+            printer.tensors.index(value.computes.operands[0]) if value.computes.op == "index_copy" else None,
         )
         for value in region.outputs
     )
@@ -121,6 +122,11 @@ class Printer:
         operands = list(map(self._operand, expression.operands))
         if op == "index":
             return f"{_grouped(operands[0])}[{operands[1]}]"
+        if op == "index_copy":  # in the graph, a negative index counts from the end
+            (cache, places, source), size = operands, self.size(expression.shape[parameters[0]])
+            return (
+                f"{cache}.index_copy({parameters[0]}, torch.where({places} < 0, {places} + {size}, {places}), {source})"
+            )
         if op in _OPERATORS:
             return f" {_OPERATORS[op]} ".join(map(_grouped, operands))
         if op == "full":

@@ -119,7 +119,7 @@ class Flattener {
     if (node.kind == NodeKind::Block) return place_product(epilogue_.sizes);
     const auto anchored = std::ranges::find_if(node.operands, [&](NodeId id) { return anchors_[id].has_value(); });
     if (anchored == node.operands.end()) return std::nullopt;
-    if (node.kind == NodeKind::Gather) refuse(node, kNoIndexing);
+    if (node.kind == NodeKind::Gather || node.kind == NodeKind::Scatter) refuse(node, kNoIndexing);
     const Placement& from = *anchors_[*anchored];
     const Node& operand = graph_.nodes[*anchored];
     if (node.kind == NodeKind::Reduce && node.reduction == Reduction::SumExp) refuse(node, kNoFeedback);
@@ -188,6 +188,7 @@ class Flattener {
         refuse(node, "arange: no visitor gives an element's position", "pass the positions as an input");
       case NodeKind::MatMul:
       case NodeKind::Gather:
+      case NodeKind::Scatter:
         refuse(node, kNoIndexing);
       case NodeKind::Cat:
         refuse(node, "stack or cat: a visitor reads each input through one set of strides");

@@ -211,6 +211,20 @@ Traced Builder::gather(const Traced& x, int dim, const Traced& indices, bool wra
   return result;
 }
 
+Traced Builder::scatter(const Traced& x, int dim, const Traced& indices, const Traced& source) {
+  if (graph_.nodes[read(x)].kind != NodeKind::Input) {
+    fail("index_copy() writes into a parameter, and this is a view or a computed value", "Pass it as a parameter.");
+  }
+  Traced result = copy(x);
+  result.node = add({.kind = NodeKind::Scatter,
+                     .dtype = x.dtype,
+                     .shape = x.shape,
+                     .operands = {read(x), read(indices), read(source)},
+                     .dims = {dim}})
+                    .node;
+  return result;
+}
+
 Traced Builder::reshape(const Traced& x, const Shape& shape) {
   return shape == x.shape ? x : add_view(x, {.kind = NodeKind::Reshape, .shape = shape});
 }

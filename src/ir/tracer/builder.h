@@ -61,6 +61,8 @@ class Builder {
   Traced cat(const std::vector<Traced>& parts, int dim);
   /// `indices` is an int64 vector. If it `wraps`, a negative index counts from the end.
   Traced gather(const Traced& x, int dim, const Traced& indices, bool wraps);
+  /// `x` with `source` at those places along `dim`. `indices` is an int64 vector.
+  Traced scatter(const Traced& x, int dim, const Traced& indices, const Traced& source);
   /// `dense`, noted as the sparse weight that the other two describe.
   Traced unpacked(const Traced& dense, const Traced& values, const Traced& metadata);
   /// PyTorch's `a @ b`. `block_scales` are A's and B's, as BlockScales describes them, or none.

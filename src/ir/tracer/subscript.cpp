@@ -161,6 +161,25 @@ Value index_select(const Call& call) {
   return pick(b, x, call.dim(1, x.rank()), b.reshape(indices, {element_count(indices.shape)}), false);
 }
 
+Value index_copy(const Call& call) {
+  Builder& b = call.builder();
+  const Traced x = call.tensor(0);
+  const Traced indices = call.tensor(2);
+  const Traced source = call.tensor(3);
+  if (x.shape.empty() || indices.rank() != 1 || indices.dtype != DType::Int64) {
+    b.mismatch("index_copy() needs a tensor with at least one dim, and an int64 vector of indices", {x, indices});
+  }
+  const int dim = call.dim(1, x.rank());
+  Shape shape = x.shape;
+  shape[dim] = indices.shape[0];
+  if (source.shape != shape || source.dtype != x.dtype || (x.shape[dim] == 0 && shape[dim] > 0)) {
+    b.mismatch(fmt::format("index_copy() needs a source of the tensor's type, with the shape {}, and places for it",
+                           describe(shape)),
+               {x, indices, source});
+  }
+  return b.scatter(x, dim, indices, source);
+}
+
 Value repeat_interleave(const Call& call) {
   Builder& b = call.builder();
   Traced x = call.tensor(0);
@@ -179,6 +198,7 @@ Value repeat_interleave(const Call& call) {
 
 constexpr auto kRows = std::to_array<FunctionRow>({
     {"gather", "input, dim, index, *, sparse_grad=False", gather},
+    {"index_copy", "input, dim, index, source", index_copy},
     {"index_select", "input, dim, index", index_select},
     {"repeat_interleave", "input, repeats, dim=None, *, output_size=None", repeat_interleave},
 });
