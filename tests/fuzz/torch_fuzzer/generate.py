@@ -114,6 +114,7 @@ class Fields(dict):
         "compare": ["<", "<=", ">", ">=", "==", "!="],
         "dim": [-1, -1, 0, -2],
         "divisor": [3, 7, 7, 49, 0.1, 4, 41.0],
+        "eps": [0, 1e-6, 1e-6, 0.5],
         "exponent": [2, 3, 0.5, -1],
         "factor": [1, 2, 0.5, -1, 0.3],
         "filler": [0, -1.5, 0.1, "-torch.inf"],
@@ -178,6 +179,22 @@ class Fields(dict):
 
     def up(self, dtype=None):
         return self._right("8", self.n, dtype=dtype)
+
+    def deep(self):
+        return self._right(self.n, "32")
+
+    def row_n(self):
+        return self.bias()
+
+    def patch(self):
+        return self._right(self.n, "3", "4")
+
+    def cache(self):
+        *leading, rows, _ = self.shape
+        return self._side([*leading, f"{rows} + 5", self.n], self.dtype, grad=False)
+
+    def places(self):
+        return self.input(f"torch.arange({self.shape[-2]}).flip(0).add(3)", self.shape[-2:-1], "int64")
 
     def wide_down(self):
         return self.down("float32")
@@ -351,6 +368,8 @@ def _first_product(builder):
     shape = [*draw.choice([[], [], [], ["2"]]), "m", draw.choice(["16", "32", "32", "64", "24", "7"])]
     if route > 0.9:
         return builder.extend(templates.DECODED_PRODUCTS, builder.input(DATA[builder.data][0], shape, builder.dtype))
+    if 0.3 < route < 0.42:
+        return builder.extend(templates.LAYERS, builder.input(DATA[builder.data][0], shape, builder.dtype))
     if draw.random() < 0.1:  # a transposed operand
         stored = builder.input(DATA[builder.data][0], [*shape[:-2], shape[-1], shape[-2]], builder.dtype)
         return builder.extend(templates.PRODUCTS, builder.extend([(1, ["{v}.mT"])], stored))

@@ -21,7 +21,7 @@ aten = torch.ops.aten
 _FLOATS = torch.bfloat16, torch.float16, torch.float32
 _NOISE = 2.0**-22  # relative; two to four ulps of float32
 _PRODUCTS = {aten.mm, aten.bmm, aten.mv, aten.dot, aten.addbmm}
-_SUMS = {*_PRODUCTS, aten.sum, aten.cumsum}
+_SUMS = {*_PRODUCTS, aten.sum, aten.cumsum, aten.convolution}
 _MEANS = {aten.mean, aten.var, aten.var_mean, aten.linalg_vector_norm}
 # A GPU's functions keep to the bounds of docs/numbers.md. These are a third of them, since envelopes have margins.
 _GPU_RELATIVE_ERROR, _GPU_ABSOLUTE_ERROR = 3e-6, 3e-7
@@ -33,6 +33,15 @@ _COMPARISONS = {aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge}
 def _biased(bias, a, b, beta=1, alpha=1):
     product = a @ b if alpha == 1 else a @ b * alpha
     return product if beta == 0 else product + bias * beta
+
+
+def _convolution_backward(gradient, x, weight, bias_sizes, stride, *rest):
+    """Along one dim, with no padding."""
+    patches = x.unfold(2, weight.shape[2], stride[0])
+    spare = (x.shape[2] - weight.shape[2]) % stride[0]
+    of_x = torch.conv_transpose1d(gradient, weight, None, stride, 0, spare)
+    gradients = of_x, torch.einsum("bot,bctk->ock", gradient, patches).contiguous(), gradient.sum((0, 2))
+    return tuple(each if is_wanted else None for each, is_wanted in zip(gradients, rest[-1], strict=True))
 
 
 def _scaled_mm(a, b, scale_a, scale_b, bias=None, scale_result=None, out_dtype=None):
@@ -54,6 +63,7 @@ _COMPOSITES = """gelu gelu_backward silu silu_backward sigmoid_backward tanh_bac
 _PARTS = get_decompositions([getattr(aten, name) for name in _COMPOSITES.split()])
 _PARTS |= {aten.addmm.default: _biased, aten.baddbmm.default: _biased, aten._scaled_mm.default: _scaled_mm}
 _PARTS[aten._grouped_mm.default] = _grouped_mm
+_PARTS[aten.convolution_backward.default] = _convolution_backward
 
 
 @dataclass(frozen=True)
@@ -165,6 +175,7 @@ class Route(Float64):
         self._chance = number if number < 2 else self._random.choice([0.15, 0.5, 0.85])
         self._magnifies = number % 3 == 2
         self._unrounded_products = {}
+        self._normed = set()  # the storages between a norm's scale and the next product
         self._from_labels = set()  # the storages between a scatter of labels and the next product
 
     def _rounds(self):
@@ -193,7 +204,7 @@ class Route(Float64):
         op = step.op.overloadpacket
         if step.op._schema.is_mutable:
             self._unrounded_products.pop(step.results[0].storage, None)
-        arguments = self._as_in_a_loss_head(step, arguments)
+        arguments = self._as_around_a_norm(step, self._as_in_a_loss_head(step, arguments))
         if step.promoted:
             dtype = step.promoted if op in _COMPARISONS or self._rounds() else torch.float32
             arguments = tree_map_only(float, lambda x: torch.tensor(x, dtype=dtype).item(), arguments)
@@ -203,6 +214,15 @@ class Route(Float64):
             if op in _MEANS or not torch.equal(magnitude.float().double().nan_to_num(), magnitude.nan_to_num()):
                 arguments = tree_map_only(torch.Tensor, lambda x: self._noisy(x.double()), arguments)
         return step.op(*arguments, **keywords)
+
+    def _as_around_a_norm(self, step, arguments):
+        """A bfloat16 operand may be rounded before a norm's scale, and so even where the normed value is exact."""
+        op, views = step.op.overloadpacket, [x for x in step.arguments if isinstance(x, _View)]
+        if op is aten.rsqrt or (op in (aten.mul, aten._to_copy) and any(x.storage in self._normed for x in views)):
+            self._normed.update(view.storage for view in step.results)
+        if op is aten.mm and views[0].storage in self._normed and views[0].dtype == torch.bfloat16 and self._rounds():
+            return self._noisy(arguments[0], 2.0**-8), *arguments[1:]
+        return arguments
 
     def _as_in_a_loss_head(self, step, arguments):
         """The gradient of bfloat16 logits may be rounded before each row is scaled, and its scale once more.

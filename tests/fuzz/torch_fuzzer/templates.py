@@ -86,6 +86,43 @@ DECODED_PRODUCTS = _families(
     (6, "\n".join(f"{x};{y[3:]}" for x in _DECODINGS.splitlines()[1:-1] for y in _USES_OF_A_WEIGHT.splitlines()[1:-1])),
 )
 
+# What real models put around their matmuls. Here too `{v}` is a left operand.
+_NORMS = [
+    "{b} = {a}.float(); {c} = {row_n} * ({b} * ({b}.pow(2).mean(-1, keepdim=True) + {eps}).rsqrt()).to({type})",
+    "{b} = {a}.float(); {c} = ({b} * ({b}.pow(2).mean(-1, keepdim=True) + {eps}).rsqrt() * (1 + {row_n})).to({type})",
+    "{c} = F.rms_norm({a}, {a}.shape[-1:], {row_n}, {eps})",
+]
+_AFTER_A_NORM = ["{c} @ {deep}", "(F.silu({c} @ {deep}) * ({c} @ {deep2})) @ {deep3}.t()", "({c} @ {deep}).sum() + {c}"]
+_MASKS = ["{c}[:, None] >= {c}", "{c}[:, None] >= 0", "{c}[:, None] + 1 >= {c}", "({c}[:, None] >= {c}) | ({c} == 2)"]
+LAYERS = [
+    (6, [f"{{a}} = {{v}} @ {{kn}}; {norm}; {after}" for norm in _NORMS for after in _AFTER_A_NORM]),
+    (
+        2,
+        [
+            "{a} = ({v} @ {kn}).float().view(1, -1, 2, 8).transpose(1, 2); {b} = {a}.repeat_interleave(2, 1); "
+            "{c} = torch.arange({a}.shape[2], device={a}.device); {d} = torch.cat([{a}, -{a}], 1); "
+            f"F.scaled_dot_product_attention({{d}}, {{b}}, {{b}}, {mask}, scale=2**-12)"
+            for mask in _MASKS
+        ],
+    ),
+    *_families(
+        (
+            5,
+            """
+            {a} = ({v} * {number}) @ {kn}; {b} = ({v} * {number}) @ {kn2}; {a} * {b}
+            {a} = ({v} * {number}) @ {kn}; {b} = ({v} * {number2}) @ {kn2}; {a} * {b}
+            {a} = ({v}.float() * {factor}) @ {wide_down}; {b} = {a} @ {wide_up}; {b}.to({type})
+            {a} = {v}.mT.contiguous().mT.float(); {a} @ {wide_down}
+            {a} = {v} @ {kn}; {cache}.index_copy_(-2, {places}, {a}); {cache} * 2
+            {a} = {v} @ {kn}; {cache}[..., {places} - {cache}.shape[-2], :] = {a}.relu(); {cache}.sum(-2)
+            {a} = {v} @ {kn}; {b} = {cache} + 1; {cache}.index_copy_(-2, {places}, {a}); {b} * {cache}
+            {a} = F.conv1d({v}[..., :3, :], {patch}, {bias}, stride=4); {a}.mT @ {deep}
+            {a} = F.conv1d({v}[None, :3], {patch}, stride={group}); {a}.mT @ {deep}
+            """,
+        )
+    ),
+]
+
 # These need no left operand.
 QUANTIZED_PRODUCTS = _families(
     (
