@@ -18,6 +18,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils._python_dispatch import _disable_current_modes
 
 from epifuse.torch._graph_edits import add_call, add_traced, is_pure, replace
+from epifuse.torch._joint import may_be_overwritten
 from epifuse.torch._nodes import RESHAPES, arguments, fake, is_tensor, op_name, same, same_shape, static
 from epifuse.torch._repeats import first_equals
 from epifuse.torch._settings import Settings
@@ -67,7 +68,7 @@ def simplify_attention(graph: Graph, settings: Settings) -> None:
     replacements: dict[Node, Node] = {}
     for node, kernel in kernels.items():
         if kernel in _MASKS and (mask := arguments(node)[_MASKS[kernel]]) is not None:
-            _drop_mask(node, _MASKS[kernel], classify(first[mask]))
+            _drop_mask(node, _MASKS[kernel], classify(first[mask], kernel))
         if kernel in _WITH_SHARED_HEADS:
             replacements |= _share_heads(node)
     replace(graph, replacements)
@@ -94,7 +95,7 @@ def _drop_mask(node: Node, name: str, mask: _Mask) -> None:
         )
 
 
-def _classify(mask: Node) -> _Mask:
+def _classify(mask: Node, kernel: str) -> _Mask:
     """Computes it, if it depends on no input."""
     steps, waiting = {mask}, [mask]
     while waiting:
@@ -111,8 +112,10 @@ def _classify(mask: Node) -> _Mask:
         bias = bias[tuple(slice(1 if stride == 0 else None) for stride in bias.stride()[:-2])]
         if not bias.any():
             return _Mask.NOTHING
-        # float16's least number is too near to the scores to hide them for certain.
+        # float16's least number is too near to the scores to hide them for certain, but for cuDNN it is what PyTorch
+        # makes of False.
         least = -math.inf if bias.dtype == torch.float16 else torch.finfo(bias.dtype).min
+        least = torch.finfo(torch.float16).min if kernel == "cudnn_attention" else least
         is_seen = torch.ones(bias.shape[-2:], dtype=torch.bool, device=bias.device).tril()
         is_causal = bias.shape[-2] == bias.shape[-1] and torch.where(is_seen, bias == 0, bias <= least).all()
         return _Mask.CAUSAL if is_causal else _Mask.OTHER
@@ -164,7 +167,11 @@ def _unrepeated(node: Node) -> Node | None:
             return None
         repeated, node = fake(node), node.all_input_nodes[0]
     source = fake(node)
-    if source.dim() != 5 or not same_shape(source.shape, [shape[0], repeated.shape[1], 1, *shape[2:]]):
+    if (
+        source.dim() != 5
+        or may_be_overwritten(node)
+        or not same_shape(source.shape, [shape[0], repeated.shape[1], 1, *shape[2:]])
+    ):
         return None
     *steps, last = (stride for size, stride in zip(source.shape, source.stride(), strict=True) if not same(size, 1))
     is_aligned = all(same(x % _ALIGNMENT, 0) for x in (*steps, source.storage_offset()))

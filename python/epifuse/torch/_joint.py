@@ -19,10 +19,28 @@ _CAST = "convert_element_type"
 
 
 def prepare_joint_graph(graph: Graph) -> None:
-    if any("tangents" in str(node.target) for node in graph.find_nodes(op="placeholder")):
+    if _has_backward_pass(graph):
         _pin_recomputed_work(graph)
     else:
         keep_stored_casts(graph)
+
+
+def may_be_overwritten(node: Node) -> bool:
+    """Whether it is a view of an input, which the graph or its caller may write to before the backward pass.
+
+    A rewrite must not have that pass read one in the place of a copy.
+    """
+    while op_name(node) in (*VIEW_OPS, "getitem"):
+        node = node.all_input_nodes[0]
+    return node.op != "call_function" and not _is_tangent(node) and _has_backward_pass(node.graph)
+
+
+def _has_backward_pass(graph: Graph) -> bool:
+    return any(map(_is_tangent, graph.find_nodes(op="placeholder")))
+
+
+def _is_tangent(node: Node) -> bool:
+    return "tangents" in str(node.target)
 
 
 def _pin_recomputed_work(graph: Graph) -> None:

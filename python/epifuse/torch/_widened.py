@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from epifuse.torch._graph_edits import add_call, add_traced, replace
+from epifuse.torch._joint import may_be_overwritten
 from epifuse.torch._matmuls import operands_of
 from epifuse.torch._nodes import RESHAPES, count, fake, has_hint, op_name, static
 from epifuse.torch._settings import Settings
@@ -63,7 +64,8 @@ def _widened(node: Node) -> _Widened | None:
         node = node.all_input_nodes[0]
     source = node.all_input_nodes[0]
     is_sized = all(has_hint(size) and static(size) != 0 for size in fake(source).shape)
-    return _Widened(source, views, factor) if fake(source).dtype == torch.bfloat16 and is_sized else None
+    is_narrow = fake(source).dtype == torch.bfloat16 and not may_be_overwritten(source)
+    return _Widened(source, views, factor) if is_narrow and is_sized else None
 
 
 def _narrow(widened: _Widened, origin: Node) -> Node:
