@@ -143,7 +143,11 @@ def architecture(name: str) -> tuple[type, dict[str, Any], tuple[int, ...]]:
     kind, settings, shape = {
         "gpt2": ("GPT2LMHeadModel", gpt2, (8, 1024)),
         "bert": ("BertForMaskedLM", bert, (16, 512)),
-        "vit": ("ViTForImageClassification", {"num_labels": 1000}, (64, 3, 224, 224)),
+        "vit": (
+            "ViTForImageClassification",
+            {"num_labels": 1000, "problem_type": "single_label_classification"},
+            (64, 3, 224, 224),
+        ),
         "qwen3_prefill": ("Qwen3Model", QWEN3_4B, (4, 2048)),
         "qwen3_decode": ("Qwen3ForCausalLM", QWEN3_4B, (8, 1)),
         "qwen3_moe": ("Qwen3MoeModel", QWEN3_30B_A3B, (2, 2048)),

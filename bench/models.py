@@ -91,6 +91,7 @@ class ModelTrial(Trial):
         began = time.perf_counter()
         self.step(*self.data)
         self.row["compile_s"] = time.perf_counter() - began
+        self.step(*self.data)  # a model that sets itself up in its first call is compiled again
 
     def record(self) -> None:
         self.row["peak_mib"] = peak_mib(self.step, self.data)

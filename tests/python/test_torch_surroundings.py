@@ -3,8 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._inductor.utils import run_and_get_code
 from torch_helpers import FORCE, assert_as_good_as_eager, no_warnings, normal, ops_of, plan, step, work_left
 
+from epifuse.torch._dry_run import DryRun
 from epifuse.torch._nodes import arguments, op_name
 
 TOKENS, HEAD = 16, 16
@@ -111,7 +113,7 @@ def test_other_convolutions_stay(settings):
 
 
 def adapter(x, down, up):
-    return (F.linear(F.linear(x.float(), down), up) * 2).to(x.dtype)
+    return (F.linear(F.linear(x.relu().float(), down), up) * 2).to(x.dtype)
 
 
 def test_float32_adapters_read_bfloat16_activations_where_they_lie():
@@ -123,6 +125,25 @@ def test_float32_adapters_read_bfloat16_activations_where_they_lie():
     # The gradients keep float32's precision.
     for got, want in zip(record.results[1:], step(adapter, [x, down, up])[1:], strict=True):
         assert (got - want).abs().max() < 2e-6 * want.abs().max()
+
+
+def test_gradients_do_not_read_an_input_that_was_overwritten():
+    def fn(x, memory, down, q):
+        repeated = memory.repeat_interleave(2, 1)
+        result = F.linear(x.float(), down).sum() + F.scaled_dot_product_attention(q, repeated, repeated).float().sum()
+        memory.add_(1)
+        return result
+
+    torch.compiler.reset()
+    inputs = normal(2, 24, 32), normal(1, 2, TOKENS, HEAD)
+    weights = normal(8, 32, dtype=torch.float32, grad=True), normal(1, 4, TOKENS, HEAD, grad=True)
+    gradients = []
+    for model in (fn, torch.compile(fn, backend=DryRun(options=FORCE))):
+        x, memory = (tensor.clone() for tensor in inputs)
+        loss = model(x, memory, *weights)
+        x.add_(1)
+        gradients.append(torch.autograd.grad(loss, weights))
+    torch.testing.assert_close(*gradients)
 
 
 def test_infinities_do_not_meet_the_zeros_of_a_split_weight():
@@ -140,3 +161,23 @@ def test_layers_that_each_convert_one_input_share_it():
     record = plan(fn, normal(24, 32, dtype=torch.float32), *(normal(64, 32) for _ in range(3)))
     assert len(ops_of(record.graphs[0])) == 2
     assert work_left(record.graphs[0]).count("mul") == 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [1536, 3072, 8192])
+def test_long_rows_are_quantised_to_eagers_bits(width):
+    def fn(x, a, b):
+        scale = x.float().abs().amax(-1, keepdim=True).clamp(max=4).log2().ceil().exp2() / 256
+        return (x.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn), (a @ b).relu()
+
+    torch.compiler.reset()
+    x, a, b = (normal(*shape).cuda() for shape in ((2048, width), (64, 64), (64, 64)))
+    x[0, :2], x[1, 0], x[2] = torch.tensor([torch.inf, -1e30]).to(x), torch.nan, 0
+    with no_warnings():
+        (got, _), (code,) = run_and_get_code(torch.compile(fn, backend="epifuse", options=FORCE), x, a, b)
+    torch.testing.assert_close(got.float(), fn(x, a, b)[0].float(), rtol=0, atol=0, equal_nan=True)
+    assert "triton_per_" in code
+    assert (
+        "448" not in code.partition("@triton.jit")[2].partition("tl.store")[0]
+        or torch.cuda.get_device_capability()[0] != 9
+    )

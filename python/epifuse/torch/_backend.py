@@ -40,6 +40,7 @@ from epifuse.torch._patches import multiply_patches
 from epifuse.torch._planner import Planner
 from epifuse.torch._repeats import share_operands
 from epifuse.torch._report import Decision
+from epifuse.torch._saturation import drop_clamps
 from epifuse.torch._settings import Settings, read_options, unmet_option
 from epifuse.torch._sizes import read_sizes_from_inputs
 from epifuse.torch._verdict import Verdict
@@ -121,6 +122,9 @@ class FusionPass(_AfterUsersPasses):
                 planned = [by_node[node] for node in graph.nodes if node in by_node]
                 apply_fusions(graph, [verdict.fusion for verdict in verdicts if verdict.is_fused and verdict.fusion])
                 decisions = planned
+        if any(decision.fused for decision in decisions) and not self._settings.arch:
+            with _safely(graph, "dropping clamps"):
+                drop_clamps(graph)
         spell_out_masks(graph)
         heads = list(filter(None, map(loss_decision, graph.nodes)))
         is_backward = bool(graph.find_nodes(op="call_function", target=GRADIENT_PRODUCT))

@@ -18,7 +18,18 @@ from epifuse.torch._matmuls import MATMULS
 from epifuse.torch._nodes import SPLITS, is_looped, op_name
 from epifuse.torch._op import GEMM
 
-_PURE = {*IMPORTED, *MATMULS, *SPLITS, "copy", "empty", "ldexp", "lift_fresh_copy", "scatter", "scatter_add", "index_put"}
+_PURE = {
+    *IMPORTED,
+    *MATMULS,
+    *SPLITS,
+    "copy",
+    "empty",
+    "ldexp",
+    "lift_fresh_copy",
+    "scatter",
+    "scatter_add",
+    "index_put",
+}
 _PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "seq_nr", "custom")
 _PARTITIONING = ("ac_graph_id", "partitioner_tag")
 _RECOMPUTED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)

@@ -63,7 +63,8 @@ class _Launch(ir.ExternKernel):
 
     def get_free_symbol_uses(self, unbacked_only: bool = False) -> Any:
         """A result can be allocated only once the sizes that depend on data are known."""
-        of_results = (result.get_layout().get_free_symbol_uses(unbacked_only) for result in self.results)
+        fresh = (result for result in self.results if isinstance(result, _Result))
+        of_results = (result.get_layout().get_free_symbol_uses(unbacked_only) for result in fresh)
         return super().get_free_symbol_uses(unbacked_only).union(*of_results)
 
     def codegen(self, wrapper: Any) -> None:

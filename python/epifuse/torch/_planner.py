@@ -11,7 +11,14 @@ from torch.fx import Graph, Node
 from epifuse import Error, ProgramError, _core
 from epifuse.torch._caches import with_cache_writes
 from epifuse.torch._decodings import decoded_weights, find_decodings
-from epifuse.torch._estimate import decoding_time, is_slow_route, pays_to_reduce, saving, time_of_cache_writes, time_of_pass
+from epifuse.torch._estimate import (
+    decoding_time,
+    is_slow_route,
+    pays_to_reduce,
+    saving,
+    time_of_cache_writes,
+    time_of_pass,
+)
 from epifuse.torch._experts import interleave_scatters, read_gathers_in_place
 from epifuse.torch._expressions import Expr, Kind, Unsupported
 from epifuse.torch._flow import Flow, Value
