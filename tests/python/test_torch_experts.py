@@ -1,6 +1,7 @@
 """Mixtures of experts in the torch.compile pass."""
 
 import copy
+import functools
 import re
 
 import layer_workloads
@@ -127,17 +128,25 @@ def test_only_work_by_row_goes_before_the_gather(dim):
     assert len(amax.args[0].meta["val"]) == (6 if dim == 1 else 12)
 
 
-@pytest.mark.parametrize("grad", [False, True])
-def test_tokens_that_the_graph_overwrites_are_saved(grad):
-    def fn(x, rows, w, ends):
-        y = torch._grouped_mm(x[rows].relu(), w, ends)
-        x.mul_(2)
+@pytest.mark.parametrize("work", [torch.relu, torch.clone])
+@pytest.mark.parametrize(("writer", "grad"), [("graph", False), ("graph", True), ("caller", True)])
+def test_the_tokens_may_be_overwritten_before_the_backward_pass(work, writer, grad):
+    def layer(x, rows, w, ends):
+        y = torch._grouped_mm(work(x.flatten(0, 1))[rows], w, ends)
+        if writer == "graph":
+            x.mul_(2)
+        return y
+
+    def run(f, *arguments):
+        y = f(tokens := x.view(2, 3, 16) * 1, *arguments)
+        if writer == "caller":
+            tokens.mul_(2)
         return y
 
     x, _, w = small_layer()
     arguments = torch.randint(6, (16,)), w.requires_grad_(), torch.tensor([0, 8, 8, 16], dtype=torch.int32)
     x.requires_grad_(grad)
-    ours, eager = (step(lambda *rest, f=f: f(x * 1, *rest), arguments) for f in (compiled(fn, "cpu"), fn))
+    ours, eager = (step(functools.partial(run, f), arguments) for f in (compiled(layer, "cpu"), layer))
     torch.testing.assert_close(ours, eager, rtol=0, atol=0)
 
 

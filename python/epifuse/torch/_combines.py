@@ -13,10 +13,10 @@ from torch._inductor import config, lowering
 from torch.fx import Graph, Node
 
 from epifuse.torch._expressions import FLOATS
-from epifuse.torch._gathers import recompute
 from epifuse.torch._graph_edits import ADDED, add_call, remove_dead_work, replace
 from epifuse.torch._nodes import arguments, fake, is_tensor, op_name, same, same_shape, static
 from epifuse.torch._routing import Rows, inverted_by, is_sorted, origin_of, rows_of, slots_of
+from epifuse.torch._saving import save_operands_instead
 
 aten, prims = torch.ops.aten, torch.ops.prims
 _UNROLLED = range(8, 33)  # experts for each token; Inductor unrolls fewer by itself
@@ -27,10 +27,13 @@ _ALIGNED_HALVES = 8
 def replace_scatters(graph: Graph) -> None:
     """Only where the graph proves what the indices are. Any other scatter stays as it is."""
     inverses: dict[Node, Node] = {}
+    gathers = []
     for node in list(graph.nodes):
         if new := _Replacer(node, inverses).replacement():
+            gathers += [new] * (op_name(new) == "index")
             node.replace_all_uses_with(new)
             graph.erase_node(node)
+    save_operands_instead(graph, gathers)
     remove_dead_work(graph)
 
 
@@ -75,8 +78,6 @@ class _Replacer:
             result = self._add(aten.sum.dim_IntList, self._cast(result, torch.float32), [1])
         if adds and not _is_zeros(rows.table):
             result = self._add(aten.add.Tensor, result, rows.table)
-        elif slots.top_k == 1:
-            recompute(result, self._node)  # saving it would copy the values
         return self._cast(result, fake(self._node).dtype)
 
     def _by_groups(self, rows: Rows, values: Node) -> Node | None:

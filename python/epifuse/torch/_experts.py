@@ -10,13 +10,17 @@ from torch.fx import Graph, Node
 from epifuse.torch._combines import replace_scatters
 from epifuse.torch._expressions import HALVES, Expr, cat, read, reshape
 from epifuse.torch._flow import Flow, Value
-from epifuse.torch._gathers import prepare_gathers, recompute
+from epifuse.torch._gathers import prepare_gathers
 from epifuse.torch._graph_edits import remove_dead_work
 from epifuse.torch._matmuls import GROUPED
-from epifuse.torch._nodes import arguments, count, fake, op_name, same, same_shape, static
+from epifuse.torch._nodes import arguments, count, fake, hint, op_name, same, same_shape, static
 from epifuse.torch._routing import rows_of
+from epifuse.torch._saving import save_base_instead
 
 _ALIGNMENT = 16  # bytes; the main loop gathers only rows that are a multiple
+# A main loop that gathers is slower for each column that the rows meet. Past this many, a copy costs less. Gathering B
+# costs more, since it is the wider side of a tile.
+_MOST_COLUMNS_FOR_A, _MOST_COLUMNS_FOR_B = 16384, 2048
 
 
 def has_experts(graph: Graph) -> bool:
@@ -37,6 +41,12 @@ class _Use(NamedTuple):
     operand: Expr
     is_transposed: bool
 
+    @property
+    def slowdown(self) -> float:
+        """What gathering it in the main loop costs, as a share of what copying it does."""
+        (a, *_), (*_, rows, columns) = self.product.term.operands, self.product.term.shape
+        return hint(columns) / _MOST_COLUMNS_FOR_A if self.operand is a else hint(rows) / _MOST_COLUMNS_FOR_B
+
 
 def read_gathers_in_place(flow: Flow) -> None:
     """Experts read their rows of the tokens where those lie, if nothing else needs the sorted copy."""
@@ -54,6 +64,8 @@ def read_gathers_in_place(flow: Flow) -> None:
             for product in products
         )
         if not (is_read_once and gathering.isdisjoint(products) and set(copy.readers()) == set(products)):
+            continue
+        if sum(use.slowdown for use in own) > 1:
             continue
         has_ragged_rows = all(len(product.term.shape) == 2 for product in products)
         source = _unmasked(copy, products, flow) if has_ragged_rows else copy
@@ -129,7 +141,7 @@ def is_alternate_slice(node: Node) -> bool:
 def save_gates_together(graph: Graph) -> None:
     """The backward pass gets interleaved gates as one tensor, rather than as two views that hide that they are."""
     for node in filter(is_alternate_slice, graph.find_nodes(op="call_function", target=torch.ops.aten.slice.Tensor)):
-        recompute(node, node)
+        save_base_instead(node)
 
 
 def interleave_scatters(flow: Flow) -> None:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import torch
 from torch.fx import Graph, Node
-from torch.utils.checkpoint import CheckpointPolicy
 
 from epifuse.torch._expressions import Kind, Unsupported
 from epifuse.torch._graph_edits import add_call, replace
 from epifuse.torch._import import import_node
 from epifuse.torch._matmuls import GROUPED, operands_of
-from epifuse.torch._nodes import VIEW_OPS, arguments, count, fake, is_looped, is_tensor, op_name, same, static
+from epifuse.torch._nodes import arguments, count, fake, is_looped, is_tensor, op_name, same, static
 from epifuse.torch._routing import is_past_the_groups, origin_of, rows_of, slots_of
+from epifuse.torch._saving import save, save_operands_instead
 
 aten = torch.ops.aten
 
@@ -23,43 +23,9 @@ def prepare_gathers(graph: Graph) -> None:
     for matmul in [node for node in graph.nodes if op_name(node) in GROUPED]:
         for operand in operands_of(matmul):
             _drop_needless_mask(matmul, operand)
-        for rows in map(_untransposed, operands_of(matmul)):
-            if _picks_tokens(rows):
-                recompute(rows, rows)
         _save_with_bias(matmul)
-
-
-def recompute(node: Node, viewed: Node) -> None:
-    """Tells the partitioner not to save the node, nor views of `viewed`, unless the user has said otherwise."""
-    if _needs_an_overwritten_input(node):
-        return
-    tagged, waiting = [node], list(viewed.users)
-    while waiting:
-        if op_name(view := waiting.pop()) in VIEW_OPS and is_tensor(view):
-            tagged.append(view)
-            waiting += view.users
-    for each in tagged:
-        each.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
-
-
-def _needs_an_overwritten_input(node: Node) -> bool:
-    """Whether the backward pass might compute it again from an input that the forward pass writes to."""
-    written = _overwritten_inputs(node.graph)
-    seen, waiting = {node}, [node]
-    while waiting and written:
-        source = waiting.pop()
-        if is_looped(source) or op_name(source) in (*VIEW_OPS, "getitem"):
-            waiting += set(source.all_input_nodes) - seen
-            seen.update(source.all_input_nodes)
-    return not seen.isdisjoint(written)
-
-
-def _overwritten_inputs(graph: Graph) -> list[Node]:
-    """The graph copies into some itself, and returns the new values of others."""
-    copies = graph.find_nodes(op="call_function", target=aten.copy_.default)
-    returned = [getattr(result, "mutated_input", None) for result in graph.output_node().meta.get("desc", ())]
-    inputs = graph.find_nodes(op="placeholder")
-    return [copy.all_input_nodes[0] for copy in copies] + [x for x in inputs if x.meta.get("desc", x) in returned]
+    operands = (_untransposed(x) for node in graph.nodes if op_name(node) in GROUPED for x in operands_of(node))
+    save_operands_instead(graph, list(filter(_picks_tokens, operands)))
 
 
 def _save_with_bias(matmul: Node) -> None:
@@ -68,7 +34,7 @@ def _save_with_bias(matmul: Node) -> None:
     while len(node.users) == 1 and op_name(node := next(iter(node.users))) in ("add", "where"):
         has_bias |= any(op_name(operand) == "index" for operand in node.all_input_nodes)
         if has_bias and fake(node).dtype == fake(matmul).dtype:
-            node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+            save(node)
 
 
 def _picks_tokens(node: Node) -> bool:

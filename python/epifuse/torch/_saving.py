@@ -1,0 +1,62 @@
+"""Tells the partitioner of the joint graph what to save for the backward pass."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from torch._inductor import lowering
+from torch.fx import Graph, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+from epifuse.torch._graph_edits import add_call
+from epifuse.torch._nodes import VIEW_OPS, is_tensor, op_name
+
+_POLICY = "recompute"
+_SAME_MEMORY = (*VIEW_OPS, "detach", "clone")  # Inductor drops a clone that changes nothing
+
+
+def save(node: Node) -> None:
+    """If the backward pass needs it. Like the others here, it leaves what the user's checkpointing has decided."""
+    node.meta.setdefault(_POLICY, CheckpointPolicy.MUST_SAVE)
+
+
+def save_base_instead(view: Node) -> None:
+    for each in _with_views(view):
+        each.meta.setdefault(_POLICY, CheckpointPolicy.PREFER_RECOMPUTE)
+
+
+def save_operands_instead(graph: Graph, gathers: list[Node]) -> None:
+    """The backward pass picks those rows again, rather than keeping their copy."""
+    backward = {node for node in graph.find_nodes(op="placeholder") if "tangents" in str(node.target)}
+    for node in graph.nodes if backward else ():
+        if not backward.isdisjoint(node.all_input_nodes):
+            backward.add(node)
+
+    def is_kept(node: Node) -> bool:
+        return any(not backward.isdisjoint(view.users) for view in _with_views(node))
+
+    for gather in gathers:
+        if gather in backward or _POLICY in gather.meta or not is_kept(gather):
+            continue
+        for operand in filter(is_tensor, gather.all_input_nodes):
+            base = operand
+            while op_name(base) in _SAME_MEMORY:
+                base = base.all_input_nodes[0]
+            if base.op != "placeholder":
+                save(base)  # or it might be computed again from an input
+            elif not is_kept(base):  # so it may be overwritten before the backward pass, as in `x += layer(x)`
+                gather.replace_input_with(operand, add_call(graph, gather, torch.ops.epifuse.snapshot.default, operand))
+        save_base_instead(gather)
+
+
+def _with_views(node: Node) -> Iterator[Node]:
+    yield node
+    for user in node.users:
+        if op_name(user) in VIEW_OPS and is_tensor(user):
+            yield from _with_views(user)
+
+
+torch.library.define("epifuse::snapshot", "(Tensor x) -> Tensor")
+torch.library.impl("epifuse::snapshot", "default", torch.clone)
+lowering.register_lowering(torch.ops.epifuse.snapshot.default, type_promotion_kind=None)(lowering.clone)
