@@ -1,5 +1,6 @@
 """Results that are stored straight into a KV cache, by the language's `index_copy` and under torch.compile."""
 
+import re
 from unittest import mock
 
 import pytest
@@ -86,7 +87,7 @@ def test_a_decoding_step_has_no_kernel_for_its_cache(device, mode):
         operands[5].fill_(0)
         assert_steps_are_eagers(compiled, decoding_step, operands)
     assert code.count(".index_copy(2") == 2
-    assert "aten.copy_" not in code.replace("aten.add, aten.copy_", "")
+    assert not re.search(r"fused_\w*index_(put|copy)", code)
 
 
 def test_the_slow_path_writes_the_cache_too():

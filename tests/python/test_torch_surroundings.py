@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch._inductor.utils import run_and_get_code
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch_helpers import FORCE, assert_as_good_as_eager, no_warnings, normal, ops_of, plan, step, work_left
 
 from epifuse.torch._dry_run import DryRun
@@ -71,15 +72,16 @@ def test_heads_that_are_tiled_are_not_taken_as_shared():
     ("name", "backend"), [("causal", "CUDNN"), ("window", "CUDNN"), ("all", "CUDNN"), ("causal", "EFFICIENT")]
 )
 def test_attention_on_a_gpu(name, backend):
-    """Only one kernel is allowed, and it refuses the mask "all" as it is written."""
     torch.compiler.reset()
     layer, operands = attention(MASKS[name][0]), attention_operands(True, "cuda")
 
     def fn(*operands):
         return layer(*operands).contiguous()
 
-    with torch.nn.attention.sdpa_kernel(getattr(torch.nn.attention.SDPBackend, f"{backend}_ATTENTION")), no_warnings():
-        results = step(torch.compile(fn, backend="epifuse", options=FORCE), operands)
+    with sdpa_kernel([getattr(SDPBackend, f"{backend}_ATTENTION"), SDPBackend.MATH], set_priority=True), no_warnings():
+        results, codes = run_and_get_code(step, torch.compile(fn, backend="epifuse", options=FORCE), operands)
+    assert all(f"_scaled_dot_product_{backend.lower()}_attention" in code for code in codes)
+    assert ("tl.where" in codes[0]) == (name == "window")
     assert_as_good_as_eager(results, fn, operands)
 
 
@@ -166,7 +168,8 @@ def test_layers_that_each_convert_one_input_share_it():
 @pytest.mark.gpu
 @pytest.mark.parametrize("width", [1536, 3072, 8192])
 def test_long_rows_are_quantised_to_eagers_bits(width):
-    def fn(x, a, b):
+    def fn(table, a, b):
+        x = F.embedding(torch.arange(len(table), device="cuda").flip(0), table)
         scale = x.float().abs().amax(-1, keepdim=True).clamp(max=4).log2().ceil().exp2() / 256
         return (x.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn), (a @ b).relu()
 
@@ -176,7 +179,7 @@ def test_long_rows_are_quantised_to_eagers_bits(width):
     with no_warnings():
         (got, _), (code,) = run_and_get_code(torch.compile(fn, backend="epifuse", options=FORCE), x, a, b)
     torch.testing.assert_close(got.float(), fn(x, a, b)[0].float(), rtol=0, atol=0, equal_nan=True)
-    assert "triton_per_" in code
+    assert "R0_BLOCK: tl.constexpr =" in code  # no loop over the row
     assert (
         "448" not in code.partition("@triton.jit")[2].partition("tl.store")[0]
         or torch.cuda.get_device_capability()[0] != 9

@@ -13,7 +13,7 @@ from typing import Any
 from torch._inductor import config
 from torch._inductor.codegen.triton import FixedTritonConfig
 from torch._inductor.dependencies import MemoryDep
-from torch._inductor.runtime.hints import ReductionHint
+from torch._inductor.runtime.hints import TRITON_MAX_BLOCK, ReductionHint
 from torch._inductor.virtualized import V
 
 from epifuse.torch._expressions import FP8
@@ -25,6 +25,12 @@ _MOST_FULL_READS = 2  # more would not fit in registers
 _FEWEST_ROWS = 1024  # fewer need many warps each to fill the GPU
 _ELEMENTS_A_WARP = 1024
 _OWN_BLOCK_SIZES = ("use_block_ptr", "use_tensor_descriptor")  # options that constrain them
+
+
+class _OneRowABlock(FixedTritonConfig):
+    def __getitem__(self, name: str) -> Any:
+        """Asks for code that suits any number of rows. Inductor's special code for one fails on an embedding."""
+        return TRITON_MAX_BLOCK["X"] if name == "XBLOCK" else self.config[name]
 
 
 class _Choices:
@@ -75,7 +81,7 @@ def _in_registers(features: Any) -> dict[str, Any]:
     # A thread stores 16 bytes at once, so a kernel that gives fp8 does best with twice the elements in each.
     gives_fp8 = any(V.graph.get_dtype(name) in FP8 for name in written)
     warps = (1 << (length - 1).bit_length()) // (_ELEMENTS_A_WARP * (2 if gives_fp8 else 1))
-    fixed = FixedTritonConfig({"XBLOCK": 1, "num_warps": warps, "num_stages": 1})
+    fixed = _OneRowABlock({"XBLOCK": 1, "num_warps": warps, "num_stages": 1})
     return {"override_persistent_reduction": True, "fixed_config": fixed}
 
 
