@@ -229,7 +229,7 @@ TEST(Trace, MistakesInTheTextAreProgramErrors) {
   const std::vector<std::pair<std::string, std::string>> cases = {
       {"return gelu(accum, approximate='fast')", "'none' or 'tanh'"},
       {"return accum.sum(2)", "dim 2 is out of range"},
-      {"return accum.max(1)", "amax"},
+      {"return accum.max(1) + 1", ".values"},
       {"return accum.view(8 / 2, -1)", "must be an integer"},
       {"return where(accum, 1, 0)", "must be bool"},
       {"return accum & mask", "bools or integers"},

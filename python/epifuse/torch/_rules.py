@@ -14,7 +14,7 @@ import torch
 from torch.fx import Node
 
 from epifuse.torch._expressions import FLOATS, HALVES, Expr, apply, read, reduce, reshape
-from epifuse.torch._nodes import fake, same, same_shape
+from epifuse.torch._nodes import fake, hint, same, same_shape
 from epifuse.torch._patterns import Definitions, Match, matches, pattern_of
 
 Dims = tuple[int, ...]
@@ -107,13 +107,14 @@ def _gather(x: Expr, labels: Expr, dims: Dims) -> Expr:
 
 
 def _picked(x: Expr, labels: Expr, dims: Dims) -> Expr:
-    columns = Expr("arange", (), torch.int64, x.shape[-1:])
-    is_label = apply("eq", columns, read(labels.node, "label", x.shape[-1]))
+    sides = Expr("arange", (), torch.int64, x.shape[-1:]), read(labels.node, "label", x.shape[-1])
+    # In 64 bits, the comparison makes a wide tile's epilogue spill.
+    is_label = apply("eq", *(Expr("to_integer", (side,), torch.int32, side.shape) for side in sides))
     return reduce("amax", apply("where", is_label, x, -math.inf), dims)
 
 
 def _is_one_label_a_row(x: Expr, labels: Expr, dims: Dims) -> bool:
-    is_stored = labels.op == "read" and labels.dtype == torch.int64
+    is_stored = labels.op == "read" and labels.dtype == torch.int64 and hint(x.shape[-1]) < 2**31
     return is_stored and dims == (len(x.shape) - 1,) and same_shape(labels.shape, [*x.shape[:-1], 1])
 
 

@@ -214,7 +214,10 @@ Traced gather_elements(Builder& builder, const Traced& x, int dim, const Traced&
     constexpr double kNone = -std::numeric_limits<double>::infinity();
     Shape along(x.shape.size(), 1);
     along[dim] = x.shape[dim];
-    const Traced is_named = builder.apply(Op::Equal, {builder.reshape(builder.arange(x.shape[dim]), along), indices});
+    // In 64 bits, the comparison makes a wide tile's epilogue spill.
+    const DType narrow = x.shape[dim] <= std::numeric_limits<std::int32_t>::max() ? DType::Int32 : DType::Int64;
+    const Traced positions = builder.convert(builder.reshape(builder.arange(x.shape[dim]), along), narrow);
+    const Traced is_named = builder.apply(Op::Equal, {positions, builder.convert(indices, narrow)});
     const Traced found = builder.reduce(Reduction::Max, builder.apply(Op::Where, {is_named, x, kNone}), {dim});
     // Reading `places` only here has each index checked once, and not in every tile.
     Traced result = builder.copy(x);
