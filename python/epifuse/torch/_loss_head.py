@@ -115,6 +115,7 @@ class _Head:
         self._forward = set(product.graph.nodes) - _descendants(tangents)
         self._late = _descendants([product, *tangents])
         self._packing: Packing | None = None
+        self._sums_over_rows: list[Node] = []
         self._cuts: dict[Node, Cuts] = {product: ()}
         """Of each full-size value that depends on the product."""
         self._chain: dict[Node, Cuts] = {product: ()}
@@ -153,7 +154,7 @@ class _Head:
         assert self._algebra.labels
         self._labels = self._packed(self._algebra.labels)
         replacements, shift, powers = self._exponentials(forms.pop())
-        for multiplication in self._multiplications:
+        for multiplication in sorted(self._multiplications, key=lambda x: not x.sums_over_rows):
             self._rows.origin = multiplication.node
             replacements[multiplication.node] = self._multiply(
                 multiplication, at_labels[multiplication.terms], shift, powers
@@ -325,8 +326,15 @@ class _Head:
         dtype, options = str(fake(node).dtype).removeprefix("torch."), self._settings.program_options()
         spec = GradientProduct(is_left, is_transposed, list(named), dtype, options, node.name)
         tensors = [other, *named.values()]
-        result = self._rows.call(GRADIENT_PRODUCT, str(spec), powers, self._labels, self._packed(stored), tensors)
-        result = result if multiplication.sums_over_rows else self._unpacked(result)
+        # The weight's gradient goes first, so that its scaled operand is gone before the input's gradient is made.
+        after = [] if multiplication.sums_over_rows else list(self._sums_over_rows)
+        result = self._rows.call(
+            GRADIENT_PRODUCT, str(spec), powers, self._labels, self._packed(stored), tensors, after
+        )
+        if not multiplication.sums_over_rows:
+            result = self._unpacked(result)
+        elif multiplication.other not in self._late:
+            self._sums_over_rows.append(result)
         return result if op_name(node) == "mm" else self._rows.reshape(result, fake(node).shape)
 
 

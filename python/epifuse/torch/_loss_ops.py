@@ -138,16 +138,21 @@ def _read_product(spec: str) -> tuple[GradientProduct, Launcher]:
     return fields, launcher_of(fields.program, fields.options)
 
 
-def _allocate_product(spec: str, powers: Tensor, labels: Tensor, at_labels: Tensor, tensors: list[Tensor]) -> Tensor:
+def _allocate_product(
+    spec: str, powers: Tensor, labels: Tensor, at_labels: Tensor, tensors: list[Tensor], after: list[Tensor]
+) -> Tensor:
     fields = _read_product(spec)[0]
     a, b = fields.operands(powers, tensors[0])
     return powers.new_empty((a.shape[0], b.shape[1]), dtype=getattr(torch, fields.dtype))
 
 
-def _gradient_product(spec: str, powers: Tensor, labels: Tensor, at_labels: Tensor, tensors: list[Tensor]) -> Tensor:
+def _gradient_product(
+    spec: str, powers: Tensor, labels: Tensor, at_labels: Tensor, tensors: list[Tensor], after: list[Tensor]
+) -> Tensor:
+    """It does not read `after`, which only come before it."""
     # Every reader of the matrix writes the labels' elements first, so the write is seen by no one, autograd included.
     powers.data.scatter_(1, labels, at_labels)
-    result = _allocate_product(spec, powers, labels, at_labels, tensors)
+    result = _allocate_product(spec, powers, labels, at_labels, tensors, after)
     _read_product(spec)[1](powers, *tensors, out=(result,))
     return result
 
@@ -157,7 +162,7 @@ torch.library.impl("epifuse::exponentials", ("cpu", "cuda"), _exponentials)
 torch.library.register_fake("epifuse::exponentials", _allocate_exponentials)
 torch.library.define(
     "epifuse::gradient_product",
-    "(str spec, Tensor powers, Tensor labels, Tensor at_labels, Tensor[] tensors) -> Tensor",
+    "(str spec, Tensor powers, Tensor labels, Tensor at_labels, Tensor[] tensors, Tensor[] after) -> Tensor",
 )
 torch.library.impl("epifuse::gradient_product", ("cpu", "cuda"), _gradient_product)
 torch.library.register_fake("epifuse::gradient_product", _allocate_product)
