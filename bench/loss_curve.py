@@ -26,6 +26,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 DROPOUT, HEAD, SUCCESSORS = 0.1, 64, 4
+WARM_UP = 40  # steps
 Curve = list[float]
 
 
@@ -79,12 +80,14 @@ def train(backend: str, seeds: list[tuple[int, int]], args: argparse.Namespace) 
     curves = []
     for seed, masks in seeds:
         model.load_state_dict(first_weights)
-        optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3, fused=True)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=True)
+        schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1 / WARM_UP, total_iters=WARM_UP)
         torch.manual_seed(masks)
         losses = []
         for tokens in (data := batches(vocabulary, (args.steps, sequences, length), seed).to(args.device)):
             (loss := compiled(tokens)).backward()
             optimizer.step()
+            schedule.step()
             optimizer.zero_grad()
             losses.append(loss.detach())
         curves.append(torch.stack(losses).tolist())
