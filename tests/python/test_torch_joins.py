@@ -193,3 +193,9 @@ def test_joins_that_pay_are_one_kernel(fn, shapes, products):
     (graph,) = plan_for_h100(fn, *(empty(*shape) for shape in shapes)).graphs
     assert products_in_each_op(graph)[-1] == products
     assert kernels_of(ops_of(graph)[-1]) == 1
+
+
+@pytest.mark.parametrize(("n", "is_ours"), [(4096, False), (16384, True)])
+def test_a_bare_matmul_stays_with_cublas_unless_it_is_long(n, is_ours):
+    (decision,) = plan_for_h100(torch.mm, empty(8192, 4096), empty(4096, n)).decisions
+    assert decision.fused == is_ours

@@ -30,6 +30,7 @@ _INSTRUCTIONS_IN_A_MICROSECOND = 2e7
 _ELEMENTS_OF_A_BLOCK_IN_A_MICROSECOND = 4500
 _LAUNCH = 2.0  # microseconds
 _GROUPED_SETUP = 5.0  # the library's grouped matmul first describes each group, in a kernel of its own
+_LONG_PRODUCT = 1000  # microseconds; beyond that ours were from 2% behind cuBLAS to 8% ahead, at the power cap
 _DEPENDENT_LAUNCH = 3.0  # an op starts up while the one before it ends, which the library's kernels do not
 # The bytes of codes that PyTorch's int8 kernel reads at best, anew for each row, and that a tuned sum does.
 _WOQ_BYTES_IN_A_MICROSECOND = 0.8e6
@@ -83,7 +84,7 @@ def _has_fast_kernel(matmul: Node, target: Target) -> bool:
 
 
 def _library_time(matmul: Node, term: Expr, target: Target) -> float:
-    """That of our own bare product, less a margin. The library has more kernels for shapes that fill no GPU."""
+    """That of our own bare product, less a margin."""
     if is_hidden_matmul(matmul):
         return 0  # its decoding's time is all
     if sparse_operands(matmul):
@@ -93,9 +94,7 @@ def _library_time(matmul: Node, term: Expr, target: Target) -> float:
     operands = tuple(layout_of(fake(x), target.device) for x in [*operands_of(matmul), *filter(None, [offsets])])
     program = _bare_product(bool(offsets), result.dtype if result.is_floating_point() else None, **options)
     bare = program._program.estimate(operands, {}, target.arch)
-    margin = 0.33 if not _has_fast_kernel(matmul, target) else 0.015 if bare.tiles >= 0.7 * bare.sms else 0.1
-    if offsets and _has_fast_kernel(matmul, target):  # the library pads each group to 256 rows
-        margin = -0.2
+    margin = _margin(matmul, bare, target)
     if term.op == "scaled_mm" and target.is_hopper:
         _, b, _, scale_b = term.operands
         margin = -_COLUMN_SCALES_EXCESS if 128 * hint(scale_b.numel) >= hint(b.numel) else -_BLOCK_SCALES_EXCESS
@@ -107,6 +106,18 @@ def _library_time(matmul: Node, term: Expr, target: Target) -> float:
     copy = is_copied * (_LAUNCH + 2 * stored_bytes(matmul) / _BYTES_IN_A_MICROSECOND)
     setup = _GROUPED_SETUP * bool(offsets)
     return bare.product_microseconds * (1.2 if is_unaligned else 1 - margin) + copy + setup
+
+
+def _margin(matmul: Node, bare: _core.Estimate, target: Target) -> float:
+    """The share of our bare product's time by which the library's is shorter."""
+    if not _has_fast_kernel(matmul, target):
+        return 0.33
+    if arguments(matmul).get("offs"):  # the library pads each group to 256 rows
+        return -0.2
+    if bare.tiles < 0.7 * bare.sms:  # it has more kernels for shapes that fill no GPU
+        return 0.1
+    is_long = bare.product_microseconds > _LONG_PRODUCT and fake(operands_of(matmul)[0]).element_size() == 2
+    return -0.01 if is_long else 0.015
 
 
 def _sparse_library_time(matmul: Node, target: Target) -> float:
