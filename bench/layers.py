@@ -32,7 +32,7 @@ import torch
 from layer_workloads import Route, Workload, workloads
 from race import Captured, as_tuple, capture, cold_input_sets, overwrite, time_in_turn, too_far
 from torch import Tensor
-from workers import Row, Trial, Worker, alone, take_step, tune_alone
+from workers import Row, Trial, Worker, alone, await_file, take_step, tune_alone
 
 BARE, PEERS = ("floor", "dense"), ("eager", "inductor", "vendor")
 FIELD = (*BARE, *PEERS, "epifuse")
@@ -224,6 +224,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Workload]]:
     parser.add_argument("--json", type=Path, help="write every figure to this file, as it comes")
     parser.add_argument("--jobs", type=int, default=min(10, len(os.sched_getaffinity(0))), help="compiles at a time")
     parser.add_argument("--limit", type=float, help="seconds until it gives up; on a GPU, 195 + 360 times --seconds")
+    parser.add_argument("--after", type=Path, help="compile now, but time nothing until this file exists")
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     parser.add_argument("--tiny", action="store_true", help="small sizes, for a smoke test")
     args = parser.parse_args()
@@ -260,6 +261,7 @@ def main() -> int:
             for _ in take_step("prepare", slow_first, args.jobs, deadline - race_s * len(workers), math.inf):
                 save()
             print(f"compiled after {time.monotonic() - began:.0f} s", flush=True)
+            await_file(args.after)
             if cuda:
                 print(f"{'microseconds':18}{'bytes':>8}" + "".join(f"{n:>10}" for n in FIELD) + " speedup  spread")
             for worker in take_step("race", workers, 1, deadline, 20 + 2 * race_s):

@@ -31,7 +31,7 @@ from layers import peak_mib
 from model_workloads import PHASES, Task, build
 from race import capture, kernel_times, too_far
 from torch import Tensor
-from workers import Row, Trial, Worker, take_step, tune_alone
+from workers import Row, Trial, Worker, await_file, take_step, tune_alone
 
 CONTESTANTS = ("inductor", "epifuse")
 
@@ -181,8 +181,7 @@ def main() -> int:
             slow_first = sorted(workers, key=lambda x: x.row["phase"] != "train")
             list(take_step("prepare", slow_first, args.jobs, math.inf, 600))
             print(f"compiled after {time.monotonic() - began:.0f} s", flush=True)
-            while args.after and not args.after.exists():
-                time.sleep(0.2)
+            await_file(args.after)
             columns = f"{'inductor':>9}{'epifuse':>9}{'speedup':>9}{'spread':>8}"
             print(f"{'microseconds':20}{columns}{'MiB':>16}{'compile, s':>16}{'host, us':>16}")
             for pair in pairs:

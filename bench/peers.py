@@ -22,7 +22,7 @@ from pathlib import Path
 import race
 import torch
 from torch import Tensor
-from workers import Row, Trial, Worker, take_step
+from workers import Row, Trial, Worker, await_file, take_step
 from workloads import BF16, FP8, FP32, WORKLOADS, Workload
 
 Candidates = Iterator[tuple[str, Callable]]
@@ -394,8 +394,7 @@ def main() -> None:
 
     try:
         prepared = list(take_step("prepare", workers, len(workers), math.inf, 60 + 2 * args.compile_seconds))
-        while args.after and not args.after.exists():
-            time.sleep(0.2)
+        await_file(args.after)
         print(f"compiled in {time.monotonic() - began:.0f} s")
         print(f"{'':20}" + "".join(f"{column:>10}" for column in [*columns, "spread"]))
         for worker in prepared:

@@ -44,6 +44,11 @@ def alone(lock: Path) -> Iterator[None]:
         yield
 
 
+def await_file(path: Path | None) -> None:
+    while path and not path.exists():
+        time.sleep(0.2)
+
+
 def tune_alone(lock: Path) -> None:
     """Inductor times its kernels' block sizes on their first call."""
     from torch._inductor.runtime.triton_heuristics import CachingAutotuner
