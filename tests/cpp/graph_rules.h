@@ -7,6 +7,7 @@
 
 #include "ir/convert.h"
 #include "ir/graph.h"
+#include "ir/product.h"
 #include "ir/types.h"
 #include "lang/limits.h"
 
@@ -64,7 +65,7 @@ inline bool shape_follows(const Node& node, const Node& operand) {
 inline bool product_is_sound(const Node& node, const std::vector<Node>& nodes) {
   Shape a = nodes[node.operands.at(0)].shape;
   Shape b = nodes[node.operands.at(1)].shape;
-  if (node.operands.size() == 3) {
+  if (ragged_axis(node) != Ragged::None) {
     const Shape& ends = nodes[node.operands[2]].shape;
     return a.size() == 2 && ends.size() == 1 && a[1] == b.rbegin()[1] &&
            (b.size() == 2 ? node.shape == Shape{ends[0], a[0], b[1]}

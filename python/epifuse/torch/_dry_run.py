@@ -26,7 +26,7 @@ from epifuse.torch._report import Decision, shape_of, where_of
 from epifuse.torch._settings import Settings
 
 # ATen's, Inductor's and other libraries' names for products. Attention's are none of these.
-_PRODUCT = re.compile(r"(^|_)(add|badd)?(b?mm|mv)($|_)|gemm|matmul|linear$|^v?dot$|woq_int|^\w+16_(row|block)wise")
+_PRODUCT = re.compile(r"(^|_)(add|badd)?(b?mm|mv)($|_)|gem[mv]|matmul|linear$|^v?dot$|woq_int|^\w+16_(row|block)wise")
 _HAND_TUNED = re.compile(r"int[48]pack|[48]bit|marlin|machete|^\w+16_(row|block)wise")
 _SEVERAL_PRODUCTS = {"mm_plus_mm": 2, "_native_multi_head_attention": 2, "_transformer_encoder_layer_fwd": 4}
 _GPU = torch.device("cuda", 0)
