@@ -79,15 +79,14 @@ Array scatter(const Graph& graph, const Node& node, const Array& into, const Arr
 }
 
 Array product(const Graph& graph, const Node& node, const std::vector<Array>& operands) {
-  Array a = rounded(operands[0], node.factor_types[0]);
-  Array b = rounded(operands[1], node.factor_types[1]);
-  if (!block_scales_of(node).empty()) {
-    const std::vector<int> transposition = b.shape.size() == 2 ? std::vector{1, 0} : std::vector{0, 2, 1};
-    a = dequantise(a, operands.rbegin()[1]);
-    b = permute(dequantise(permute(b, transposition), operands.back()), transposition);
-  }
+  const Array a = rounded(operands[0], node.factor_types[0]);
+  const Array b = rounded(operands[1], node.factor_types[1]);
+  const bool has_block_scales = !block_scales_of(node).empty();
+  const auto by_blocks = [&](const std::optional<Shape>& ends) {
+    return multiply_blocks(a, b, operands.rbegin()[1], operands.back(), ends);
+  };
   const Ragged axis = ragged_axis(node);
-  if (axis == Ragged::None) return multiply(a, b);
+  if (axis == Ragged::None) return has_block_scales ? by_blocks(std::nullopt) : multiply(a, b);
 
   const std::int64_t size = axis == Ragged::Rows ? a.shape[0] : a.shape.back();
   const Array offsets = copy_as(operands[2], DType::Int64);
@@ -102,7 +101,7 @@ Array product(const Graph& graph, const Node& node, const std::vector<Array>& op
           "offs holds the end of each group: the cumulative sum of their sizes."));
     }
   }
-  return multiply_groups(a, b, axis, ends);
+  return has_block_scales ? by_blocks(ends) : multiply_groups(a, b, axis, ends);
 }
 
 struct Interpreter {

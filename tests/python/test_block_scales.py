@@ -57,6 +57,17 @@ def test_a_partial_block_gets_its_scale_and_padding_is_never_read(everywhere):  
     everywhere(_partial_blocks_and_padding)
 
 
+def _infinite_scale(device, backend):
+    a, b = torch.eye(2, 256).to(e4m3), torch.ones(256, 16).to(e4m3)
+    arguments = (x.to(device) for x in (a, b, torch.tensor([[torch.inf, 1], [2, torch.inf]]), torch.ones(2, 1)))
+    got = fused(NAMED, ARGUMENTS, backend=backend)(*arguments)
+    assert_exact(got, torch.tensor([[torch.inf], [torch.nan]]).expand(2, 16))
+
+
+def test_a_scale_multiplies_its_blocks_sum(everywhere):  # noqa: F811
+    everywhere(_infinite_scale)
+
+
 def _rows_in_no_group(device, backend):
     a, w, sa, sb = ints(90, 256, dtype=e4m3), ints(3, 32, 256, dtype=e4m3), scales(90, 2), scales(3, 2, 1)
     sa[71:], sb[1] = torch.nan, torch.nan

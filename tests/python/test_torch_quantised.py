@@ -122,6 +122,17 @@ def test_a_decoded_weight_has_eagers_bits_and_no_dense_copy(decode, device):
     assert "B decoded in registers" in launcher(op.args[0]).fused._program.explain((*operands,), {}, "sm_90a")
 
 
+@pytest.mark.skipif(bool(torch.ldexp(torch.zeros(1), torch.tensor(128)).isnan()), reason="this PyTorch's does not")
+def test_ldexp_reaches_the_ends_of_its_range():
+    def fn(x, q, exponents):
+        return F.linear(x, torch.ldexp(low_first(q).to(BF16) / 2, exponents).to(BF16))
+
+    q, exponents = torch.full((2, 16), 0x10, dtype=torch.uint8), torch.tensor([[128], [-127]], dtype=torch.int32)
+    record = plan(fn, torch.eye(32, dtype=BF16), q, exponents, check=False)
+    assert_whole(record)
+    assert record.results[0][:2].tolist() == [[0, 0], [2.0**127, 2.0**-128]]
+
+
 def test_experts_in_mxfp4_as_transformers_decodes_them(device):
     from transformers.integrations import mxfp4 as integration
 
@@ -129,7 +140,9 @@ def test_experts_in_mxfp4_as_transformers_decodes_them(device):
         return torch._grouped_mm(x, integration._convert_moe_packed_tensors(blocks, exponents), ends).relu()
 
     stored = codes(3, N, 2, 16), codes(3, N, 2) % 4 + 126, torch.tensor([5, 5, 24], dtype=torch.int32)
-    assert_whole(assert_equals_eager(experts, *(x.to(device) for x in (whole_numbers(24, 64), *stored))))
+    record = assert_equals_eager(experts, *(x.to(device) for x in (whole_numbers(24, 64), *stored)))
+    assert_whole(record)
+    assert "minimum" not in programs(record)
 
 
 def test_weights_that_share_their_tokens_are_decoded_in_one_op():

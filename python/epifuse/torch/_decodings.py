@@ -21,6 +21,7 @@ from epifuse.torch._flow import Flow, Value
 from epifuse.torch._hidden_matmuls import hidden_operands, hidden_type, is_hidden_matmul, is_woq_int8
 from epifuse.torch._import import Call, imported_by, require_supported
 from epifuse.torch._nodes import (
+    VIEW_OPS,
     arguments,
     count,
     fake,
@@ -200,7 +201,30 @@ def _look_up(call: Call) -> Expr:
 
 
 def _ldexp(call: Call) -> Expr:
-    return call.promoted(call.values[0])[0] * apply("exp2", call.unrounded(call.values[1]))
+    """In two steps, since the power of two may be beyond float32's normal numbers where the result is not.
+
+    MX formats define their scale as that one float, and a second step would slow their main loop.
+    """
+
+    def normal(exponent: Expr) -> Expr:
+        return apply("minimum", apply("maximum", exponent, -126), 127)
+
+    x, exponent = call.promoted(call.values[0])[0], call.unrounded(call.values[1])
+    if _is_mx_exponent(call.values[1]):
+        return x * apply("exp2", exponent)
+    nearly = (x * apply("exp2", normal(exponent))).typed(call.result.dtype)
+    return nearly * apply("exp2", normal(exponent - normal(exponent)))
+
+
+def _is_mx_exponent(node: Node) -> bool:
+    """Whether it is a byte less 127."""
+
+    def source(x: Node) -> Node:
+        return source(x.all_input_nodes[0]) if op_name(x) in (*VIEW_OPS, "convert_element_type") else x
+
+    biased = source(node)
+    is_unbiased = op_name(biased) == "sub" and biased.args[1:] == (127,) and not biased.kwargs
+    return is_unbiased and fake(source(biased.all_input_nodes[0])).dtype == torch.uint8
 
 
 def _bits(call: Call) -> Expr:
