@@ -139,3 +139,11 @@ def test_rows_whose_squares_overflow_have_eagers_gradient():
 def test_float16_keeps_its_norms_gradient():
     record = plan(mlp(llama_norm), *(x.requires_grad_() for x in mlp_operands(torch.float16)))
     assert not any("silu_backward" in x.program and ".sum(" in x.program for x in record.decisions)
+
+
+@pytest.mark.parametrize(("rows", "pays"), [(4096, True), (64, False)])
+def test_the_estimate_takes_the_sum_earlier_in_a_large_step(rows, pays):
+    shapes = (rows, 4096), (4096,), (14336, 4096), (14336, 4096), (4096, 14336)
+    record = plan_for_h100(mlp(llama_norm), *(empty(*shape, grad=True) for shape in shapes), grad=True)
+    assert any("silu_backward" in x.program and ".sum(" in x.program for x in record.decisions) == pays
+    assert ("sum" not in work_left(record.graphs[1])) == pays

@@ -184,3 +184,14 @@ def test_long_rows_are_quantised_to_eagers_bits(width):
         "448" not in code.partition("@triton.jit")[2].partition("tl.store")[0]
         or torch.cuda.get_device_capability()[0] != 9
     )
+
+
+@pytest.mark.gpu
+def test_float32_adapters_on_a_gpu():
+    torch.compiler.reset()
+    x = normal(2, 1024, 1024).cuda()
+    down, up = (normal(*s, dtype=torch.float32).cuda().requires_grad_() for s in ((16, 1024), (1024, 16)))
+    with no_warnings():
+        results = step(torch.compile(adapter, backend="epifuse"), [x, down, up])
+    for got, want in zip(results[1:], step(adapter, [x, down, up])[1:], strict=True):
+        assert (got - want).abs().max() < 1e-5 * want.abs().max()

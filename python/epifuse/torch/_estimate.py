@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Sequence
 
 import torch
 from torch.fx import Node
@@ -16,7 +17,7 @@ from epifuse.torch._expressions import OPS, Expr, Kind
 from epifuse.torch._flow import Value
 from epifuse.torch._fusion import layout_of
 from epifuse.torch._hidden_matmuls import is_hidden_matmul, is_woq_int8
-from epifuse.torch._matmuls import operands_of
+from epifuse.torch._matmuls import import_matmul, operands_of
 from epifuse.torch._nodes import arguments, count, fake, hint, op_name, static, stored_bytes
 from epifuse.torch._outputs import is_returned
 from epifuse.torch._products import is_copied_by_cat
@@ -31,6 +32,7 @@ _ELEMENTS_OF_A_BLOCK_IN_A_MICROSECOND = 4500
 _LAUNCH = 2.0  # microseconds
 _GROUPED_SETUP = 5.0  # the library's grouped matmul first describes each group, in a kernel of its own
 _LONG_PRODUCT = 1000  # microseconds; beyond that ours were from 2% behind cuBLAS to 8% ahead, at the power cap
+_ROW_SUMS = 8.0  # for an earlier epilogue to take them, with its finishing kernel
 _DEPENDENT_LAUNCH = 3.0  # an op starts up while the one before it ends, which the library's kernels do not
 # The bytes of codes that PyTorch's int8 kernel reads at best, anew for each row, and that a tuned sum does.
 _WOQ_BYTES_IN_A_MICROSECOND = 0.8e6
@@ -72,6 +74,28 @@ def _written_to_caches(region: Region) -> list[Value]:
 def time_of_pass(value: Value) -> float:
     """Of a kernel of Inductor's that reads so many bytes, and writes as many."""
     return _LAUNCH + 2 * value.bytes / _BYTES_IN_A_MICROSECOND
+
+
+def saving_by_norms_gradient(matmuls: Sequence[Node], target: Target) -> float:
+    """If the sum of these matmuls took a norm's gradient as its epilogue, before there is a region to ask about."""
+    (m, n), k = map(hint, fake(matmuls[0]).shape), sum(hint(fake(operands_of(x)[0]).shape[1]) for x in matmuls)
+    shapes = (m, k), (k, n), (m, n), (m, n), (m, 1), (m, 1), (n,)
+    operands = tuple(
+        layout_of(torch.empty(shape, dtype=torch.bfloat16, device="meta"), target.device) for shape in shapes
+    )
+    fused = _norms_gradient()._program.estimate(operands, {}, target.arch).microseconds
+    # Inductor's loop reads each term, x and the residual's gradient, and writes the result.
+    loop = 2 * _LAUNCH + (len(matmuls) + 3) * stored_bytes(matmuls[0]) / _BYTES_IN_A_MICROSECOND
+    return sum(_library_time(node, import_matmul(node), target) for node in matmuls) + loop - fused - _ROW_SUMS
+
+
+@functools.cache
+def _norms_gradient() -> epifuse.Fused:
+    return epifuse.fuse(
+        "def f(a, b, x, other, scale, total, gain):\n"
+        "    dh = a @ b\n"
+        "    return other + dh * gain * scale + x * total, (dh * x * scale).sum(0)"
+    )
 
 
 def is_competitive(product: Value, target: Target) -> bool:

@@ -18,15 +18,15 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from epifuse.torch._estimate import saving_by_norms_gradient
 from epifuse.torch._graph_edits import add_traced, replace
-from epifuse.torch._nodes import RESHAPES, arguments, count, fake, is_looped, is_tensor, op_name, same, same_shape
+from epifuse.torch._nodes import RESHAPES, arguments, fake, is_looped, is_tensor, op_name, same, same_shape
 from epifuse.torch._settings import Settings
-from epifuse.torch._target import has_fast_kernels
+from epifuse.torch._target import has_fast_kernels, target_of
 
 aten = torch.ops.aten
 _CAST = "convert_element_type"
 _WIDE_RANGE = (torch.bfloat16, torch.float32)
-_LARGE = 1 << 22  # elements of h; the bytes that are spared must pay for a finishing kernel
 _MOST_FACTOR_STEPS = 8
 _DEEPEST = 16  # steps of an activation's gradient
 
@@ -37,13 +37,13 @@ def sum_before_the_matmuls(graph: Graph, settings: Settings) -> None:
     for total in graph.find_nodes(op="call_function", target=aten.sum.dim_IntList):
         terms = total.all_input_nodes[0]
         is_by_row = fake(terms).dim() > 1 and arguments(total)["dim"] in ([-1], [fake(terms).dim() - 1])
-        may_pay = has_fast_kernels(fake(total).device, settings) and (settings.force or count(terms) >= _LARGE)
-        if is_by_row and may_pay and fake(total).dtype == torch.float32 and (earlier := _earlier(total, terms)):
+        is_wanted = fake(total).dtype == torch.float32 and has_fast_kernels(fake(total).device, settings)
+        if is_by_row and is_wanted and (earlier := _earlier(total, terms, settings)):
             replacements[total] = earlier
     replace(graph, replacements)
 
 
-def _earlier(total: Node, terms: Node) -> Node | None:
+def _earlier(total: Node, terms: Node, settings: Settings) -> Node | None:
     factors, shape = Counter(_factors(terms)), fake(terms).shape
     for gradient in factors:
         pairs = [_forward_of(node) for node in _addends(gradient)]
@@ -55,7 +55,10 @@ def _earlier(total: Node, terms: Node) -> Node | None:
         if others or len(scales) != 1 or not same_shape(fake(normed).shape, shape):
             continue
         is_scaled = rest == of_normed
-        if (is_scaled or rest + Counter(scales) == of_normed) and _are_at_hand(found):
+        if not ((is_scaled or rest + Counter(scales) == of_normed) and _are_at_hand(found)):
+            continue
+        target = target_of(fake(total).device, settings.arch)
+        if settings.force or saving_by_norms_gradient(_addends(gradient), target) > 0:
             add_up = functools.partial(_row_sums, is_scaled=is_scaled, keepdim=arguments(total)["keepdim"])
             earlier: Node = add_traced(total.graph, total, add_up, scales[0], *(x for pair in found for x in pair))
             return earlier
