@@ -15,16 +15,16 @@ from torch import Tensor, nn
 
 BOTH, INFER, TRAIN = ("infer", "train"), ("infer",), ("train",)
 PHASES = {
-    "gpt2": BOTH,
-    "bert": BOTH,
-    "vit": BOTH,
-    "qwen3_prefill": INFER,
-    "qwen3_decode": INFER,
-    "qwen3_moe": INFER,
-    "qwen3": TRAIN,
-    "qwen3_lora": TRAIN,
     "flux": INFER,
     "flux_fp8": INFER,
+    "qwen3_moe": INFER,
+    "qwen3_prefill": INFER,
+    "qwen3_decode": INFER,
+    "vit": BOTH,
+    "bert": BOTH,
+    "gpt2": BOTH,
+    "qwen3": TRAIN,
+    "qwen3_lora": TRAIN,
 }
 QWEN3_4B = {"hidden_size": 2560, "intermediate_size": 9728, "num_key_value_heads": 8, "tie_word_embeddings": True}
 QWEN3_30B_A3B = {"hidden_size": 2048, "num_key_value_heads": 4, "head_dim": 128, "norm_topk_prob": True}
@@ -175,7 +175,7 @@ def build(name: str, layers: int, device: str = "cuda", small: bool = False) -> 
             settings |= {"vocab_size": 301, "bos_token_id": 0, "eos_token_id": 0, "moe_intermediate_size": 32}
             shape = (2, 3, 32, 32) if name == "vit" else (2, min(shape[1], 12))
         config = kind.config_class(**settings)
-        model = kind(config).bfloat16()
+        model = kind._from_config(config, dtype=torch.bfloat16).bfloat16()  # its buffers too
         if name == "vit":
             return Task(model), torch.randn(shape, dtype=torch.bfloat16), torch.randint(config.num_labels, shape[:1])
         if name == "gpt2":  # it would warn that it has to guess, and so break the graph

@@ -162,7 +162,8 @@ def parse_arguments() -> tuple[argparse.Namespace, list[tuple[str, str]]]:
     names, phases = args.only.split(","), args.phases.split(",")
     if unknown := (set(names) - set(PHASES)) | (set(phases) - {"infer", "train"}):
         parser.error(f"unknown: {', '.join(sorted(unknown))}")
-    return args, [(name, phase) for name in names for phase in PHASES[name] if phase in phases]
+    # Training comes last, since its check needs the memory that the others' processes give up.
+    return args, [(name, phase) for phase in phases for name in names if phase in PHASES[name]]
 
 
 def main() -> int:
