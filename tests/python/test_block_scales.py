@@ -115,6 +115,7 @@ def test_swiglu_quantises_its_result_by_blocks(everywhere):  # noqa: F811
         (NAMED.replace(FINE, "F.ScalingType.RowWise"), (64, 1), (4, 2), "by blocks too"),
         (NAMED.replace("1x128", "1x32"), (64, 12), (4, 2), "BlockWise1x128 or BlockWise128x128"),
         (NAMED.replace("(a, b,", "(a.half(), b.half(),"), (64, 3), (4, 2), "need matrices of float8"),
+        (NAMED.replace("sb,", "sb.byte(),"), (64, 3), (4, 2), "block scales must be floats"),
         ("return _scaled_mm(a, b, (a @ b)[:, :3], sb)", (1,), (3, 2), "a block scale depends on a product"),
     ],
 )

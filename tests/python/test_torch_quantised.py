@@ -1,6 +1,7 @@
 """Quantised models under torch.compile: decoded weights, the matmuls that Inductor hides, and block-scaled fp8."""
 
 import contextlib
+import inspect
 from unittest import mock
 
 import layer_workloads
@@ -233,15 +234,14 @@ def int8_mlp_inputs(*rows, width=64, inner=96):
 @contextlib.contextmanager
 def one_row_becomes_a_sum():
     """Inductor spares only the CPU this decomposition, and tells it by the operand's device."""
-    inner = decomposition.mm
-    while hasattr(inner, "__wrapped__"):
-        inner = inner.__wrapped__
-    spared = tuple(() if x in (("cpu", "mps"), frozenset(("cpu", "mps"))) else x for x in inner.__code__.co_consts)
-    original, inner.__code__ = inner.__code__, inner.__code__.replace(co_consts=spared)
+    originals = {function: function.__code__ for function in map(inspect.unwrap, (decomposition.mm, decomposition.bmm))}
+    for function, code in originals.items():
+        function.__code__ = code.replace(co_consts=tuple(() if x == ("cpu", "mps") else x for x in code.co_consts))
     try:
         yield {"coordinate_descent_tuning": True}
     finally:
-        inner.__code__ = original
+        for function, code in originals.items():
+            function.__code__ = code
 
 
 @pytest.mark.parametrize("rows", [(M,), (2, 5)])
@@ -260,6 +260,17 @@ def test_a_dense_matmul_that_became_a_sum_stays_one():
     with one_row_becomes_a_sum() as options:
         record = plan(F.linear, normal(1, K), normal(N, K), options=FORCE | options)
     assert [decision.reason for decision in record.decisions] == ["Inductor turns it into a sum"]
+
+
+def test_a_sum_is_fused_only_where_that_beats_inductors_one_pass_over_the_codes():
+    def fn(x, large, small, experts, chosen):
+        picked = experts[chosen].to(BF16).mT
+        return F.linear(x, large.to(BF16)), F.linear(x, small.to(BF16)), torch.bmm(x.expand(2, 1, -1), picked)
+
+    weights = [empty(*shape, 4096, dtype=torch.int8) for shape in ((28672,), (256,), (8, 14336))]
+    with one_row_becomes_a_sum() as options, torch._inductor.config.patch(options):
+        record = plan_for_h100(fn, empty(1, 4096), *weights, empty(2, dtype=torch.int64))
+    assert [(x.matmul[:3], x.fused) for x in record.decisions] == [("sum", True), ("sum", False), ("sum", False)]
 
 
 @pytest.mark.parametrize("is_summed", [False, True])

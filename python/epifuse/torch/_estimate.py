@@ -49,7 +49,7 @@ def saving(region: Region, estimate: _core.Estimate, target: Target, follows_fus
     """Microseconds; it may be negative. `follows_fused_op` says that an earlier op has the same A."""
     products = region.reach.products
     spared = sum(_library_time(node, product.term, target) for product in products for node in product.matmuls)
-    spared += sum(map(decoding_time, products))
+    spared += sum(decoding_time(product) - _time_to_store_codes(product) for product in products)
     spared += sum(map(_copy_time, products)) + _loop_time(region) - sum(map(_time_to_store, region.inputs))
     followers = follows_fused_op + len(products) - 1
     return spared + _DEPENDENT_LAUNCH * followers * target.is_hopper - estimate.microseconds
@@ -179,6 +179,12 @@ def decoding_time(product: Value) -> float:
     stacked = sum(hint(weight.numel) for weight in weights if weight.find(Kind.CAT))
     time = max((codes + dense) / _BYTES_IN_A_MICROSECOND, stacked / _INTERLEAVED_WEIGHTS_IN_A_MICROSECOND)
     return _LAUNCH * len(weights) + time
+
+
+def _time_to_store_codes(product: Value) -> float:
+    """Of those that Inductor would compute as it decodes them, such as the chosen experts'."""
+    read = {node for weight in decoded_weights(product.computes) for node in weight.nodes()}
+    return sum(_time_to_store(operand) for operand in product.operands if operand.node in read)
 
 
 def _copy_time(product: Value) -> float:

@@ -119,9 +119,10 @@ Traced BlockScaledProduct::multiply(Traced scale_a, const Traced& scale_b) const
   Builder& b = builder_;
   const Traced a = call_.tensor(0);
   const Traced weight = call_.tensor(1);
-  const auto scales = [&] {
-    return std::vector{b.convert(scale_a, DType::Float32), b.convert(scale_b, DType::Float32)};
-  };
+  if (!is_floating(scale_a.dtype) || !is_floating(scale_b.dtype)) {
+    b.mismatch("block scales must be floats: for exponent bytes, pass exp2(scale.float() - 127)", {scale_a, scale_b});
+  }
+  const auto scales = [&] { return std::vector{scale_a, scale_b}; };
   if (ends_) return b.grouped_matmul(a, weight, *ends_, false, scales());
   if (a.rank() == 2) return b.matmul(a, weight, false, scales());
 
