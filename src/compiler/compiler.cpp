@@ -27,7 +27,6 @@ Config find_config(const Analysis& analysis, const std::string& label) {
 Analysis analyse_routes(const Problem& problem, const Cells& cells, const GpuFacts& gpu, const Options& options) {
   constexpr std::int64_t kTallestTile = 256;
   Analysis analysis = analyse(problem, cells, gpu, options);
-  if (getenv("XROUTE") && analysis.decodes()) return atoi(getenv("XROUTE")) ? *analysis.undecoded : analysis;
   if (!analysis.decodes() || element_count(problem.product.rows) <= kTallestTile) return analysis;
   const auto time = [](const Analysis& route) {
     return estimate_plan(make_plan(route, find_config(route, ""))).microseconds;

@@ -16,8 +16,7 @@ std::string literal(double value) { return cuda_literal(value, DType::Float32); 
 class DecoderPrinter {
  public:
   DecoderPrinter(const Plan& plan, Parameters& parameters)
-      : plan_(plan),
-        analysis_(*plan.analysis),
+      : analysis_(*plan.analysis),
         kernel_parameters_(parameters),
         decoding_(analysis_.decodings[0]),
         cells_(decoding_.body.cells),
@@ -75,12 +74,11 @@ class DecoderPrinter {
     unsigned byte_of_pair = 0;
     for (int pair = 0; recipe_ != nullptr && pair < 4; ++pair)
       byte_of_pair |= recipe_->byte_of_pair.at(pair) << 4 * pair;
-    code.line("static constexpr int kPacking = {}, kGroupK = {}, kPrefetchedSteps = {};", decoding_.packing,
-              std::min(group_k, analysis_.step_k), getenv("XPRE") ? atoi(getenv("XPRE")) : plan_.config.stages);
+    code.line("static constexpr int kPacking = {}, kGroupK = {};", decoding_.packing,
+              std::min(group_k, analysis_.step_k));
     code.line("static constexpr bool kFollowsK = {}, kHasTail = {}, kReadsNibbles = {};",
               group_k <= kLongestDecodedStep, analysis_.problem->product.k() % analysis_.step_k != 0, reads_nibbles());
     code.line("static constexpr u32 kByteOfPair = {:#x};", byte_of_pair);
-    code.line("static constexpr float kGain = {};", literal(is_packed() ? recipe_->gain : 1));
   }
 
   /// Prints `body` for whichever block `feature` is in, with the digits of that feature at `k` declared.
@@ -212,7 +210,12 @@ class DecoderPrinter {
 
   void print_tabulate(Code& code) {
     const bool is_wide = has_table() && !is_packed();
-    code.line("\nusing Table = {};", is_wide ? cuda_type(accumulator_type(cells_[recipe_->value].dtype)) : "u32");
+    code.line("\nstatic constexpr bool kHasPairTable = {};", has_table() && is_packed());
+    if (has_table() && is_packed()) {
+      code.line("using Table = PairTable<{}>;", recipe_->is_high_first);
+    } else {
+      code.line("using Table = {};", is_wide ? cuda_type(accumulator_type(cells_[recipe_->value].dtype)) : "u32");
+    }
     code.line("EPIFUSE_DEVICE static Table tabulate(const Params& p, Feature feature, u32 nibble) {{");
     if (!has_table()) {
       code.line("return 0;\n}}");
@@ -222,7 +225,7 @@ class DecoderPrinter {
     for_each_block(code, "0", [&](CellPrinter& block) {
       const Given given = given_code(block, fmt::format("Kernel::B(nibble << {})", shift));
       const std::string value = block.print(code, {recipe_->value}, given)[0];
-      code.line("return {};", is_wide ? value : fmt::format("convert<Kernel::A>({}).bits", value));
+      code.line("return {};", is_wide ? value : fmt::format("Table(convert<Kernel::A>({}).bits)", value));
     });
     code.close();
   }
@@ -258,8 +261,8 @@ class DecoderPrinter {
       code.line("u32 pair = mask_and_flip({}, {:#x}, {:#x});", reads_nibbles() ? "codes" : "spread(codes)",
                 recipe_->mask, recipe_->flip);
     } else if (has_table()) {
-      code.line("const auto values = look_up<{}>(table, codes);", recipe_->is_high_first);
-      if (is_packed()) code.line("u32 pair = permute_bytes(values.at[0], values.at[1], 0x5410);");
+      code.add(is_packed() ? "u32 pair = codes;  // looked up already"
+                           : fmt::format("const auto values = look_up<{}>(table, codes);", recipe_->is_high_first));
     } else {
       code.line("const auto values = widen_pair(codes);");
       if (is_packed()) code.line("u32 pair = bit_cast<u32>(round_pair<Kernel::A>(values.at[0], values.at[1]));");
@@ -275,8 +278,7 @@ class DecoderPrinter {
   }
 
   void print_links(Code& code) {
-    std::string value = fmt::format("convert<{}>(values.at[half]{})", cuda_type(cells_[recipe_->value].dtype),
-                                    recipe_->gain == 1 ? "" : " * " + literal(recipe_->gain));
+    std::string value = fmt::format("convert<{}>(values.at[half])", cuda_type(cells_[recipe_->value].dtype));
     for (const auto& [id, parameter, parameter_is_first] : recipe_->links) {
       Given given = {{cells_[id].operands[parameter_is_first ? 1 : 0], value}};
       if (parameter) given[*parameter] = "group." + field(*parameter);
@@ -288,7 +290,6 @@ class DecoderPrinter {
     code.line("return {};", value);
   }
 
-  const Plan& plan_;
   const Analysis& analysis_;
   Parameters& kernel_parameters_;
   /// The first block's, whose form all have.

@@ -56,8 +56,8 @@ void print_constants(Code& code, const Plan& plan, const GemmPlan& gemm) {
     code.line("static constexpr int kTeamWarpgroups = {}, kTransposingAt = {}, kTransposingBytes = {};",
               config.team_warpgroups(), shared.transposing_at, config.transposing_bytes);
   }
-  code.line("static constexpr int kStages = {}, kStageBytes = {}, kABytes = {};", config.stages, config.stage_bytes,
-            config.a_bytes);
+  code.line("static constexpr int kStages = {}, kStageBytes = {}, kLoadedRows = {}, kABytes = {};", config.stages,
+            config.stage_bytes, config.loaded_rows, config.a_bytes);
   code.line("static constexpr int kSlotsAt = {}, kSlots = {}, kSlotBytes = {}, kVectorsAt = {}, kVectorBytes = {};",
             shared.slots_at, gemm.staging.slots, gemm.staging.slot_bytes, shared.vectors_at, gemm.staging.vector_bytes);
   code.line("static constexpr int kRingBarriersAt = {}, kSlotBarriersAt = {}, kVerdictsAt = {};",

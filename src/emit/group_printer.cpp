@@ -82,7 +82,7 @@ KernelLaunch print_tile_list(const Plan& plan, const GemmPlan& gemm, const std::
   add_tile_list(parameters, plan, gemm);
   add_ends(parameters, plan);
   parameters.count("supertile_width", gemm.schedule.supertile_width);
-  parameters.count("height", std::int64_t{config.rows()} * config.cluster_rows);
+  parameters.count("height", std::int64_t{config.loaded_rows} * config.cluster_rows);
   parameters.count("fewest_bands",
                    runs_empty_tiles(*gemm.layout) ? gemm.schedule.most_row_tiles / config.cluster_rows : 0);
   parameters.count("most_bands", gemm.schedule.most_row_tiles / config.cluster_rows);

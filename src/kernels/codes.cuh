@@ -27,6 +27,42 @@ EPIFUSE_DEVICE Packed<T, 2> look_up(T table, u32 bytes) {
   return {{kHighFirst ? high : low, kHighFirst ? low : high}};
 }
 
+/// A table of sixteen 16-bit values, which gives them in pairs.
+template <bool kHighFirst>
+struct PairTable {
+  /// As `look_up` takes it.
+  u32 own = 0;
+  /// The low bytes of all entries, and then the high ones.
+  u32 planes[2][4] = {};
+
+  PairTable() = default;
+  EPIFUSE_DEVICE explicit PairTable(u32 entry) : own(entry) {
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const u32 value = shuffle(entry, i);
+      planes[0][i / 4] |= (value & 0xFF) << i % 4 * 8;
+      planes[1][i / 4] |= value >> 8 << i % 4 * 8;
+    }
+  }
+
+  /// `bytes` has the pair's byte in each half.
+  EPIFUSE_DEVICE u32 shuffled(u32 bytes) const {
+    const Packed<u32, 2> values = look_up<kHighFirst>(own, bytes);
+    return permute_bytes(values.at[0], values.at[1], 0x5410);
+  }
+
+  /// The pair in byte `which` of `bytes`. The compiler shares all but the last permute between the two.
+  EPIFUSE_DEVICE u32 permuted(u32 bytes, int which) const {
+    const u32 in_eight = bytes & 0x7777;
+    const u32 which_eight = mask_and_flip(bytes >> 1, 0x4444, 0x3210);
+    const auto pick = [&](const u32(&plane)[4]) {
+      return permute_bytes(permute_bytes(plane[0], plane[1], in_eight), permute_bytes(plane[2], plane[3], in_eight),
+                           which_eight);
+    };
+    return permute_bytes(pick(planes[0]), pick(planes[1]), (kHighFirst ? 0x4051 : 0x5140) + which * 0x2222);
+  }
+};
+
 /// A feature is a column of B. If B is not K-major, its boxes are `kBoxFeatures` wide.
 template <class Kernel, int kBoxFeatures>
 struct CodeReader {
@@ -83,6 +119,11 @@ struct CodeReader {
     } else {
       return run.pairs[i];
     }
+  }
+
+  /// For nibbles: the bytes of the lane's two pairs in a slice of 16.
+  EPIFUSE_DEVICE u32 two_bytes(const Run& run, int slice) const {
+    return permute_bytes(run.words.at[2 * slice], run.words.at[2 * slice + 1], (selector & 3) * 0x11 + 0x40);
   }
 
  private:

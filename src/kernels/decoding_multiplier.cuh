@@ -19,20 +19,21 @@ struct Feature {
   u32 column;
 };
 
-/// The parameters of one feature's groups in a step. Their rows need not suit TMA, so they come by plain reads, a step
-/// early. The four lanes that share a feature take its groups in turn.
+/// The parameters of one feature's groups in a span of whole steps. Their rows need not suit TMA, so they come by plain
+/// reads, a span early. The four lanes that share a feature take its groups in turn.
 template <class Kernel>
-struct StepParameters {
+struct SpanParameters {
   using Decoder = typename Kernel::Decoder;
   using Parameters = typename Decoder::Parameters;
-  static constexpr int kGroups = Kernel::kStepK / Decoder::kGroupK;
-  static constexpr int kRounds = (kGroups + 3) / 4;
+  static constexpr int kGroupsInAStep = Kernel::kStepK / Decoder::kGroupK;
+  static constexpr int kSteps = kGroupsInAStep < 4 ? 4 / kGroupsInAStep : 1;
+  static constexpr int kRounds = kSteps * kGroupsInAStep / 4;
 
   typename Decoder::Fetched fetched[kRounds];
   Parameters prepared[kRounds];
 
   EPIFUSE_DEVICE static u32 own_k(const typename Kernel::Params& p, u32 first_k, int round, int lane) {
-    return smaller(first_k + (round * 4 + lane % 4) % kGroups * Decoder::kGroupK, p.k - 1);
+    return smaller(first_k + (round * 4 + lane % 4) * Decoder::kGroupK, p.k - 1);
   }
 
   EPIFUSE_DEVICE void fetch(const typename Kernel::Params& p, Feature feature, u32 first_k, int lane) {
@@ -46,15 +47,15 @@ struct StepParameters {
       prepared[i] = Decoder::prepare(p, feature, own_k(p, first_k, i, lane), fetched[i]);
   }
 
-  /// The whole warp calls this.
-  EPIFUSE_DEVICE Parameters of_group(int group, int lane) const {
-    if constexpr (kGroups == 1) return prepared[0];
+  /// For a group of the tile's step `step`. The whole warp calls this.
+  EPIFUSE_DEVICE Parameters of_group(u32 step, int group, int lane) const {
+    if constexpr (!Decoder::kFollowsK) return prepared[0];
     struct Words {
       u32 at[sizeof(Parameters) / 4];
     };
     Words words = bit_cast<Words>(prepared[group / 4]);
 #pragma unroll
-    for (u32& word : words.at) word = shuffle(word, (lane & ~3) + group % 4);
+    for (u32& word : words.at) word = shuffle(word, (lane & ~3) + step % kSteps * kGroupsInAStep + group % 4);
     return bit_cast<Parameters>(words);
   }
 };
@@ -66,6 +67,9 @@ struct TileDecoder {
   using Swapped = SwappedSums<Kernel>;
   using Reader = CodeReader<Kernel, Segment::kBoxMn>;
   static constexpr int kFeatures = 2 * Swapped::kParts;
+  static constexpr int kSpanSteps = SpanParameters<Kernel>::kSteps;
+  /// With so few rows the loop is bound by its instructions, and mma.sync takes fewer than wgmma.
+  static constexpr bool kIsSynchronous = Swapped::kRows <= 16;
 
   const typename Kernel::Params& p;
   Place<Kernel> place;
@@ -73,7 +77,7 @@ struct TileDecoder {
   Reader reader;
   Feature features[kFeatures];
   typename Decoder::Table tables[Swapped::kParts];
-  StepParameters<Kernel> parameters[kFeatures];
+  SpanParameters<Kernel> parameters[kFeatures];
 
   /// From the thread's first feature to its feature `i`, in the tile's columns.
   EPIFUSE_DEVICE static constexpr int distance(int i) { return i / 2 * Swapped::kTeam * kAtomRows + i % 2 * 8; }
@@ -84,10 +88,10 @@ struct TileDecoder {
         first_column(Swapped::first_column(place, 0) + place.warp % 4 * 16),
         reader(first_column, place.lane) {
 #pragma unroll
-    for (int i = 0; i < kFeatures; ++i) {
+    for (int i = 0; i < kFeatures; ++i)
       features[i] = Segment::locate_feature(p, tile, first_column + distance(i) + place.lane / 4);
-      parameters[i].fetch(p, features[i], tile.first_k, place.lane);
-    }
+#pragma unroll
+    for (int i = 0; i < kFeatures; ++i) parameters[i].fetch(p, features[i], tile.first_k, place.lane);
 #pragma unroll
     for (int i = 0; i < kFeatures; ++i) {
       if (i % 2 == 0) tables[i / 2] = Decoder::tabulate(p, features[i], place.lane % 16);
@@ -95,19 +99,21 @@ struct TileDecoder {
     }
   }
 
-  EPIFUSE_DEVICE void begin_step(u32 first_k) {
+  EPIFUSE_DEVICE void begin_step(u32 step, u32 first_k) {
+    if (!Decoder::kFollowsK || step % kSpanSteps != 0) return;
 #pragma unroll
-    for (int i = 0; Decoder::kFollowsK && i < kFeatures; ++i) {
+    for (int i = 0; i < kFeatures; ++i) {
       parameters[i].prepare(p, features[i], first_k, place.lane);
-      parameters[i].fetch(p, features[i], first_k + Kernel::kStepK, place.lane);
+      parameters[i].fetch(p, features[i], first_k + kSpanSteps * Kernel::kStepK, place.lane);
     }
   }
 
-  /// Adds the product of the ring's current stage, and waits for it. A run is decoded while the one before multiplies.
+  /// Adds the product of the ring's current stage. A run is decoded while the one before multiplies, and the last is
+  /// left in flight. Calls `after_first_run` once the steps before are done.
   /// In a tail, the weights past the end of K are made zero: A's zeros would not cancel a NaN.
-  template <bool kIsTail>
-  EPIFUSE_DEVICE void multiply_step(Swapped& sums, const Ring<Kernel>& ring, u32 first_k) const {
-    const u64 rows = Swapped::rows_descriptor(ring, place);
+  template <bool kIsTail, class After>
+  EPIFUSE_DEVICE void multiply_step(Swapped& sums, const Ring<Kernel>& ring, u32 step, u32 first_k,
+                                    After after_first_run) const {
     typename Reader::Run runs[kFeatures];
     typename Decoder::Parameters current[kFeatures];
 #pragma unroll
@@ -122,21 +128,30 @@ struct TileDecoder {
 #pragma unroll
         for (int eight = 0; eight < 4; ++eight) {
           const int at = k + 8 * eight;
-          if (at % Decoder::kGroupK == 0) current[i] = parameters[i].of_group(at / Decoder::kGroupK, place.lane);
+          if (at % Decoder::kGroupK == 0) current[i] = parameters[i].of_group(step, at / Decoder::kGroupK, place.lane);
           const bool exists = !kIsTail || first_k + at / 16 * 16 < p.k;
-          const u32 pair = decode(i, current[i], exists ? first_k + at : 0, reader.pair(run, eight));
+          const u32 pair = decode(i, current[i], exists ? first_k + at : 0, read_pair(i, run, eight));
           weights[i / 2][eight / 2][eight % 2 * 2 + i % 2] = exists ? pair : 0;
         }
       }
-      multiply_run(sums, weights,
-                   rows + ((k / kBoxK * (Kernel::kABytes / (Kernel::kStepK / kBoxK)) + k % kBoxK * 2) >> 4));
+      multiply_run(sums, weights, ring, k);
+      if (k == 0) after_first_run();
     }
-    wgmma_wait<0>();
-#pragma unroll
-    for (int part = 0; part < Swapped::kParts; ++part) pin_registers(sums.at[part]);
   }
 
  private:
+  /// The codes of a pair, or from a PairTable its values. Shuffles and byte permutes take different pipes, so each
+  /// looks up half of them.
+  EPIFUSE_DEVICE auto read_pair(int i, const typename Reader::Run& run, int eight) const {
+    if constexpr (Decoder::kHasPairTable) {
+      const auto& table = tables[i / 2];
+      return i % 2 == 0 ? table.permuted(reader.two_bytes(run, eight / 2), eight % 2)
+                        : table.shuffled(reader.pair(run, eight));
+    } else {
+      return reader.pair(run, eight);
+    }
+  }
+
   template <class Pair>
   EPIFUSE_DEVICE u32 decode(int i, const typename Decoder::Parameters& group, u32 k, Pair codes) const {
     // Columns that no box fills hold any bytes at all, which must not be taken for indices.
@@ -145,20 +160,34 @@ struct TileDecoder {
     return Decoder::decode(p, features[i], group, tables[i / 2], (k & ~7) | place.lane % 4 * 2, codes);
   }
 
-  EPIFUSE_DEVICE static void multiply_run(Swapped& sums, u32 (&weights)[Swapped::kParts][2][4], u64 rows) {
+  EPIFUSE_DEVICE void multiply_run(Swapped& sums, u32 (&weights)[Swapped::kParts][2][4], const Ring<Kernel>& ring,
+                                   int k) const {
+    using A = typename Kernel::A;
+    const u32 box = k / kBoxK * Kernel::kLoadedRows * kSwizzleBytes;
+    if constexpr (kIsSynchronous) {
+      const u32 own = ring.a() + place.lane % 8 * kSwizzleBytes + (place.lane / 8 ^ place.lane % 8) * 16;
 #pragma unroll
-    for (int i = 0; i < kFeatures; ++i) pin_registers(weights[i / 2][i % 2]);
-    wgmma_fence();
+      for (int row = 0; row < Swapped::kRows; row += 8) {
+        u32 rows[4];
+        load_matrices<false>(rows, (own ^ k % kBoxK * 2) + box + row * kSwizzleBytes);
 #pragma unroll
-    for (int slice = 0; slice < 2; ++slice) {
-#pragma unroll
-      for (int part = 0; part < Swapped::kParts; ++part) {
-        using A = typename Kernel::A;
-        wgmma_from_registers<A, A>(sums.at[part], weights[part][slice], rows + 2 * slice, true);
+        for (int i = 0; i < kFeatures; ++i)
+          mma<A>(&sums.at[i / 2][row / 2], weights[i / 2][i % 2], rows[i % 2 * 2], rows[i % 2 * 2 + 1]);
       }
+    } else {
+      const u64 rows = Swapped::rows_descriptor(ring, place) + ((box + k % kBoxK * 2) >> 4);
+#pragma unroll
+      for (int i = 0; i < kFeatures; ++i) pin_registers(weights[i / 2][i % 2]);
+      wgmma_fence();
+#pragma unroll
+      for (int slice = 0; slice < 2; ++slice) {
+#pragma unroll
+        for (int part = 0; part < Swapped::kParts; ++part)
+          wgmma_from_registers<A, A>(sums.at[part], weights[part][slice], rows + 2 * slice, true);
+      }
+      wgmma_commit();
+      wgmma_wait<1>();
     }
-    wgmma_commit();
-    wgmma_wait<1>();
   }
 };
 
@@ -172,37 +201,43 @@ struct DecodingMultiplier {
   EPIFUSE_DEVICE static bool run(Sums<Kernel>& sums, u32 steps, Ring<Kernel>& ring, Place<Kernel> place,
                                  const Subtotals<Kernel, Segment>& subtotals, Pacer& pacer, Meanwhile meanwhile) {
     using Decoder = typename Kernel::Decoder;
+    constexpr bool kIsSynchronous = TileDecoder<Kernel, Segment>::kIsSynchronous;
     const typename Kernel::Params& p = subtotals.p;
     const Tile& tile = subtotals.tile;
     TileDecoder<Kernel, Segment> decoder(p, tile, place);
     SwappedSums<Kernel> swapped;
     clear(swapped.at);
+    u32 previous = 0;
 #pragma unroll 1
     for (u32 step = 0; step < steps; ++step, ring.advance()) {
       const u32 first_k = tile.first_k + step * Kernel::kStepK;
-      decoder.begin_step(first_k);
+      const auto release_previous = [&] {
+        if (!kIsSynchronous && step > 0) ring.release(previous, place.lane);
+      };
+      decoder.begin_step(step, first_k);
       ring.await_full();
       if (Decoder::kHasTail && first_k + Kernel::kStepK > p.k) {
-        decoder.template multiply_step<Decoder::kHasTail>(swapped, ring, first_k);
+        decoder.template multiply_step<Decoder::kHasTail>(swapped, ring, step, first_k, release_previous);
       } else {
-        decoder.template multiply_step<false>(swapped, ring, first_k);
+        decoder.template multiply_step<false>(swapped, ring, step, first_k, release_previous);
       }
-      sync_warp();
-      ring.release(ring.stage, place.lane);
+      if constexpr (kIsSynchronous) ring.release(ring.stage, place.lane);
+      previous = ring.stage;
       pacer.after_step(step);
     }
     meanwhile();
+    if constexpr (!kIsSynchronous) {
+      wgmma_wait<0>();
+#pragma unroll
+      for (auto& part : swapped.at) pin_registers(part);
+      ring.release(previous, place.lane);
+    }
     if (!tile.exists) return false;
     if constexpr (Kernel::kSplitsK) {
       if (tile.split_tile >= 0 && !gather_splits_together(p, tile, place, swapped.at)) return false;
     }
     const bool has_weights = Decoder::has_weights(p, tile);
-#pragma unroll
-    for (auto& part : swapped.at) {
-#pragma unroll
-      for (float& sum : part) sum = has_weights ? sum * Decoder::kGain : 0;
-    }
-    swapped.transpose(sums, place);
+    swapped.transpose(sums, place, [&](float sum) { return has_weights ? sum : 0; });
     return true;
   }
 };

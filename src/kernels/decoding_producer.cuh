@@ -27,13 +27,6 @@ struct DecodingProducer {
     const OperandLoader<typename Kernel::Rows, kSwizzleBytes, true, Kernel::kClusterColumns> a(p, tile, 0, rank);
     Kernel::with_segment(p, tile, [&]<class Segment>(Segment) {
       const OperandLoader<Segment, kCodeBytes, Kernel::kBIsKMajor, Kernel::kClusterRows> b(p, tile, 0, rank);
-      // L2 stays coherent, so the first codes may come that far while the kernel before this one still runs.
-      if (ring.stage == 0 && ring.phase == 0) {
-#pragma unroll 1
-        for (u32 step = 0; step < smaller(tile.steps, Kernel::Decoder::kPrefetchedSteps); ++step) {
-          b.prefetch((tile.first_k + step * Kernel::kStepK) / kPacking);
-        }
-      }
       before_loads();
 #pragma unroll 1
       for (u32 step = 0; step < tile.steps; ++step, ring.advance()) {
@@ -43,7 +36,7 @@ struct DecodingProducer {
         b.load(ring.b(), {k / kPacking, 0}, ring.full(ring.stage));
 #pragma unroll
         for (int box = 0; box < kBoxes; ++box) {
-          a.load(ring.a() + box * (Kernel::kABytes / kBoxes), {k + box * kBoxK, 0}, ring.full(ring.stage));
+          a.load(ring.a() + box * Kernel::kLoadedRows * kSwizzleBytes, {k + box * kBoxK, 0}, ring.full(ring.stage));
         }
       }
     });

@@ -19,7 +19,7 @@ struct RaggedRowsScheduler : StaticScheduler<Kernel> {
   EPIFUSE_DEVICE bool has_tile(const Params& p) const { return this->item < *p.item_count; }
 
   EPIFUSE_DEVICE Tile tile(const Params& p) const {
-    constexpr u32 kHeight = Kernel::kTileRows * Kernel::kClusterRows;
+    constexpr u32 kHeight = Kernel::kLoadedRows * Kernel::kClusterRows;
     const u32 rank = blockIdx.x % Kernel::kCluster;
     const Band band = p.bands[this->item / p.cluster_columns];
     const u32 width = smaller(p.supertile_width, maximum(1U, (band.end - band.start + kHeight - 1) / kHeight));
@@ -28,14 +28,15 @@ struct RaggedRowsScheduler : StaticScheduler<Kernel> {
     const u32 column = within / width * Kernel::kClusterColumns + rank / Kernel::kClusterRows;
     // Rows past the last group need just one step of zeros, if there are no stretches to count.
     const bool is_zero = Kernel::Stretches::kCount == 1 && band.group == p.groups;
+    const u32 start = band.start + row * Kernel::kLoadedRows;
     return {.row = band.first * Kernel::kClusterRows + row,
             .column = column,
             .exists = Kernel::kClusterColumns == 1 || column < p.column_tiles,
             .steps = is_zero ? 1 : p.steps,
             .split_tile = -1,
             .group = band.group,
-            .start = band.start + row * Kernel::kTileRows,
-            .end = band.end};
+            .start = start,
+            .end = Kernel::kLoadedRows < Kernel::kTileRows ? smaller(band.end, start + Kernel::kLoadedRows) : band.end};
   }
 
   EPIFUSE_DEVICE u32 steps(const Params& p) const { return has_tile(p) ? tile(p).steps : 0; }

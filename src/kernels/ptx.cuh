@@ -239,13 +239,6 @@ EPIFUSE_DEVICE void tma_load(u32 destination, const TensorMap& map, BoxOrigin at
       : "memory");
 }
 
-/// Brings the box into L2. That is safe even before `wait_for_previous_kernel`.
-EPIFUSE_DEVICE void tma_prefetch(const TensorMap& map, BoxOrigin at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(at.x), "r"(at.y),
-               "r"(at.z)
-               : "memory");
-}
-
 /// Delivers the box, and its count of bytes, to the same addresses in each block of the cluster that `blocks` has a bit
 /// for.
 EPIFUSE_DEVICE void tma_load_multicast(u32 destination, const TensorMap& map, BoxOrigin at, u32 barrier, u16 blocks) {

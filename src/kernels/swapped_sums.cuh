@@ -36,6 +36,12 @@ struct SwappedSums {
   /// In a layer, each warp hands each other an 8 x 8 block through shared memory. In a full tile a thread takes as many
   /// sums as it gives, and into the same registers.
   EPIFUSE_DEVICE void transpose(Sums<Kernel>& sums, Place<Kernel> place) {
+    transpose(sums, place, [](Sum sum) { return sum; });
+  }
+
+  /// The same, with `finish` applied to each sum on its way, where that takes no second set of registers.
+  template <class Finish>
+  EPIFUSE_DEVICE void transpose(Sums<Kernel>& sums, Place<Kernel> place, Finish finish) {
     constexpr int kRoom = Kernel::kTransposingBytes / (Kernel::kWarpgroups / kTeam);
     constexpr int kFitting = kRoom / kLayerBytes;
     // With two buffers, one barrier a round is enough.
@@ -53,7 +59,7 @@ struct SwappedSums {
       if (first == 0 || kFitting == 1) sync_team(place);
 #pragma unroll
       for (int layer = first; layer < first + kInARound && layer < kLayers; ++layer) {
-        give(Layer(layer), given + offset(layer));
+        give(Layer(layer), given + offset(layer), finish);
       }
       sync_team(place);
       // ptxas reuses none of a wgmma's registers until all are dead, but a write that it thinks may not happen has to
@@ -112,11 +118,12 @@ struct SwappedSums {
     return &sums[layer.atom][column / 2 + layer.row_half * 2];
   }
 
-  EPIFUSE_DEVICE void give(Layer layer, u32 address) {
+  template <class Finish>
+  EPIFUSE_DEVICE void give(Layer layer, u32 address, Finish finish) {
 #pragma unroll
     for (int taker = 0; taker < kTakers; ++taker) {
       const Sum* const pair = given_pair(layer, taker);
-      store_shared(address + taker * kWarps * kBlockBytes, Packed<Sum, 2>{{pair[0], pair[1]}});
+      store_shared(address + taker * kWarps * kBlockBytes, Packed<Sum, 2>{{finish(pair[0]), finish(pair[1])}});
     }
   }
 

@@ -43,15 +43,6 @@ struct OperandLoader {
       }
     }
   }
-
-  /// Brings the step at `k` into L2.
-  EPIFUSE_DEVICE void prefetch(int k) const {
-#pragma unroll
-    for (int i = 0; i < kOwnBoxes && first + i * kSharers < Operand::kBoxes; ++i) {
-      const auto [map, mn, outer] = boxes[i];
-      tma_prefetch(*map, kKMajor ? BoxOrigin{k, mn, outer} : BoxOrigin{mn, k, outer});
-    }
-  }
 };
 
 template <class Kernel>

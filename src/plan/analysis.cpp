@@ -12,10 +12,8 @@ namespace {
 
 /// With few rows a step is a swizzled row of codes. With more it is shorter, so that several stages of A fit.
 int decoded_step_k(const Analysis& dense, const Decoding& decoding) {
-  if (getenv("XSTEP")) return atoi(getenv("XSTEP"));
-  constexpr std::int64_t kFewRows = 16;
-  const bool has_few_rows =
-      std::ranges::all_of(dense.gemms, [](const GemmLayout& layout) { return layout.rows.inner_count <= kFewRows; });
+  constexpr std::int64_t kFewRows = 32;
+  const bool has_few_rows = dense.decoded_rows() <= kFewRows;
   return has_few_rows && decoding.bits_per_weight() <= 4 ? kLongestDecodedStep : kLongestDecodedStep / 2;
 }
 
@@ -60,6 +58,12 @@ int Analysis::step_bytes(const OperandPlan& operand) const {
 int Analysis::box_k(const OperandPlan& operand) const {
   const int elements = step_k / (operand.is_sparse ? 2 : operand.packing);
   return operand.is_k_major ? std::min(elements, kSwizzleBytes / bytes_of(operand.dtype)) : elements;
+}
+
+std::int64_t Analysis::decoded_rows() const {
+  std::int64_t rows = 0;
+  for (const GemmLayout& layout : gemms) rows = std::max(rows, layout.rows.inner_count);
+  return ragged() == Ragged::Rows ? std::min(rows, ceil_div(2 * rows, used_groups(problem->product))) : rows;
 }
 
 bool Analysis::trims_a(const GemmLayout& layout) const {

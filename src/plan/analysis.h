@@ -63,6 +63,8 @@ struct Analysis {
   [[nodiscard]] int step_bytes(const OperandPlan& operand) const;
   /// The elements along K of one of its boxes. A step that is longer than a swizzled row takes several.
   [[nodiscard]] int box_k(const OperandPlan& operand) const;
+  /// The most rows that a tile of the main loop that decodes should have room for. A larger group takes several.
+  [[nodiscard]] std::int64_t decoded_rows() const;
   [[nodiscard]] bool decodes() const { return !decodings.empty(); }
 };
 

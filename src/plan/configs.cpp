@@ -66,6 +66,7 @@ int rows_to_load(const Analysis& analysis, const TileShape& tile) {
   std::int64_t rows = kFragmentSide / 2;
   for (const GemmLayout& layout : analysis.gemms)
     rows = std::max<std::int64_t>({rows, layout.rows.inner_count, layout.a.is_k_major ? 0 : kAtomRows});
+  if (analysis.decodes()) rows = std::max<std::int64_t>(analysis.decoded_rows(), kFragmentSide / 2);
   if (analysis.main_loop->swaps()) {
     // The rows are then wgmma's N, which may be short. Powers of two keep the kernels few.
     const bool is_short = rows <= kAtomRows && tile.team_rows() == tile.rows();
@@ -130,6 +131,8 @@ std::set<int> split_counts(const Analysis& analysis, const Config& config) {
   const Schedule schedule = make_schedule(analysis, analysis.gemms[0], config);
   const std::int64_t left_over = schedule.items % schedule.workers;
   if (left_over == 0 || schedule.items > kMostWavesWorthSplitting * schedule.workers) return {1};
+  // Blocks that share an SM speed up as others finish, so a last wave of splits only adds a second start.
+  if (analysis.decodes() && config.blocks_per_sm > 1 && schedule.items > schedule.workers) return {1};
   const std::int64_t fewest_steps = analysis.decodes() ? kFewestStepsInASplit / 2 : kFewestStepsInASplit;
   const int most = static_cast<int>(
       std::min({schedule.workers / left_over, analysis.steps / fewest_steps, std::int64_t{kMostSplits}}));

@@ -13,7 +13,7 @@ namespace epifuse {
 constexpr int kBarrierBytes = 1024;
 
 struct Config : TileShape {
-  /// The rows of A that a stage holds: the tile's, or fewer if A has no more.
+  /// The rows of A that a stage holds: the tile's, or fewer if A has no more. Groups of rows are cut into so many.
   int loaded_rows = 0;
   /// A stage holds a step of A, and then of B.
   int a_bytes = 0;

@@ -38,11 +38,14 @@ constexpr double kPerStreamedLineOfB = 2.7;
 constexpr double kSharpness = 6;
 
 // A main loop that decodes its weights. A scheduler issues this share of its slots with one warp, and with many.
-constexpr double kIssueRateAlone = 0.45;
+constexpr double kIssueRateAlone = 0.54;
 constexpr double kBestIssueRate = 0.8;
-/// Beside the decoding itself: the reads of codes and parameters, and a share of a wgmma.
-constexpr double kSlotsAroundAPair = 1.5;
-constexpr double kShortestWgmmaClocks = 16;
+/// Beside the decoding itself: the reads of codes and parameters, and a share of a multiplication.
+constexpr double kSlotsAroundAPair = 2;
+/// Warpgroups that wait for the same stages stall together.
+constexpr double kTeamSlowness = 1.1;
+/// The share of the tensor cores' time in which decoding stands still.
+constexpr double kTensorShareOfDecoding = 0.65;
 
 /// Block scales for each column take a load and a multiplication for each sum.
 constexpr double kColumnScales = 1.45;
@@ -108,6 +111,10 @@ double reread_bytes(const GemmLayout& layout) {
   return bytes;
 }
 
+/// Blocks start on whichever SMs the kernel before leaves first, so some SMs get more than their share. That costs time
+/// if an SM is the limit, as it is in decoding.
+double crowding(const Analysis& analysis) { return analysis.decodes() ? 2 : 1; }
+
 class GemmCost {
  public:
   GemmCost(const Analysis& analysis, const GemmLayout& layout, const Config& config)
@@ -116,8 +123,9 @@ class GemmCost {
         config_(config),
         schedule_(make_schedule(analysis, layout, config)),
         sms_(analysis.sms),
-        real_rows_(std::min<double>(config.rows(), real(layout.rows.inner_count))),
-        blocks_at_once_(std::min<double>(config.blocks_per_sm, std::ceil(real(schedule_.items) / sms_))) {
+        real_rows_(std::min<double>(config.loaded_rows, real(layout.rows.inner_count))),
+        blocks_at_once_(
+            std::min<double>(config.blocks_per_sm, std::ceil(crowding(analysis) * real(schedule_.items) / sms_))) {
     if (analysis.main_loop->swaps()) epilogue_ = kPerTransposedSum * config.loaded_rows * config.columns;
     if (analysis.decodes()) pair_cost_ = pair_cost(analysis.decodings[0], analysis.recipe);
     if (analysis.main_loop->scales_blocks && columns_in_a_run(analysis, config) == 1) scaling_slowness_ = kColumnScales;
@@ -166,9 +174,10 @@ class GemmCost {
   /// The wgmmas of a step, if the main loop decodes.
   [[nodiscard]] double decoded_wgmmas() const { return real(config_.columns / kAtomRows) * analysis_.step_k / kSliceK; }
   [[nodiscard]] double decoding_clocks() const {
-    const double warps = config_.warpgroups * blocks_at_once_;
-    const double rate = std::lerp(kBestIssueRate, kIssueRateAlone, 1 / warps);
-    return decoded_wgmmas() * 4 * (pair_cost_ + kSlotsAroundAPair) / rate;
+    const double streams = real(config_.columns / kAtomRows) * blocks_at_once_;
+    const double rate = std::lerp(kBestIssueRate, kIssueRateAlone, 1 / streams);
+    return decoded_wgmmas() * 4 * (pair_cost_ + kSlotsAroundAPair) / rate *
+           (config_.warpgroups > 1 ? kTeamSlowness : 1);
   }
   /// The lines in a step of one row of A, or one column of B.
   [[nodiscard]] double depth(const OperandPlan& operand) const {
@@ -176,12 +185,13 @@ class GemmCost {
   }
 
   [[nodiscard]] double tensor_clocks() const {
-    if (analysis_.decodes()) return decoded_wgmmas() * std::max(config_.loaded_rows / 2.0, kShortestWgmmaClocks);
+    if (analysis_.decodes()) return decoded_wgmmas() * config_.loaded_rows / 2;
     if (analysis_.is_sparse()) return real(config_.loaded_rows) * config_.columns / kAtomRows;
     return 2.0 * config_.rows() * config_.columns / kAtomRows;
   }
   [[nodiscard]] double multiplying() const {
-    if (analysis_.decodes()) return kPerTensorClock * std::hypot(tensor_clocks(), decoding_clocks());
+    if (analysis_.decodes())
+      return kPerTensorClock * std::max(tensor_clocks(), decoding_clocks() + kTensorShareOfDecoding * tensor_clocks());
     return kPerTensorClock * tensor_clocks() * analysis_.main_loop->slowness * scaling_slowness_;
   }
   [[nodiscard]] double shared_lines() const {
@@ -266,7 +276,10 @@ class GemmCost {
     if (schedule_.items == schedule_.whole_items) return 0;
     // In ping-pong one warpgroup reads what two would.
     const double bytes = real_rows_ * config_.columns * 4 * (config_.is_ping_pong ? 1.5 : 1);
-    return kGatherStart + (config_.splits + 1) * (kPerSplit + bytes * kPerGatheredByte);
+    // The swapped sums of a few rows are read for several splits at once.
+    const double trips =
+        analysis_.decodes() ? std::min(1.0, config_.loaded_rows * config_.columns / 4096.0 / config_.warpgroups) : 1;
+    return kGatherStart + (config_.splits + 1) * (kPerSplit * trips + bytes * kPerGatheredByte);
   }
 
   [[nodiscard]] double energy(double bytes) const {

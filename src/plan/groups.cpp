@@ -27,8 +27,8 @@ std::int64_t used_groups(const Product& product) { return std::min(product.group
 
 void count_ragged_tiles(const Product& product, const Config& config, Schedule& schedule) {
   const std::int64_t m = product.m();
-  const std::int64_t height = std::int64_t{config.rows()} * config.cluster_rows;
-  schedule.row_tiles = expected_pieces(m, used_groups(product), config.rows());
+  const std::int64_t height = std::int64_t{config.loaded_rows} * config.cluster_rows;
+  schedule.row_tiles = expected_pieces(m, used_groups(product), config.loaded_rows);
   schedule.cluster_rows = expected_pieces(m, used_groups(product), height);
   schedule.most_row_tiles = std::min(m, (m + (product.groups() + 1) * (height - 1)) / height) * config.cluster_rows;
 }
@@ -37,7 +37,7 @@ void order_ragged_tiles(const Analysis& analysis, const GemmLayout& layout, cons
   const Product& product = analysis.problem->product;
   const std::int64_t row_bytes = analysis.steps * analysis.step_bytes(layout.a);
   const std::int64_t rows = std::max(kFewestSupertileRows, analysis.gpu.l2_bytes / kL2PerSupertile / row_bytes);
-  schedule.supertile_width = rows / config.rows() / config.cluster_rows;
+  schedule.supertile_width = rows / config.loaded_rows / config.cluster_rows;
 
   const std::int64_t b_bytes = schedule.column_tiles * config.columns * analysis.steps * analysis.step_bytes(layout.b);
   const auto a = static_cast<double>(product.m()) * static_cast<double>(row_bytes);

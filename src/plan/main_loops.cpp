@@ -59,9 +59,8 @@ constexpr auto kPromotedSparseTiles = std::to_array<TileShape>({
 });
 // With few rows decoding is the work, and it takes several warps on each scheduler to hide its latencies.
 constexpr auto kDecodingTiles = std::to_array<TileShape>({
-    {2, 2, 128, false, 1, true}, {2, 1, 256, false, 1, true}, {2, 1, 128, false, 1, true}, {2, 1, 128, false, 2, true},
-    {3, 1, 192, false, 1, true}, {1, 1, 256}, {1, 1, 128, false, 2}, {1, 1, 128, false, 3},
-    {1, 1, 64, false, 2}, {1, 1, 64, false, 3}, {1, 1, 64, false, 4},
+    {2, 2, 128, false, 1, true}, {2, 1, 256, false, 1, true}, {2, 1, 128, false, 1, true}, {3, 1, 192, false, 1, true},
+    {1, 1, 128, false, 2}, {1, 1, 64}, {1, 1, 64, false, 2}, {1, 1, 64, false, 3}, {1, 1, 64, false, 4},
 });
 constexpr auto kPortableTiles = std::to_array<TileShape>({
     {2, 2, 128}, {1, 2, 128, false, 2}, {2, 1, 128}, {1, 2, 64, false, 2}, {1, 1, 64, false, 2},

@@ -35,8 +35,8 @@ struct TileShape {
   [[nodiscard]] int warps() const { return warpgroups * kWarpgroupWarps; }
   /// The most that each thread of a warpgroup can have, once the producer has given up its own.
   [[nodiscard]] int most_registers() const {
-    if (warpgroups > 1 && blocks_per_sm > 1) return 104;
-    return blocks_per_sm > 3 ? 96 : blocks_per_sm > 2 ? 128 : warpgroups > 2 ? 160 : 240;
+    if (blocks_per_sm > 2) return blocks_per_sm > 3 ? 96 : 128;
+    return warpgroups > 2 ? 160 : 240;
   }
 };
 

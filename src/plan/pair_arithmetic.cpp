@@ -62,18 +62,18 @@ std::vector<std::optional<Range>> find_ranges(const std::vector<Cell>& cells) {
 }
 
 /// A code in the low bits of a float16 whose upper bits say 1024 is that much more. A bfloat16 has too few bits for
-/// this, but is linear in its low eight as a denormal. No factor can raise that by more than 2^127, hence the gain.
+/// this, but is linear in its low eight as a denormal, which takes two factors to raise by 2^133.
 void start_from_integers(const IntegerCode& code, DType dtype, Recipe& recipe) {
-  constexpr std::uint32_t kHalfOf1024 = 0x6400;
-  const bool is_half = dtype == DType::Float16;
-  recipe.gain = is_half ? 1 : 64;
+  constexpr std::uint32_t kFloat16Of1024 = 0x6400;
+  const bool is_float16 = dtype == DType::Float16;
+  if (!is_float16) recipe.fmas.push_back({{{0x1p127, 0x1p127}}, kNothing});
   PairFma& fma = recipe.fmas.emplace_back();
   for (int half = 0; half < 2; ++half) {
     const int shift = code.count == 16 && (half == 0) == recipe.is_high_first ? 4 : 0;
     recipe.mask |= static_cast<std::uint32_t>(code.count - 1) << shift << 16 * half;
-    recipe.flip |= (code.flip << shift | (is_half ? kHalfOf1024 : 0)) << 16 * half;
-    fma.multiplier.constant.at(half) = std::ldexp(1, (is_half ? 0 : 127) - shift);
-    fma.addend.constant.at(half) = is_half ? code.least - (1024 >> shift) : code.least / recipe.gain;
+    recipe.flip |= (code.flip << shift | (is_float16 ? kFloat16Of1024 : 0)) << 16 * half;
+    fma.multiplier.constant.at(half) = std::ldexp(1, (is_float16 ? 0 : 6) - shift);
+    fma.addend.constant.at(half) = code.least - (is_float16 ? 1024 >> shift : 0);
   }
 }
 
@@ -85,9 +85,10 @@ class LinkPacker {
         ranges_(find_ranges(cells_)),
         code_(code),
         dtype_(dtype),
-        recipe_(std::move(recipe)) {
+        recipe_(std::move(recipe)),
+        first_fmas_(recipe_.fmas.size()),
+        is_rounded_(code || is_held(recipe_.value)) {
     if (code) range_ = Range{code->least, code->least + code->count - 1};
-    is_rounded_ = code || is_held(recipe_.value);
   }
 
   std::optional<Recipe> pack() && {
@@ -104,6 +105,8 @@ class LinkPacker {
   [[nodiscard]] bool is_held(CellId id) const {
     const Cell& cell = cells_[id];
     if (cell.kind == CellKind::Constant) return as_double(cast(cell.value, dtype_)) == as_double(cell.value);
+    if (cell.kind == CellKind::Pointwise && cell.op == Op::Exp2)
+      return dtype_ == DType::BFloat16 && ranges_[cell.operands[0]];
     const bool is_typed = cell.kind == CellKind::Load || cell.kind == CellKind::Cast;
     return ranges_[id] || (is_typed && (cell.stored == dtype_ || is_fp8(cell.stored)));
   }
@@ -118,7 +121,7 @@ class LinkPacker {
     if ((!adds && cell.op != Op::Mul) || !is_held(parameter)) return false;
     const bool negates_value = cell.op == Op::Sub && is_first;
     const double sign = cell.op == Op::Sub && !is_first ? -1 : 1;
-    const PairOperand operand{kNothing.constant, parameter, adds ? sign / recipe_.gain : 1};
+    const PairOperand operand{kNothing.constant, parameter, sign};
     if (adds && !negates_value && can_join_addend(cell.op, parameter)) {
       recipe_.fmas.back().addend.parameter = parameter;
       recipe_.fmas.back().addend.factor = operand.factor;
@@ -138,7 +141,7 @@ class LinkPacker {
   [[nodiscard]] bool can_join_addend(Op op, CellId parameter) const {
     if (recipe_.fmas.empty() || recipe_.fmas.back().addend.parameter) return false;
     // A product of two 16-bit floats is exact in float32, and in a multiply-add.
-    if (!code_ || recipe_.fmas.size() > 1) return !is_rounded_;
+    if (!code_ || recipe_.fmas.size() > first_fmas_) return !is_rounded_;
     if (dtype_ == DType::BFloat16 && code_->least == 0) return true;
     return held_by(dtype_, combined(op, Range{code_->least, code_->least}, ranges_[parameter])).has_value();
   }
@@ -148,9 +151,11 @@ class LinkPacker {
   std::optional<IntegerCode> code_;
   DType dtype_;
   Recipe recipe_;
+  /// Those that give a code its value.
+  std::size_t first_fmas_;
   /// Of the value so far.
   std::optional<Range> range_;
-  bool is_rounded_ = false;
+  bool is_rounded_;
 };
 
 }  // namespace

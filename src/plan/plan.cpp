@@ -75,10 +75,6 @@ GemmPlan plan_gemm(Plan& plan, const GemmLayout& layout) {
     gemm.producer_registers = needed;
     gemm.consumer_registers = (config.warpgroups > 2 ? (512 - needed) / 3 : (504 - needed) / 2) / 8 * 8;
   }
-  if (config.warpgroups > 1 && config.blocks_per_sm > 1) {
-    gemm.producer_registers = 32;
-    gemm.consumer_registers = config.most_registers();
-  }
   gemm.blocks = static_cast<int>(std::min(most_items, gemm.schedule.workers)) * config.cluster();
   const std::int64_t splits = (gemm.schedule.items - gemm.schedule.whole_items) * config.cluster();
   gemm.split_sums = take_workspace(plan, splits * config.rows() * config.columns * 4);

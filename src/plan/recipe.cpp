@@ -160,10 +160,10 @@ std::optional<Recipe> find_recipe(const Decoding& decoding, DType dtype) {
 }
 
 int pair_cost(const Decoding& decoding, const std::optional<Recipe>& recipe) {
-  // Bit operations and conversions issue at half rate, and shuffles at a quarter.
+  // Fitted to timings on Hopper. Bit operations and conversions issue at half rate, and shuffles more slowly still.
   constexpr int kToExtract = 3;
-  constexpr int kToLookUp = 9;
-  constexpr int kToWiden = 5;
+  constexpr int kToLookUp = 8;
+  constexpr int kToWiden = 3;
   constexpr int kForALoad = 6;
   constexpr int kForACast = 3;
   const auto cost_of = [&](CellId id) {
@@ -180,8 +180,11 @@ int pair_cost(const Decoding& decoding, const std::optional<Recipe>& recipe) {
   }
   int cost = (recipe->source == Recipe::Source::Table ? kToLookUp : kToExtract) + static_cast<int>(recipe->fmas.size());
   if (recipe->is_packed) return cost;
-  for (const Link& link : recipe->links) cost += 2 * cost_of(link.cell);
-  return cost + kToWiden;
+  for (const Link& link : recipe->links) {
+    const bool only_packs = !link.parameter && link == recipe->links.back();
+    cost += only_packs ? 0 : 2 * cost_of(link.cell);
+  }
+  return cost + (recipe->source == Recipe::Source::Table ? 1 : kToWiden);
 }
 
 }  // namespace epifuse

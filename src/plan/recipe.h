@@ -49,14 +49,12 @@ struct Recipe {
   std::vector<Link> links;
 
   /// For an Integer: the pair's bytes, one in each half of a word, are masked and then flipped. That gives two floats,
-  /// which the first of `fmas` turns into the values.
+  /// which the first of the `fmas` turn into the values.
   std::uint32_t mask = 0;
   std::uint32_t flip = 0;
   /// Whether `fmas` go on to do all the links, with the same roundings. If not, links are computed in float32.
   bool is_packed = false;
   std::vector<PairFma> fmas;
-  /// `fmas` give their results divided by this power of two.
-  double gain = 1;
 };
 
 /// Nothing if the decoding must run as its cells, weight by weight. `dtype` is the product's.

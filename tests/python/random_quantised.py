@@ -1,13 +1,14 @@
-"""Seeded random programs with narrow weights, each in a random configuration. The flags are random_products.py's.
+"""Seeded random programs with narrow weights or block scales, each in a random configuration.
 
     PYTHONPATH=tests/acceptance python tests/python/random_quantised.py --device cuda --count 200 --jobs 16
 
-Scales are whole numbers that are large enough for the weights to need rounding, so results are exact only if the
-weights are rounded as the text says.
+The flags are random_products.py's. Scales are whole numbers that are large enough for the weights to need rounding, so
+results are exact only if the weights are rounded as the text says.
 """
 
 import sys
 
+import random_block_scales
 import random_groups
 import random_products
 import torch
@@ -148,5 +149,9 @@ class Writer(random_products.Writer):
         return super().result(x, n).replace(".sum(", ".amin(")
 
 
+def writer(seed):
+    return random_block_scales.Writer(seed) if seed % 4 == 2 else Writer(seed)
+
+
 if __name__ == "__main__":
-    sys.exit(random_products.main(Writer, __doc__))
+    sys.exit(random_products.main(writer, __doc__))

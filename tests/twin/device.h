@@ -177,8 +177,6 @@ inline void tma_load(u32 destination, const TensorMap& map, BoxOrigin at, u32 ba
   twin::tma_load(destination, {&map, {at.x, at.y, at.z}}, barrier, -1);
 }
 
-inline void tma_prefetch(const TensorMap& map, BoxOrigin at) { twin::tma_prefetch({&map, {at.x, at.y, at.z}}); }
-
 inline void tma_load_multicast(u32 destination, const TensorMap& map, BoxOrigin at, u32 barrier, u16 blocks) {
   twin::tma_load(destination, {&map, {at.x, at.y, at.z}}, barrier, blocks);
 }
