@@ -1,10 +1,11 @@
 """Times a training step of an MLP block written with `epifuse.fuse`, against the same block under backend="epifuse".
 
-    python training.py [--tokens 8192 --width 4096 --hidden 16384] [--seconds 3]
+    python training.py [--tokens 8192 --width 4096 --hidden 16384] [--seconds 1]
     python training.py --device cpu --tokens 8 --width 16 --hidden 32      # checks the gradients
 
 `fuse` runs eagerly, so each function's backward pass is compiled by itself. `fuse, compiled` is the same block inside
-torch.compile, where the back end sees the whole backward pass. The contestants take turns, in the order ABC CBA.
+torch.compile, where the back end sees the whole backward pass. Each contestant runs alone for `--seconds`, twice,
+in the order ABC CBA, as in race.py, but without CUDA graphs.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from torch import Tensor, nn
 
 import epifuse
 
-BURST = 5  # steps between two waits for the GPU
+BURST = 20  # steps between two waits for the GPU
 
 
 class Block(nn.Module):
@@ -45,22 +46,27 @@ class FusedBlock(Block):
 
 def milliseconds(steps: dict[str, Callable[[], object]], seconds: float) -> dict[str, float]:
     wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
-    samples: dict[str, list[float]] = {name: [] for name in steps}
-    end = time.perf_counter() + seconds
-    while time.perf_counter() < end:
-        for name in [*steps, *reversed(steps)]:
-            wait()
-            start = time.perf_counter()
+
+    def sustain(step: Callable[[], object], duration: float) -> float:
+        start, steps_done = time.perf_counter(), 0
+        while not steps_done or time.perf_counter() < start + duration:
             for _ in range(BURST):
-                steps[name]()
+                step()
             wait()
-            samples[name].append((time.perf_counter() - start) / BURST * 1e3)
-    return {name: statistics.median(times) for name, times in samples.items()}
+            steps_done += BURST
+        return (time.perf_counter() - start) / steps_done * 1e3
+
+    sustain(next(iter(steps.values())), 1.5 * seconds)  # an idle card starts on a boosted clock
+    laps: dict[str, list[float]] = {name: [] for name in steps}
+    for name in [*steps, *reversed(steps)]:
+        sustain(steps[name], 0.3 * seconds)
+        laps[name].append(sustain(steps[name], seconds))
+    return {name: statistics.fmean(times) for name, times in laps.items()}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    for flag, default in {"tokens": 8192, "width": 4096, "hidden": 16384, "seconds": 3.0, "device": "cuda"}.items():
+    for flag, default in {"tokens": 8192, "width": 4096, "hidden": 16384, "seconds": 1.0, "device": "cuda"}.items():
         parser.add_argument(f"--{flag}", type=type(default), default=default)
     flags = parser.parse_args()
 
