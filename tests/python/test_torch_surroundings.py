@@ -129,12 +129,14 @@ def test_float32_adapters_read_bfloat16_activations_where_they_lie():
         assert (got - want).abs().max() < 2e-6 * want.abs().max()
 
 
-def test_gradients_do_not_read_an_input_that_was_overwritten():
+@pytest.mark.parametrize("source", [lambda x: x, lambda x: x * 1, lambda x: x * 2], ids=["input", "no-op", "result"])
+def test_gradients_do_not_read_what_was_overwritten(source):
     def fn(x, memory, down, q):
         repeated = memory.repeat_interleave(2, 1)
+        x = source(x)
         result = F.linear(x.float(), down).sum() + F.scaled_dot_product_attention(q, repeated, repeated).float().sum()
         memory.add_(1)
-        return result
+        return result, x
 
     torch.compiler.reset()
     inputs = normal(2, 24, 32), normal(1, 2, TOKENS, HEAD)
@@ -142,8 +144,9 @@ def test_gradients_do_not_read_an_input_that_was_overwritten():
     gradients = []
     for model in (fn, torch.compile(fn, backend=DryRun(options=FORCE))):
         x, memory = (tensor.clone() for tensor in inputs)
-        loss = model(x, memory, *weights)
+        loss, returned = model(x, memory, *weights)
         x.add_(1)
+        returned.add_(1)
         gradients.append(torch.autograd.grad(loss, weights))
     torch.testing.assert_close(*gradients)
 
