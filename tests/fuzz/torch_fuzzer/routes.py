@@ -227,12 +227,12 @@ class Route(Float64):
     def _as_in_a_loss_head(self, step, arguments):
         """The gradient of bfloat16 logits may be rounded before each row is scaled, and its scale once more.
 
-        Its elements that are below 2^-70 of the greatest may underflow.
+        Its elements that are below 2^-70 of the whole may underflow.
         """
 
         def moved(x):
             return (
-                self._noisy(x.double(), 2.0**-8) + self._noise(x.double(), 2.0**-70) * x.nan_to_num(0, 0, 0).abs().max()
+                self._noisy(x.double(), 2.0**-8) + self._noise(x.double(), 2.0**-70) * x.nan_to_num(0, 0, 0).abs().sum()
             )
 
         op, views = step.op.overloadpacket, [x for x in step.arguments if isinstance(x, _View)]
