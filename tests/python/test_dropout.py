@@ -131,6 +131,12 @@ def test_the_back_end_takes_dropout_into_the_epilogue(is_checkpointed, dynamic):
     assert not torch.equal(results[0], results[1])
 
 
+@pytest.mark.parametrize("budget", [0.0, 0.3])
+def test_a_memory_budget_keeps_the_seeds(budget):
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        assert_one_mask(plan(Layer(), *ones(grad=True), check=False).compiled, *ones(grad=True))
+
+
 def test_inductors_loops_compute_the_mask_that_the_epilogue_did(device):
     torch.compiler.reset()
     layer = Layer()

@@ -171,6 +171,13 @@ def test_ignored_rows_are_skipped_however_many_they_are():
         assert_as_good_as_eager(step(compiled, (x, w, changed, weights)), function, (x, w, changed, weights))
 
 
+def test_a_mean_over_no_labels_has_no_gradient():
+    x, w, labels, weights = operands()
+    record = plan(lambda x, w, labels, weights: loss(x @ w.T, labels, weights), x, w, labels * 0 - 100, weights)
+    assert "grouped_mm" in programs(record)
+    assert not any(gradient.any() for gradient in record.results[1:])
+
+
 def test_rows_that_anything_reads_are_not_skipped():
     def function(x, w, labels, weights):
         logits = F.linear(x, w).float().flatten(0, 1).log_softmax(-1)

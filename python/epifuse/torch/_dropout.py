@@ -10,8 +10,10 @@ import functools
 from typing import Any
 
 import torch
+from torch._functorch import config as autograd_config
 from torch._inductor import config, inductor_prims
 from torch.fx import Graph, Node
+from torch.utils.checkpoint import CheckpointPolicy
 
 from epifuse._pytorch.dropout import dropout_mask
 from epifuse.torch._graph_edits import add_call, add_traced, replace
@@ -48,15 +50,21 @@ def own_masks(graph: Graph, settings: Settings) -> None:
     replacements = {}
     for device, masks in by_device.items():
         seeds = add_call(graph, masks[0], inductor_prims.seeds, len(masks), device)
+        _keep_for_backward(seeds)
         for index, mask in enumerate(masks):
             seed = add_call(graph, mask, aten.select.int, seeds, 0, index)
             replacements[mask] = add_call(graph, mask, _MASK, mask.all_input_nodes[0].args[0], mask.args[1], seed)
-            # A checkpoint keeps the seeds, and computes the mask again.
-            replacements[mask].meta |= {key: mask.meta[key] for key in ("recompute", "ac_graph_id") if key in mask.meta}
     draws = [mask.all_input_nodes[0] for mask in replacements]
     replace(graph, replacements)
     for draw in draws:
         graph.erase_node(draw)
+
+
+def _keep_for_backward(seeds: Node) -> None:
+    """A checkpoint or a memory budget may then compute a mask again, but never draws another."""
+    seeds.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    if autograd_config.activation_memory_budget == 0:  # at exactly 0, the partitioner keeps nothing but inputs
+        seeds.meta["memory_budget"] = 1e-9
 
 
 def _is_dropout_of_a_product(mask: Node) -> bool:

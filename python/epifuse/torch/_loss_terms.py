@@ -225,7 +225,12 @@ class Algebra:
         if term.columns:
             flat = self._rows.reshape(self.labels, [-1])
             found = self._rows.call(aten.gather.default, self.column(term.columns), 0, flat)
-            factors.append(self._rows.reshape(found, [-1, 1]))
+            found = self._rows.reshape(found, [-1, 1])
+            if term.rows:  # if every row is ignored, the columns of a mean's gradient are infinite
+                found = self._rows.call(
+                    aten.where.self, self._rows.call(aten.ne.Scalar, term.rows, 0), found, term.rows
+                )
+            factors.append(found)
         if term.basis in (Basis.SHIFTED, Basis.EXP):
             gap = self._rows.call(aten.sub.Tensor, self._picked(self._logits), self.greatest)
             factors.append(gap if term.basis is Basis.SHIFTED else self._rows.call(aten.exp.default, gap))
