@@ -31,7 +31,9 @@ Analysis analyse_routes(const Problem& problem, const Cells& cells, const GpuFac
   const auto time = [](const Analysis& route) {
     return estimate_plan(make_plan(route, find_config(route, ""))).microseconds;
   };
-  if (time(*analysis.undecoded) < time(analysis)) return *analysis.undecoded;
+  // Decoding takes energy that the cost model does not count, and so time once the GPU is at its power cap.
+  constexpr double kAtThePowerCap = 1.08;
+  if (time(*analysis.undecoded) < kAtThePowerCap * time(analysis)) return *analysis.undecoded;
   return analysis;
 }
 
