@@ -76,6 +76,24 @@ def test_a_layer_of_experts(fn, weights, grad):
     assert not any(map(atomic_additions, record.graphs))
 
 
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_one_graph_trains_any_number_of_tokens(is_checkpointed):
+    def layer(*arguments):
+        if is_checkpointed:
+            return torch.utils.checkpoint.checkpoint(layer_workloads.experts_separate, *arguments, use_reentrant=False)
+        return layer_workloads.experts_separate(*arguments)
+
+    first, second = (layer_inputs(2, tokens=tokens, grad=True) for tokens in (20, 37))
+    for by_token in first[:3]:
+        torch._dynamo.mark_dynamic(by_token, 0)
+    record = plan(layer, *first, dynamic=None, check=False)
+    exact = step(layer_workloads.experts_reference, list(map(widened, second)))
+    assert_as_close_as_eager(step(record.compiled, second), step(layer, second), exact)
+    assert len(record.graphs) == 2
+    assert all(decision.fused for decision in record.decisions)
+    assert not any(map(atomic_additions, record.graphs))
+
+
 def routed(x, chosen, w):
     """Each sorted row's slot, and its product."""
     ids, order = chosen.flatten().sort(stable=True)

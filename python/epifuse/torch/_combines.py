@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 
 from epifuse.torch._expressions import FLOATS
 from epifuse.torch._graph_edits import ADDED, add_call, remove_dead_work, replace
-from epifuse.torch._nodes import arguments, fake, is_tensor, op_name, same, same_shape, static
+from epifuse.torch._nodes import Size, arguments, fake, has_hint, hint, is_tensor, op_name, same, same_shape, static
 from epifuse.torch._routing import Rows, inverted_by, is_sorted, origin_of, rows_of, slots_of
 from epifuse.torch._saving import save_operands_instead
 
@@ -64,9 +64,9 @@ class _Replacer:
     def _by_gathering(self, rows: Rows, values: Node, adds: bool) -> Node | None:
         """Each row of the result reads the rows that were to be written or added to it."""
         slots = slots_of(rows.indices)
-        if not slots or not same(slots.top_k * fake(rows.table).shape[0], fake(values).shape[0]):
+        if not slots or (slots.top_k > 1 and not adds):
             return None
-        if slots.top_k > 1 and not adds:
+        if not _will_be_equal(slots.top_k * fake(rows.table).shape[0], fake(values).shape[0]):
             return None
         sources = self._inverse(slots.order)
         if slots.top_k > 1:
@@ -116,6 +116,12 @@ class _Replacer:
 
     def _cast(self, x: Node, dtype: torch.dtype) -> Node:
         return x if fake(x).dtype == dtype else self._add(prims.convert_element_type.default, x, dtype)
+
+
+def _will_be_equal(left: Size, right: Size) -> bool:
+    """The tokens and their choices may be inputs with a dynamic size each. If those agree now, a guard keeps them so."""
+    are_dynamic = all(has_hint(size) and static(size) is None for size in (left, right))
+    return same(left, right) or (are_dynamic and hint(left) == hint(right) and bool(left == right))
 
 
 def _is_zeros(node: Node) -> bool:
