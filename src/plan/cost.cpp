@@ -7,6 +7,7 @@
 
 #include "ir/types.h"
 #include "plan/block_scales.h"
+#include "plan/groups.h"
 #include "plan/schedule.h"
 #include "plan/staging.h"
 
@@ -18,6 +19,9 @@ namespace {
 // A step of the main loop takes as long as the slowest of these.
 constexpr double kPerTensorClock = 0.564;
 constexpr double kPerSharedLine = 0.33;
+/// What a line that cp.async writes costs shared memory, beside one that TMA does.
+constexpr double kGatheredLineOfA = 3;
+constexpr double kGatheredLineOfB = 4.5;
 constexpr double kPerL2Line = 1.4;
 /// The two SMs of a TPC share the port through which their lines arrive, multicast or not. Filling a line past the end
 /// of A with zeros takes longer than loading it.
@@ -63,6 +67,8 @@ constexpr double kPerUnstagedFragment = 500;
 constexpr double kPerMissingRegister = 0.06;
 /// When warpgroups share a tile, the tensor cores also idle while the main loop drains and starts again.
 constexpr double kRestart = 200;
+/// With ragged rows they also wait for the next tile's place in the list.
+constexpr double kRaggedRestart = 900;
 /// The share of an epilogue that still shows in ping-pong.
 constexpr double kUnhidden = 0.07;
 
@@ -84,6 +90,8 @@ constexpr double kEnergyPerMemoryByte = 4.9e-5;
 constexpr double kMemoryBytesPerNanosecond = 3070;
 /// What a byte of a table that many tiles read costs, beside one from memory.
 constexpr double kRereadByte = 0.2;
+/// Nobody knows how full the last wave of ragged rows is. It costs this share of a tile, which favours short tiles.
+constexpr double kRaggedTail = 0.08;
 constexpr double kLaunch = 1210;
 constexpr double kClusterLaunch = 300;
 /// Blocks that leave room for the next kernel's let it start early.
@@ -143,7 +151,8 @@ class GemmCost {
     const auto cube = [](double value) { return value * value * value; };
     const double work =
         std::cbrt(cube(critical_path()) + cube(bytes / kMemoryBytesPerNanosecond) + cube(energy(bytes)));
-    return work * (1 + stalls()) + gathering() + kLaunch + (config_.cluster() > 1 ? kClusterLaunch : 0) -
+    const double tail = layout_.rows.is_ragged ? kRaggedTail * real(analysis_.steps) * step() : 0;
+    return work * (1 + stalls()) + tail + gathering() + kLaunch + (config_.cluster() > 1 ? kClusterLaunch : 0) -
            (blocks_at_once_ < config_.blocks_per_sm ? kEarlyStart : 0);
   }
 
@@ -204,7 +213,9 @@ class GemmCost {
       const double readers = real(config_.rows()) / config_.team_rows();
       return tensor_clocks() + (readers + 1) * config_.columns * depth(layout_.b) + config_.loaded_rows;
     }
-    return real(config_.rows()) / kAtomRows * (kAtomRows + config_.columns) + config_.loaded_rows + config_.columns;
+    return real(config_.rows()) / kAtomRows * (kAtomRows + config_.columns) +
+           config_.loaded_rows * (gathers_a(analysis_) ? kGatheredLineOfA : 1) +
+           config_.columns * (gathers_b(analysis_) ? kGatheredLineOfB : 1);
   }
   [[nodiscard]] double a_lines() const { return real_rows_ * depth(layout_.a) / config_.cluster_columns; }
   [[nodiscard]] double b_lines() const { return config_.columns * depth(layout_.b) / config_.cluster_rows; }
@@ -218,7 +229,9 @@ class GemmCost {
 
   /// In a mean step of the busiest SM.
   [[nodiscard]] double zeroed_lines() const {
-    if (analysis_.trims_a(layout_) || layout_.rows.is_ragged) return 0;
+    if (analysis_.trims_a(layout_) || gathers_a(analysis_)) return 0;
+    // A group's last box runs on into the next group's rows, for as long as there are any.
+    if (layout_.rows.is_ragged) return std::max(0.0, config_.loaded_rows - real(layout_.rows.inner_count) / 2);
     const std::int64_t covered = schedule_.cluster_rows * config_.cluster_rows * config_.loaded_rows;
     const std::int64_t waves = ceil_div(schedule_.items, schedule_.workers);
     return real(std::min<std::int64_t>(covered - layout_.rows.inner_count, config_.loaded_rows)) /
@@ -236,8 +249,11 @@ class GemmCost {
     const double active = std::min(1.0, real(schedule_.items * config_.cluster()) / sms_);
     const double busiest =
         std::max({multiplying(), kPerSharedLine * shared_lines(), kPerL2Line * l2_lines * active, delivering()});
+    // All of a small group's tiles of rows run side by side, and so wait for its B together.
+    const bool is_waited_together = layout_.rows.is_ragged && has_small_groups(analysis_.problem->product);
+    const double streamed_b = b_lines() * (is_waited_together ? weight(layout_.b, true, schedule_.neighbours) : 1);
     const double streaming =
-        std::lerp(kPerStreamedLineOfB * b_lines(), kPerStreamedLineOfA * a_lines(), schedule_.share_of_a) * active;
+        std::lerp(kPerStreamedLineOfB * streamed_b, kPerStreamedLineOfA * a_lines(), schedule_.share_of_a) * active;
     return blocks_at_once_ * std::pow(std::pow(busiest, kSharpness) + std::pow(streaming, kSharpness), 1 / kSharpness);
   }
 
@@ -267,8 +283,9 @@ class GemmCost {
     const double waves = real(ceil_div(schedule_.whole_items, schedule_.workers));
     const bool is_split = schedule_.items > schedule_.whole_items;
     const double last_split = is_split ? main_loop / config_.splits : 0;
+    const double restart = layout_.rows.is_ragged ? kRaggedRestart : kRestart;
     if (!config_.is_ping_pong)
-      return waves * (main_loop + epilogue_ + kRestart) - kRestart + last_split + (is_split ? epilogue_ + kRestart : 0);
+      return waves * (main_loop + epilogue_ + restart) - restart + last_split + (is_split ? epilogue_ + kRestart : 0);
     return waves * (std::max(main_loop, (main_loop + epilogue_) / 2) + kUnhidden * epilogue_) + last_split + epilogue_;
   }
 

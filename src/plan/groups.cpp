@@ -15,6 +15,8 @@ namespace {
 constexpr std::int64_t kL2PerSupertile = 6;
 /// If fewer rows stay, the clusters that run together share their reads best as a square with about this side.
 constexpr std::int64_t kFewestSupertileRows = 2048;
+/// From this many rows on, a group runs at the power cap as a dense product does.
+constexpr std::int64_t kRowsOfALargeGroup = 1024;
 
 /// The pieces of `side` that cover `size` in `groups` groups. A group's last piece is half empty on average.
 std::int64_t expected_pieces(std::int64_t size, std::int64_t groups, std::int64_t side) {
@@ -24,6 +26,8 @@ std::int64_t expected_pieces(std::int64_t size, std::int64_t groups, std::int64_
 }  // namespace
 
 std::int64_t used_groups(const Product& product) { return std::min(product.groups(), product.m()); }
+
+bool has_small_groups(const Product& product) { return product.m() < kRowsOfALargeGroup * product.groups(); }
 
 void count_ragged_tiles(const Product& product, const Config& config, Schedule& schedule) {
   const std::int64_t m = product.m();

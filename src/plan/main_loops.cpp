@@ -30,7 +30,7 @@ constexpr auto kPromotedTiles = std::to_array<TileShape>({
 });
 // A producer that gathers takes registers from the consumers, and needs one for each 16 rows.
 constexpr auto kGatheringTiles = std::to_array<TileShape>({
-    {2, 2, 128, true}, {2, 1, 256, true}, {2, 1, 128, true}, {3, 1, 192}, {3, 1, 128},
+    {2, 2, 192, true}, {2, 2, 128, true}, {2, 1, 256, true}, {2, 1, 128, true}, {3, 1, 192}, {3, 1, 128},
     {2, 1, 256}, {2, 1, 192}, {2, 1, 128}, {2, 1, 64}, {1, 1, 256}, {1, 1, 128}, {1, 1, 64}, {1, 1, 32},
 });
 constexpr auto kKGatheringTiles = std::to_array<TileShape>({

@@ -119,7 +119,7 @@ class _Replacer:
 
 
 def _will_be_equal(left: Size, right: Size) -> bool:
-    """The tokens and their choices may be inputs with a dynamic size each. If those agree now, a guard keeps them so."""
+    """The tokens and their choices may each have a dynamic size. If those agree now, a guard keeps them so."""
     are_dynamic = all(has_hint(size) and static(size) is None for size in (left, right))
     return same(left, right) or (are_dynamic and hint(left) == hint(right) and bool(left == right))
 
