@@ -168,6 +168,22 @@ def test_the_tokens_may_be_overwritten_before_the_backward_pass(work, writer, gr
     torch.testing.assert_close(ours, eager, rtol=0, atol=0)
 
 
+def test_tokens_that_are_returned_may_be_overwritten_too():
+    def layer(x, rows, w, ends):
+        tokens = x + 1
+        return tokens, torch._grouped_mm(tokens[rows], w, ends)
+
+    def run(f, *arguments):
+        tokens, y = f(*arguments)
+        tokens.mul_(2)
+        return y
+
+    x, _, w = small_layer()
+    arguments = x, torch.randint(6, (16,)), w.requires_grad_(), torch.tensor([0, 8, 8, 16], dtype=torch.int32)
+    ours, eager = (step(functools.partial(run, f), arguments) for f in (compiled(layer, "cpu"), layer))
+    torch.testing.assert_close(ours, eager, rtol=0, atol=0)
+
+
 def test_the_gradient_of_a_bias_takes_negative_ids_and_keeps_a_nan_to_its_expert():
     def fn(x, ids, w, bias, ends, factor):
         return (torch._grouped_mm(x, w, ends) + bias[ids.sort().values]) * factor

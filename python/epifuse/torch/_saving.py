@@ -10,6 +10,7 @@ from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from epifuse.torch._graph_edits import add_call
+from epifuse.torch._joint import may_be_overwritten
 from epifuse.torch._nodes import VIEW_OPS, is_tensor, op_name
 
 _POLICY = "recompute"
@@ -30,7 +31,7 @@ def save_operands_instead(graph: Graph, gathers: list[Node]) -> None:
     """The backward pass picks those rows again, rather than keeping their copy."""
     backward = {node for node in graph.find_nodes(op="placeholder") if "tangents" in str(node.target)}
     for node in graph.nodes if backward else ():
-        if not backward.isdisjoint(node.all_input_nodes):
+        if node.op != "output" and not backward.isdisjoint(node.all_input_nodes):
             backward.add(node)
 
     def is_kept(node: Node) -> bool:
@@ -43,9 +44,9 @@ def save_operands_instead(graph: Graph, gathers: list[Node]) -> None:
             base = operand
             while op_name(base) in _SAME_MEMORY:
                 base = base.all_input_nodes[0]
-            if base.op != "placeholder":
+            if not may_be_overwritten(operand):
                 save(base)  # or it might be computed again from an input
-            elif not is_kept(base):  # so it may be overwritten before the backward pass, as in `x += layer(x)`
+            elif not is_kept(base):  # so nothing forbids `x += layer(x)`
                 gather.replace_input_with(operand, add_call(graph, gather, torch.ops.epifuse.snapshot.default, operand))
         save_base_instead(gather)
 
