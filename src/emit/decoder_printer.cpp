@@ -31,6 +31,7 @@ class DecoderPrinter {
     print_constants(code);
     print_fetch(code);
     print_prepare(code);
+    print_shorten(code);
     print_tabulate(code);
     print_decode(code);
     code.line("\nEPIFUSE_DEVICE static bool has_weights(const Params& p, const Tile& tile) {{");
@@ -42,6 +43,12 @@ class DecoderPrinter {
   [[nodiscard]] bool is_packed() const { return recipe_ != nullptr && recipe_->is_packed; }
   [[nodiscard]] bool has_table() const { return recipe_ != nullptr && recipe_->source == Recipe::Source::Table; }
   [[nodiscard]] bool reads_nibbles() const { return recipe_ != nullptr && decoding_.packing > 1; }
+  /// Whether the recipe raises denormals in two steps and then scales them, so that the scale could take the second.
+  [[nodiscard]] bool has_shortcut() const {
+    return is_packed() && recipe_->source == Recipe::Source::Integer &&
+           analysis_.problem->product.a_type() == DType::BFloat16 && recipe_->fmas.size() > 2 &&
+           recipe_->fmas[2].multiplier.parameter;
+  }
   /// Blocks may name their cells differently.
   [[nodiscard]] std::string field(CellId id) const { return blocks_[0].name(id); }
 
@@ -208,6 +215,14 @@ class DecoderPrinter {
     code.close();
   }
 
+  void print_shorten(Code& code) const {
+    code.line("\nstatic constexpr bool kHasShortcut = {};", has_shortcut());
+    if (!has_shortcut()) return;
+    code.line("EPIFUSE_DEVICE static bool shorten(Parameters& group) {{");
+    code.line("return scale_exactly<6>(group.multiplier2){};\n}}",
+              recipe_->fmas[1].addend.parameter ? " & scale_exactly<-6>(group.addend1)" : "");
+  }
+
   void print_tabulate(Code& code) {
     const bool is_wide = has_table() && !is_packed();
     code.line("\nstatic constexpr bool kHasPairTable = {};", has_table() && is_packed());
@@ -232,7 +247,8 @@ class DecoderPrinter {
 
   void print_decode(Code& code) {
     code.line(
-        "\nEPIFUSE_DEVICE static u32 decode(const Params& p, Feature feature, const Parameters& group, Table table, "
+        "\ntemplate <bool kIsShort>\nEPIFUSE_DEVICE static u32 decode(const Params& p, Feature feature, const "
+        "Parameters& group, Table table, "
         "u32 "
         "first_k, {} codes) {{",
         reads_nibbles() ? "u32" : "Packed<Kernel::B, 2>");
@@ -255,6 +271,12 @@ class DecoderPrinter {
     code.line("}};\nreturn bit_cast<u32>(convert_pair<Kernel::A>(weight(0), weight(1)));\n}}");
   }
 
+  void print_fma(Code& code, const PairFma& fma, std::size_t index) const {
+    code.line("pair = fma_pair<Kernel::A>(pair, {}, {});",
+              fma.multiplier.parameter ? fmt::format("group.multiplier{}", index) : pair_value(fma.multiplier, ""),
+              fma.addend.parameter ? fmt::format("group.addend{}", index) : pair_value(fma.addend, ""));
+  }
+
   /// Leaves the recipe's result in `pair` if it is packed, and else the codes' `values`.
   void print_pair(Code& code) const {
     if (recipe_->source == Recipe::Source::Integer) {
@@ -267,11 +289,17 @@ class DecoderPrinter {
       code.line("const auto values = widen_pair(codes);");
       if (is_packed()) code.line("u32 pair = bit_cast<u32>(round_pair<Kernel::A>(values.at[0], values.at[1]));");
     }
+    if (has_shortcut()) {
+      PairFma both = recipe_->fmas[1];
+      for (double& factor : both.multiplier.constant) factor *= recipe_->fmas[0].multiplier.constant[0] / 64;
+      for (double& addend : both.addend.constant) addend /= 64;
+      code.line("if constexpr (kIsShort) {{");
+      print_fma(code, both, 1);
+      code.line("}} else {{");
+    }
     for (std::size_t i = 0; i < recipe_->fmas.size(); ++i) {
-      const auto& [multiplier, addend] = recipe_->fmas[i];
-      code.line("pair = fma_pair<Kernel::A>(pair, {}, {});",
-                multiplier.parameter ? fmt::format("group.multiplier{}", i) : pair_value(multiplier, ""),
-                addend.parameter ? fmt::format("group.addend{}", i) : pair_value(addend, ""));
+      print_fma(code, recipe_->fmas[i], i);
+      if (has_shortcut() && i == 1) code.close();
     }
     if (recipe_->source == Recipe::Source::Integer && !is_packed())
       code.line("const auto values = widen_pair(bit_cast<Packed<Kernel::A, 2>>(pair));");

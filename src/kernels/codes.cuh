@@ -19,6 +19,15 @@ EPIFUSE_DEVICE u32 spread(Packed<Code, 2> pair) {
   return permute_bytes(bit_cast<u16>(pair), 0, 0x4140);
 }
 
+/// Multiplies a pair of bf16 by 2^kExponent, and says whether that lost nothing.
+template <int kExponent>
+EPIFUSE_DEVICE bool scale_exactly(u32& pair) {
+  const auto times = [](u32 x, int exponent) { return fma_pair<bf16>(x, (127 + exponent) * 0x800080, 0x80008000); };
+  const u32 before = pair;
+  pair = times(pair, kExponent);
+  return times(pair, -kExponent) == before;
+}
+
 /// A pair from the table whose entry i is the `table` of lanes i and 16 + i. `bytes` has its byte in each half.
 template <bool kHighFirst, class T>
 EPIFUSE_DEVICE Packed<T, 2> look_up(T table, u32 bytes) {

@@ -70,6 +70,9 @@ struct TileDecoder {
   static constexpr int kSpanSteps = SpanParameters<Kernel>::kSteps;
   /// With so few rows the loop is bound by its instructions, and mma.sync takes fewer than wgmma.
   static constexpr bool kIsSynchronous = Swapped::kRows <= 16;
+  /// A warp saves a multiplication for each pair if it decodes codes at 1/64, and scales by 64 times as much. It does
+  /// so in each span for which that is exact. The warps of a wgmma could not choose on their own.
+  static constexpr bool kMayShorten = kIsSynchronous && Decoder::kHasShortcut;
 
   const typename Kernel::Params& p;
   Place<Kernel> place;
@@ -78,6 +81,7 @@ struct TileDecoder {
   Feature features[kFeatures];
   typename Decoder::Table tables[Swapped::kParts];
   SpanParameters<Kernel> parameters[kFeatures];
+  bool is_short = false;
 
   /// From the thread's first feature to its feature `i`, in the tile's columns.
   EPIFUSE_DEVICE static constexpr int distance(int i) { return i / 2 * Swapped::kTeam * kAtomRows + i % 2 * 8; }
@@ -97,6 +101,7 @@ struct TileDecoder {
       if (i % 2 == 0) tables[i / 2] = Decoder::tabulate(p, features[i], place.lane % 16);
       if constexpr (!Decoder::kFollowsK) parameters[i].prepare(p, features[i], 0, place.lane);
     }
+    if constexpr (!Decoder::kFollowsK) try_to_shorten();
   }
 
   EPIFUSE_DEVICE void begin_step(u32 step, u32 first_k) {
@@ -106,12 +111,13 @@ struct TileDecoder {
       parameters[i].prepare(p, features[i], first_k, place.lane);
       parameters[i].fetch(p, features[i], first_k + kSpanSteps * Kernel::kStepK, place.lane);
     }
+    try_to_shorten();
   }
 
   /// Adds the product of the ring's current stage. A run is decoded while the one before multiplies, and the last is
   /// left in flight. Calls `after_first_run` once the steps before are done.
   /// In a tail, the weights past the end of K are made zero: A's zeros would not cancel a NaN.
-  template <bool kIsTail, class After>
+  template <bool kIsTail, bool kIsShort, class After>
   EPIFUSE_DEVICE void multiply_step(Swapped& sums, const Ring<Kernel>& ring, u32 step, u32 first_k,
                                     After after_first_run) const {
     typename Reader::Run runs[kFeatures];
@@ -130,7 +136,7 @@ struct TileDecoder {
           const int at = k + 8 * eight;
           if (at % Decoder::kGroupK == 0) current[i] = parameters[i].of_group(step, at / Decoder::kGroupK, place.lane);
           const bool exists = !kIsTail || first_k + at / 16 * 16 < p.k;
-          const u32 pair = decode(i, current[i], exists ? first_k + at : 0, read_pair(i, run, eight));
+          const u32 pair = decode<kIsShort>(i, current[i], exists ? first_k + at : 0, read_pair(i, run, eight));
           weights[i / 2][eight / 2][eight % 2 * 2 + i % 2] = exists ? pair : 0;
         }
       }
@@ -152,12 +158,31 @@ struct TileDecoder {
     }
   }
 
-  template <class Pair>
+  EPIFUSE_DEVICE void try_to_shorten() {
+    if constexpr (kMayShorten) {
+      bool is_exact = true;
+#pragma unroll
+      for (const SpanParameters<Kernel>& own : parameters) {
+#pragma unroll
+        for (typename Decoder::Parameters group : own.prepared) is_exact &= Decoder::shorten(group);
+      }
+      is_short = vote(!is_exact) == 0;
+      if (!is_short) return;
+#pragma unroll
+      for (SpanParameters<Kernel>& own : parameters) {
+#pragma unroll
+        for (typename Decoder::Parameters& group : own.prepared) Decoder::shorten(group);
+      }
+    }
+  }
+
+  template <bool kIsShort, class Pair>
   EPIFUSE_DEVICE u32 decode(int i, const typename Decoder::Parameters& group, u32 k, Pair codes) const {
     // Columns that no box fills hold any bytes at all, which must not be taken for indices.
     constexpr int kFilled = Segment::kBoxes * Segment::kBoxMn;
     if (kFilled < Kernel::kTileColumns && first_column + distance(i) >= kFilled) codes = {};
-    return Decoder::decode(p, features[i], group, tables[i / 2], (k & ~7) | place.lane % 4 * 2, codes);
+    return Decoder::template decode<kIsShort>(p, features[i], group, tables[i / 2], (k & ~7) | place.lane % 4 * 2,
+                                              codes);
   }
 
   EPIFUSE_DEVICE void multiply_run(Swapped& sums, u32 (&weights)[Swapped::kParts][2][4], const Ring<Kernel>& ring,
@@ -202,6 +227,7 @@ struct DecodingMultiplier {
                                  const Subtotals<Kernel, Segment>& subtotals, Pacer& pacer, Meanwhile meanwhile) {
     using Decoder = typename Kernel::Decoder;
     constexpr bool kIsSynchronous = TileDecoder<Kernel, Segment>::kIsSynchronous;
+    constexpr bool kMayShorten = TileDecoder<Kernel, Segment>::kMayShorten;
     const typename Kernel::Params& p = subtotals.p;
     const Tile& tile = subtotals.tile;
     TileDecoder<Kernel, Segment> decoder(p, tile, place);
@@ -216,10 +242,12 @@ struct DecodingMultiplier {
       };
       decoder.begin_step(step, first_k);
       ring.await_full();
-      if (Decoder::kHasTail && first_k + Kernel::kStepK > p.k) {
-        decoder.template multiply_step<Decoder::kHasTail>(swapped, ring, step, first_k, release_previous);
+      if (kMayShorten && !decoder.is_short) {
+        decoder.template multiply_step<Decoder::kHasTail, false>(swapped, ring, step, first_k, release_previous);
+      } else if (Decoder::kHasTail && first_k + Kernel::kStepK > p.k) {
+        decoder.template multiply_step<Decoder::kHasTail, kMayShorten>(swapped, ring, step, first_k, release_previous);
       } else {
-        decoder.template multiply_step<false>(swapped, ring, step, first_k, release_previous);
+        decoder.template multiply_step<false, kMayShorten>(swapped, ring, step, first_k, release_previous);
       }
       if constexpr (kIsSynchronous) ring.release(ring.stage, place.lane);
       previous = ring.stage;

@@ -173,12 +173,12 @@ def test_weights_have_eagers_bits(name, dtype):
 
 
 def keeps_extreme_scales(device):
-    """Denormal weights, and ones next to the largest float."""
-    scale = (2.0 ** torch.linspace(-133, 123, N).round() * 1.5).to(bf16)[:, None]
-    arguments = {"x": torch.eye(64, dtype=bf16), "q": codes(N, 32), "s": scale}
-    function = fused(f"return F.linear(x, {LOW_FIRST}.to(x.dtype) * s)", arguments)
-    weight = eval(LOW_FIRST, {"torch": torch}, arguments).to(bf16) * scale
-    assert torch.equal(function(**on(device, arguments)).cpu(), weight.T)
+    """From denormal weights up to the largest floats. With so few rows, warps whose scales allow it take a shortcut."""
+    scale = (2.0 ** torch.linspace(-133, 123, N * K // 64).round() * 1.5).to(bf16).view(N, -1)
+    function, arguments = linear("int4_with_zeros", 16, N, K)
+    arguments |= {"x": torch.eye(K, dtype=bf16)[::21], "s": scale, "z": codes(N, K // 64) % 16}
+    weight = eval(FORMATS["int4_with_zeros"][0], {"torch": torch}, arguments)
+    assert torch.equal(function(**on(device, arguments)).cpu(), weight.T[::21])
 
 
 def test_any_scale_rounds_as_in_eager_mode(on_hopper):
