@@ -305,14 +305,17 @@ class DecoderPrinter {
       code.line("const auto values = widen_pair(bit_cast<Packed<Kernel::A, 2>>(pair));");
   }
 
-  void print_links(Code& code) {
+  void print_links(Code& code) const {
     std::string value = fmt::format("convert<{}>(values.at[half])", cuda_type(cells_[recipe_->value].dtype));
     for (const auto& [id, parameter, parameter_is_first] : recipe_->links) {
-      Given given = {{cells_[id].operands[parameter_is_first ? 1 : 0], value}};
-      if (parameter) given[*parameter] = "group." + field(*parameter);
-      code.line("const auto link{} = [&] {{", id);
-      const std::string result = blocks_[0].print(code, {id}, given)[0];
-      code.line("return {};\n}}();", result);
+      const Cell& cell = cells_[id];
+      std::string result = fmt::format("round_through<{}>({})", cuda_type(cell.stored), value);
+      if (parameter) {
+        std::string other = "group." + field(*parameter);
+        if (parameter_is_first) std::swap(value, other);
+        result = fmt::format(fmt::runtime(info(cell.op).cuda), value, other);
+      }
+      code.line("const {} link{} = {};", cuda_type(cell.dtype), id, result);
       value = fmt::format("link{}", id);
     }
     code.line("return {};", value);

@@ -1,6 +1,7 @@
 #include "plan/analysis.h"
 
 #include <algorithm>
+#include <tuple>
 
 #include "ir/types.h"
 #include "plan/groups.h"
@@ -17,6 +18,24 @@ int decoded_step_k(const Analysis& dense, const Decoding& decoding) {
   return has_few_rows && decoding.bits_per_weight() <= 4 ? kLongestDecodedStep : kLongestDecodedStep / 2;
 }
 
+/// Blocks whose constants give them different recipes are decoded by their cells.
+std::optional<Recipe> common_recipe(const std::vector<Decoding>& decodings, DType dtype) {
+  const auto form = [](const Recipe& r) {
+    return std::tie(r.source, r.value, r.byte_of_pair, r.is_high_first, r.links, r.mask, r.flip, r.is_packed);
+  };
+  const auto operands = [](const PairFma& f) {
+    return std::tuple(f.multiplier.constant, f.multiplier.parameter, f.addend.constant, f.addend.parameter,
+                      f.addend.factor);
+  };
+  std::optional<Recipe> first = find_recipe(decodings[0], dtype);
+  for (std::size_t block = 1; first && block < decodings.size(); ++block) {
+    const std::optional<Recipe> other = find_recipe(decodings[block], dtype);
+    if (!other || form(*other) != form(*first) || !std::ranges::equal(other->fmas, first->fmas, {}, operands, operands))
+      return std::nullopt;
+  }
+  return first;
+}
+
 /// The analysis for the main loop that decodes B, if that can take the problem.
 std::optional<Analysis> with_decoding(const Analysis& dense, const Cells& cells) {
   const Problem& problem = *dense.problem;
@@ -26,7 +45,7 @@ std::optional<Analysis> with_decoding(const Analysis& dense, const Cells& cells)
   if (decodings.empty()) return std::nullopt;
   Analysis analysis = dense;
   analysis.main_loop = &decoding_main_loop();
-  analysis.recipe = find_recipe(decodings[0], product.b_type());
+  analysis.recipe = common_recipe(decodings, product.b_type());
   Cells pruned = cells;
   for (const std::optional<Factor>& b : product.stretches[0].b) {
     if (b) drop_sweeps_into(b->buffer, pruned);

@@ -156,12 +156,10 @@ std::optional<Decoding> find_decoding(const Problem& problem, const Factor& b) {
   return decoding;
 }
 
-/// Whether the cells differ only in where they load from.
+/// Whether the cells differ only in their constants, and in where they load from.
 bool have_one_form(const Decoding& first, const Decoding& second) {
   const auto is_alike = [](const Cell& a, const Cell& b) {
-    const auto form = [](const Cell& c) {
-      return std::tie(c.kind, c.dtype, c.operands, c.op, c.stored, c.value, c.index);
-    };
+    const auto form = [](const Cell& c) { return std::tie(c.kind, c.dtype, c.operands, c.op, c.stored); };
     return form(a) == form(b) && (a.kind != CellKind::Position || a.address == b.address) &&
            (a.kind != CellKind::Index || (a.least == b.least && a.size == b.size));
   };

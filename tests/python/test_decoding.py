@@ -229,6 +229,20 @@ def test_two_weights_with_split_k(on_hopper):
     on_hopper(splits_k)
 
 
+def keeps_constants_apart(device, first, second):
+    arguments = {"x": ints(2, 64), "q": codes(32, 64, dtype=torch.int8), "p": codes(32, 64, dtype=torch.int8)}
+    weights = f"(q.float() {first}).to(x.dtype).T", f"(p.float() {second}).to(x.dtype).T"
+    function = fused(f"return (x @ {weights[0]}).clamp(-2, 2) * (x @ {weights[1]})", arguments, out_dtype=torch.float32)
+    assert "decoded" in route(function, arguments)
+    gate, up = (arguments["x"].float() @ eval(weight, {}, arguments).float() for weight in weights)
+    assert torch.equal(function(**on(device, arguments)).cpu(), gate.clamp(-2, 2) * up)
+
+
+@pytest.mark.parametrize("constants", [("* 1001", "* 1003"), ("- 3", "- 5")])
+def test_weights_side_by_side_keep_their_own_constants(constants, on_hopper):
+    on_hopper(keeps_constants_apart, *constants)
+
+
 def computes_into_the_workspace(device):
     """AWQ packs its words along N."""
     arguments = {"x": ints(3, 64), "q": codes(64, 16, dtype=torch.int32), "s": ints(2, 128)}
