@@ -147,6 +147,7 @@ KernelLaunch print_gemm(const Plan& plan, const GemmPlan& gemm, const std::strin
   code.line("\nstruct Kernel {{\nusing Params = {}_code::Params;", name);
   for (const auto& [alias, seam] : seams_of(*plan.analysis)) code.line("using {} = {}<Kernel>;", alias, seam.name);
   print_constants(code, plan, gemm);
+  print_metadata_constants(code, gemm);
   code.line("\nstruct Stretches;\nstruct Rows;");
   if (plan.analysis->decodes()) code.line("struct Decoder;");
   for (std::size_t i = 0; i < gemm.staging.segments.size(); ++i) code.line("struct Segment{};", i);

@@ -5,7 +5,10 @@
 
 namespace epifuse {
 
-/// `struct Metadata`, which has a box for each of the segment's own. Nothing for a dense B.
+/// For the kernel's class: how the metadata lies in a stage. Nothing for a dense B.
+void print_metadata_constants(Code& code, const GemmPlan& gemm);
+
+/// `struct Metadata`, with the boxes that cover the segment's columns. Nothing for a dense B.
 void print_metadata_boxes(Code& code, SegmentScope& scope);
 
 }  // namespace epifuse

@@ -40,7 +40,8 @@ enum class NodeKind : std::uint8_t {
               ///< last, are A's and B's BlockScales
   Gather,     ///< along `dims[0]`, the elements that operand 1, an int64 vector, names; a negative index, which must
               ///< be at least `start`, counts from the end
-  Unpacked,   ///< operand 0, which is the 2:4 sparse weight whose values and metadata are operands 1 and 2
+  Unpacked,   ///< operand 0, which is the 2:4 sparse weight whose values and metadata are operands 1 and 2. A fourth is
+              ///< what that metadata comes from, and `dims` then has its steps: see SteppedMetadata
   Scatter,    ///< operand 0, an Input, with operand 2's elements at the places along `dims[0]` that operand 1, an int64
               ///< vector, names. Only an output is one, and it is written over that input
 };

@@ -54,7 +54,9 @@ std::vector<const Factor*> Product::factors() const {
   }
   if (ragged != Ragged::None) all.push_back(&ends);
   if (gathered) all.insert(all.end(), {&gathered->table, &gathered->indices});
-  for (const auto& [index, weight] : sparse) all.insert(all.end(), {&weight.values, &weight.metadata});
+  for (const auto& [index, weight] : sparse) {
+    all.insert(all.end(), {&weight.values, weight.stepped ? &weight.stepped->bytes : &weight.metadata});
+  }
   return all;
 }
 

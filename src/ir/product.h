@@ -117,12 +117,23 @@ struct GatheredRows {
 constexpr int kPanelK = 128;
 constexpr int kPanelBytes = kPanelK / 8;
 
+/// Metadata in another library's layout. Each bit of a row's number, or of a four's, moves its nibble by that bit's
+/// step.
+struct SteppedMetadata {
+  /// A contiguous vector.
+  Factor bytes;
+  Shape row_steps;
+  Shape four_steps;
+};
+
 /// A 2:4 sparse weight, [N, K], as TMA can read it.
 struct SparseWeight {
   /// [N, K / 2].
   Factor values;
   /// [panels, N, kPanelBytes], contiguous in its last two dims.
   Factor metadata;
+  /// What that is computed from, if the main loop may be able to read this instead.
+  std::optional<SteppedMetadata> stepped;
 };
 
 struct Product {

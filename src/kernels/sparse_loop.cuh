@@ -1,18 +1,16 @@
 // The main loop for a B that is 2:4 sparse. Its kept values are wgmma's A, and the product's rows are wgmma's B.
 //
-// After A, a stage holds 64 bytes of values for each column, and then a panel of metadata for each. A panel covers 128
-// of K, so with 16-bit types two steps load the same one, and each uses half.
+// After A, a stage holds 64 bytes of values for each column, and then their metadata.
 #ifndef EPIFUSE_SPARSE_LOOP_CUH
 #define EPIFUSE_SPARSE_LOOP_CUH
 
+#include "sparse_metadata.cuh"
 #include "swapped_sums.cuh"
 #include "tma_producer.cuh"
 
 namespace epifuse::device {
 
 constexpr int kValueBytes = 64;
-constexpr int kPanelBytes = 16;
-constexpr int kPanelK = 128;
 
 template <class Kernel>
 EPIFUSE_DEVICE u32 metadata_address(const Ring<Kernel>& ring) {
@@ -24,13 +22,14 @@ struct SparseProducer : TmaProducer<Kernel> {
   template <class BeforeLoads>
   EPIFUSE_DEVICE static void fill(const typename Kernel::Params& p, const Tile& tile, Ring<Kernel>& ring,
                                   BeforeLoads before_loads) {
+    using Staged = StagedMetadata<Kernel>;
     const int rank = blockIdx.x % Kernel::kCluster;
     const OperandLoader<typename Kernel::Rows, kSwizzleBytes, Kernel::kAIsKMajor, Kernel::kClusterColumns> a(p, tile, 0,
                                                                                                              rank);
     Kernel::with_segment(p, tile, [&]<class Segment>(Segment) {
       const OperandLoader<Segment, kValueBytes, true, Kernel::kClusterRows> values(p, tile, 0, rank);
-      const OperandLoader<typename Segment::Metadata, kPanelBytes, false, Kernel::kClusterRows> metadata(p, tile, 0,
-                                                                                                         rank);
+      const OperandLoader<typename Segment::Metadata, Staged::kColumnBytes, false, Kernel::kClusterRows> metadata(
+          p, tile, 0, rank);
       before_loads();
 #pragma unroll 1
       for (u32 step = 0; step < tile.steps; ++step, ring.advance()) {
@@ -39,7 +38,7 @@ struct SparseProducer : TmaProducer<Kernel> {
         ring.await_empty();
         barrier_expect(full, a.bytes + values.bytes + metadata.bytes);
         values.load(ring.b(), {static_cast<int>(k / 2)}, full);
-        metadata.load(metadata_address(ring), {static_cast<int>(k / kPanelK)}, full);
+        metadata.load(metadata_address(ring), {static_cast<int>(k / Staged::kUnitK)}, full);
         a.load(ring.a(), {static_cast<int>(k)}, full);
       }
     });
@@ -50,30 +49,19 @@ struct SparseProducer : TmaProducer<Kernel> {
 template <class Kernel>
 struct SparseStep {
   using Swapped = SwappedSums<Kernel>;
-  static constexpr bool kIsWide = sizeof(typename Kernel::B) == 2;
+  static constexpr bool kIsWide = kMetadataRegisters<Kernel> == 1;
+  /// From one of this warpgroup's parts to the next.
+  static constexpr int kPartColumns = Swapped::kTeam * kAtomRows;
 
-  /// With 16-bit types each wgmma asks only half of the lanes, so one register serves both.
-  u32 metadata[Swapped::kParts][kIsWide ? 1 : 2];
+  u32 metadata[Swapped::kParts][kMetadataRegisters<Kernel>];
 
   /// `k` is the step's first.
   EPIFUSE_DEVICE void read_metadata(const Ring<Kernel>& ring, Place<Kernel> place, u32 k) {
-    const int quad_lane = place.lane % 4;
 #pragma unroll
     for (int part = 0; part < Swapped::kParts; ++part) {
-      const int column = Swapped::first_column(place, part) + place.warp % 4 * 16 + place.lane / 4;
-      const u32 panel = metadata_address(ring) + column * kPanelBytes;
-      if constexpr (kIsWide) {
-        const u32 at = panel + k % kPanelK / 8 + quad_lane * 2;
-        metadata[part][0] = load_shared<u16>(at) | u32{load_shared<u16>(at + 8 * kPanelBytes)} << 16;
-      } else {
-        // Columns that are 8 apart share their banks, so the upper ones read their two words in the other order.
-        const int upper = quad_lane % 2;
-        const u32 at = panel + upper * 8 * kPanelBytes + quad_lane / 2 * 4;
-        const u32 first = load_shared<u32>(at + upper * 8);
-        const u32 second = load_shared<u32>(at + 8 - upper * 8);
-        metadata[part][0] = upper ? second : first;
-        metadata[part][1] = upper ? first : second;
-      }
+      StagedMetadata<Kernel>::read(metadata[part],
+                                   metadata_address(ring) + part * kPartColumns * StagedMetadata<Kernel>::kColumnBytes,
+                                   Swapped::first_column(place, 0) + place.warp % 4 * 16, place.lane, k);
       pin_registers(metadata[part]);
     }
   }
@@ -82,7 +70,7 @@ struct SparseStep {
   EPIFUSE_DEVICE void multiply(Sum (&sums)[kCount], const Ring<Kernel>& ring, Place<Kernel> place, int part,
                                bool accumulate) const {
     const u64 values = values_descriptor(ring.b() + Swapped::first_column(place, 0) * kValueBytes) +
-                       ((part * Swapped::kTeam * kAtomRows * kValueBytes + kHalf * 32) >> 4);
+                       ((part * kPartColumns * kValueBytes + kHalf * 32) >> 4);
     const u64 rows = Swapped::rows_descriptor(ring, place) + (kHalf * (Kernel::kAIsKMajor ? 64 : 4096) >> 4);
     wgmma_sparse<typename Kernel::B, typename Kernel::A, Kernel::kAIsKMajor, kIsWide ? kHalf : 0>(
         sums, values, rows, metadata[part][kIsWide ? 0 : kHalf], accumulate);

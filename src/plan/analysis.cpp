@@ -129,7 +129,7 @@ Analysis analyse(const Problem& problem, const Cells& cells, const GpuFacts& gpu
     }
     layout.a = plan_a(problem, lowered, layout.rows, multiplied(product.a_type()), analysis.temporaries);
     layout.b = analysis.is_sparse()
-                   ? plan_sparse_b(product, lowered)
+                   ? plan_sparse_b(product, cells, lowered)
                    : plan_b(problem, lowered, layout.columns, multiplied(product.b_type()), analysis.temporaries);
   }
   if (std::optional<Analysis> decoded = with_decoding(analysis, cells)) return std::move(*decoded);

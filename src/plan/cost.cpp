@@ -84,6 +84,8 @@ constexpr double kPerGatheredByte = 0.0115;
 constexpr double kEnergyPerTensorClock = 0.364;
 constexpr double kEnergyPerSharedLine = 0.192;
 constexpr double kEnergyPerL2Line = 0.15;
+/// A sparse weight's values come in half lines. Tiles that take fewer of them for their area are faster by about this.
+constexpr double kEnergyPerSparseColumn = 0.25;
 constexpr double kEnergyPerIssue = 0.29;
 constexpr double kEnergyPerMemoryByte = 4.9e-5;
 
@@ -303,7 +305,8 @@ class GemmCost {
     const double clusters =
         real(schedule_.whole_items) + real(schedule_.items - schedule_.whole_items) / config_.splits;
     const double step = kEnergyPerTensorClock * tensor_clocks() * real_rows_ / config_.rows() +
-                        kEnergyPerSharedLine * shared_lines() + kEnergyPerL2Line * (a_lines() + b_lines());
+                        kEnergyPerSharedLine * shared_lines() + kEnergyPerL2Line * (a_lines() + b_lines()) +
+                        (analysis_.is_sparse() ? kEnergyPerSparseColumn * config_.columns : 0);
     return clusters * config_.cluster() / analysis_.gpu.sms *
                (real(analysis_.steps) * step + kEnergyPerIssue * issues_) +
            kEnergyPerMemoryByte * bytes;

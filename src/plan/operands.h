@@ -30,7 +30,7 @@ struct Repack {
 
 /// The metadata of a sparse source, and which of its rows a column is.
 struct MetadataSource {
-  const Factor* metadata = nullptr;
+  const SparseWeight* weight = nullptr;
   Affine row;
 };
 
@@ -55,6 +55,8 @@ struct OperandPlan {
   std::vector<Repack> repacks;
   /// Whether the sources are the kept half of 2:4 sparse weights.
   bool is_sparse = false;
+  /// If their stepped metadata is read in place: the most rows that a box of it may have. Else 0.
+  int stepped_box_rows = 0;
   /// For the codes of narrow weights, which `dtype` is then the type of: the weights in one element.
   int packing = 1;
 

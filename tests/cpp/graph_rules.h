@@ -105,7 +105,7 @@ inline bool node_is_sound(const Node& node, const Graph& graph) {
     case NodeKind::Cast:
       return node.dtype == compute_type(node.target) && node.shape == graph.nodes[node.operands.at(0)].shape;
     case NodeKind::Unpacked:
-      return node.operands.size() == 3 && node.shape == graph.nodes[node.operands[0]].shape;
+      return node.operands.size() >= 3 && node.shape == graph.nodes[node.operands[0]].shape;
     case NodeKind::Cat:
       return cat_is_sound(node, graph.nodes);
     default:

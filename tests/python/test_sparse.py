@@ -15,6 +15,7 @@ import twin
 from epifuse.ops import unpack_sparse
 
 SPARSE_WGMMA = "wgmma.mma_async.sp"
+METADATA_IS_COPIED = ("stepped_rows",)  # its rows start inside a warp's 16
 
 
 @epifuse.fuse(out_dtype=torch.float32)
@@ -81,6 +82,21 @@ def test_operands_in_another_format_are_refused(values, metadata, wanted):
         linear.emit(meta(4, 2 * values.shape[1]), values, metadata, arch="sm_90a")
 
 
+@pytest.mark.parametrize(
+    ("steps", "wanted"),
+    [
+        ("[2], None", "four_steps"),
+        ("[2, 4], [1]", "row_steps"),
+        ("[-2], [1]", "row_steps"),
+        ("[8], [1]", "out of bounds"),
+    ],
+)
+def test_steps_that_do_not_suit_the_tensors_are_refused(steps, wanted):
+    program = epifuse.fuse(f"def f(x, values, metadata): return F.linear(x, unpack_sparse(values, metadata, {steps}))")
+    with pytest.raises(epifuse.Error, match=wanted):
+        program(whole(3, 8), whole(2, 4), torch.full((2,), 0x44, dtype=torch.uint8))
+
+
 @pytest.mark.parametrize(("m", "n", "k"), [(0, 8, 8), (3, 0, 8), (3, 8, 0), (1, 1, 4)])
 def test_sizes_of_zero_and_one(m, n, k, device):
     x, weight = whole(m, k), pruned(n, k)
@@ -95,7 +111,7 @@ def test_the_bits_of_the_dense_product(name, device):
     assert_exact(program.reference(*arguments), wanted)
     source = program.emit(*arguments, arch="sm_90a")
     assert (SPARSE_WGMMA in source) == CASES[name].is_fast
-    assert ("epifuse_prepare" not in source) == CASES[name].is_fast
+    assert ("epifuse_prepare" not in source) == (CASES[name].is_fast and name not in METADATA_IS_COPIED)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -119,6 +135,8 @@ def check_configuration(name, device, pattern):
         ("one_row", r"64x.*-k[3-9]"),  # some split starts in the middle of a panel
         ("one_row_fp8", r".*-parts.*-k\d"),
         ("few_rows", r".*-b2.*"),
+        ("stepped", r"128x192-pingpong.*-shareB"),
+        ("stepped_fp8", r".*-parts.*-k\d"),
         ("bias", r"128x192-pingpong.*-shareB"),
         ("bias", r"256x192-coop.*-shareA"),
         ("column_major_3d", r"192x128-pingpong.*"),

@@ -14,67 +14,31 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from epifuse._pytorch.sparse import unpack_sparse
-from epifuse._sparse import PANEL_K
+from epifuse._pytorch.sparse import moved, unpack_sparse
+from epifuse._sparse import PANEL_BYTES, PANEL_K
 from epifuse.torch._expressions import Unsupported
 
-_FOURS_IN_A_WORD = 8
-_WORDS_IN_A_PANEL = PANEL_K // 4 // _FOURS_IN_A_WORD
 _NIBBLES = (0b0100, 0b1000, 0b1100, 0b1001, 0b1101, 0b1110)  # the six ways to keep two of four
 
 Steps = tuple[int, ...]
-"""How far each bit of an index, from the lowest on, moves a position."""
+"""How far each bit of an index, from the lowest on, moves a nibble."""
 
 
 @dataclass(frozen=True)
 class CompressedLayout:
-    """Of one weight, [rows, k]. The positions of metadata count nibbles from the start of the compressed tensor."""
+    """Of one weight's compressed tensor."""
 
-    rows: int
-    k: int
     values_start: int
     values_pitch: int
     """Both in elements."""
     metadata_start: int
+    """In bytes."""
     row_steps: Steps
     four_steps: Steps
 
-    @property
-    def metadata_shape(self) -> tuple[int, int, int]:
-        return -(-self.k // PANEL_K), self.rows, PANEL_K // 8
 
-    def values(self, compressed: Tensor) -> Tensor:
-        in_rows = compressed.flatten()[self.values_start :][: self.rows * self.values_pitch]
-        return in_rows.view(self.rows, self.values_pitch)[:, : self.k // 2]
-
-    def metadata(self, compressed: Tensor) -> Tensor:
-        """In epifuse's format. Inductor makes it one small kernel, which loads each word once for all its nibbles."""
-        words = compressed.reshape(-1).view(torch.int32)
-        dtype = torch.int32 if 2 * words.numel() * _FOURS_IN_A_WORD < 2**31 else torch.int64
-        panels, rows, in_panel = (
-            torch.arange(count, dtype=dtype, device=compressed.device)
-            for count in (self.metadata_shape[0], self.rows, _WORDS_IN_A_PANEL)
-        )
-        # Words past a row's end repeat its last, since their places only select among zeros.
-        word = (panels[:, None, None] * _WORDS_IN_A_PANEL + in_panel).clamp(max=(self.k - 1) // 4 // _FOURS_IN_A_WORD)
-        first = self.metadata_start + _moved(rows[:, None], self.row_steps) + _moved(word, self.four_steps[3:])
-        nibbles = []
-        for four in range(_FOURS_IN_A_WORD):
-            distance = sum(step for bit, step in enumerate(self.four_steps[:3]) if four >> bit & 1)
-            index = ((first >> 3) + (distance >> 3)).clamp(0, words.numel() - 1)
-            shift = ((first & 7) + (distance & 7) << 2).int()
-            nibbles.append((torch.ops.aten._unsafe_index(words, [index]) >> shift & 15) << 4 * four)
-        joined: Tensor = functools.reduce(torch.bitwise_or, nibbles)
-        return joined.contiguous().view(torch.uint8)
-
-
-def _moved(index: Tensor, steps: Steps) -> Tensor:
-    """Bits whose steps double make one digit."""
-    total, low = torch.zeros_like(index), 0
-    for bit in range(1, len(steps) + 1):
-        if bit == len(steps) or steps[bit] != 2 * steps[bit - 1]:
-            total, low = total + (index >> low & (1 << bit - low) - 1) * steps[low], bit
-    return total
+def bytes_of(compressed: Tensor) -> Tensor:
+    return compressed.reshape(-1).view(torch.uint8)
 
 
 @functools.cache
@@ -104,7 +68,7 @@ def _learnt(dtype: torch.dtype, device: torch.device, shape: tuple[int, int], k:
     try:
         with _disable_current_modes(), torch.no_grad():
             layout = _probe(dtype, device, shape, k)
-            _verify(layout, dtype, device, shape)
+            _verify(layout, dtype, device, shape, k)
     except (Unsupported, RuntimeError, AssertionError) as failure:  # the last is for a PyTorch without CUDA
         return str(failure).partition("\n")[0]
     return layout
@@ -119,7 +83,7 @@ def _probe(dtype: torch.dtype, device: torch.device, shape: tuple[int, int], k: 
     def compressed() -> Tensor:
         # Padding may be left unwritten, so the memory that the allocator hands out next is cleared.
         torch.zeros(shape, dtype=dtype, device=device)
-        return torch._cslt_compress(weight).flatten().view(torch.uint8)
+        return bytes_of(torch._cslt_compress(weight))
 
     rows, plain = shape[0], four(1, 1, 0, 0)
     weight = plain.repeat(rows, k // 4)
@@ -137,22 +101,28 @@ def _probe(dtype: torch.dtype, device: torch.device, shape: tuple[int, int], k: 
     start = changed_nibble(0, 0, other_places)
     row_steps = (changed_nibble(1 << bit, 0, other_places) - start for bit in range((rows - 1).bit_length()))
     four_steps = (changed_nibble(0, 1 << bit, other_places) - start for bit in range((k // 4 - 1).bit_length()))
-    return CompressedLayout(rows, k, first, second - first, start, tuple(row_steps), tuple(four_steps))
+    return CompressedLayout(first, second - first, start // 2, tuple(row_steps), tuple(four_steps))
 
 
-def _verify(layout: CompressedLayout, dtype: torch.dtype, device: torch.device, shape: tuple[int, int]) -> None:
-    generator = torch.Generator(device).manual_seed(0)
+def _verify(layout: CompressedLayout, dtype: torch.dtype, device: torch.device, shape: tuple[int, int], k: int) -> None:
+    rows, generator = shape[0], torch.Generator(device).manual_seed(0)
 
     def draw(least: int, end: int, *size: int) -> Tensor:
         return torch.randint(least, end, size, dtype=torch.int8, device=device, generator=generator)
 
-    choices = draw(0, len(_NIBBLES), *layout.metadata_shape, 2)
+    choices = draw(0, len(_NIBBLES), -(-k // PANEL_K), rows, PANEL_BYTES, 2)
     nibbles = sum((choices == choice).byte() * nibble for choice, nibble in enumerate(_NIBBLES))
     assert isinstance(nibbles, Tensor)
-    values = draw(1, 16, layout.rows, layout.k // 2)
-    weight = unpack_sparse(values, nibbles[..., 0] | nibbles[..., 1] << 4)
+    weight = unpack_sparse(draw(1, 16, rows, k // 2), nibbles[..., 0] | nibbles[..., 1] << 4)
     compressed = torch._cslt_compress(weight.to(dtype))
     if compressed.shape != shape:
         raise Unsupported(f"it compresses such a weight to {list(compressed.shape)}, and not to {list(shape)}")
-    if not torch.equal(unpack_sparse(layout.values(compressed).to(torch.int8), layout.metadata(compressed)), weight):
+    values = compressed.flatten()[layout.values_start :][: rows * layout.values_pitch].view(rows, -1)[:, : k // 2]
+    metadata = bytes_of(compressed)[layout.metadata_start :]
+    # An index past the end would be fatal on a GPU.
+    farthest = moved(rows, layout.row_steps, device).max() + moved(k // 4, layout.four_steps, device).max()
+    is_inside = min(*layout.row_steps, *layout.four_steps) > 0 and farthest < 2 * len(metadata)
+    if not is_inside or not torch.equal(
+        unpack_sparse(values.to(torch.int8), metadata, layout.row_steps, layout.four_steps), weight
+    ):
         raise Unsupported("it is not rows of values, with metadata whose position is a sum of steps")

@@ -22,7 +22,7 @@ from epifuse.torch._nodes import arguments, count, fake, hint, op_name, static, 
 from epifuse.torch._outputs import is_returned
 from epifuse.torch._products import is_copied_by_cat
 from epifuse.torch._region import Demand, Reach, Region, demand
-from epifuse.torch._sparse import dense_equivalent, is_cusparselts, sparse_operands
+from epifuse.torch._sparse import dense_equivalent, sparse_operands
 from epifuse.torch._target import Target
 
 # Inductor's kernels on an H100, as sustained. Other GPUs differ mostly by a common factor.
@@ -41,8 +41,8 @@ _INTERLEAVED_WEIGHTS_IN_A_MICROSECOND = 7e5  # a loop that stacks nibbles is bou
 # What cuBLAS takes beyond our fp8 product with no scales, at the least, if B's scales are by 128 x 128 or by 1 x 128.
 _BLOCK_SCALES_EXCESS, _COLUMN_SCALES_EXCESS = 0.08, 0.4
 # The libraries' sparse products, beside our bare one.
-_SPARSE_LIBRARY_SLOWNESS = 1.1
-_SPARSE_LIBRARY_START = 3.0  # microseconds
+_SPARSE_LIBRARY_SLOWNESS = 1.02
+_SPARSE_LIBRARY_START = 1.5  # microseconds
 
 
 def saving(region: Region, estimate: _core.Estimate, target: Target, follows_fused_op: bool) -> float:
@@ -145,14 +145,13 @@ def _margin(matmul: Node, bare: _core.Estimate, target: Target) -> float:
 
 
 def _sparse_library_time(matmul: Node, target: Target) -> float:
-    """Less what converting cuSPARSELt's metadata costs us. We use the sparse tensor cores only on Hopper."""
+    """We use the sparse tensor cores only on Hopper."""
     a, b = dense_equivalent(matmul)
     k, n = map(hint, b.shape)
     metadata = b.new_empty(-(-k // PANEL_K), n, PANEL_BYTES, dtype=torch.uint8)
     operands = tuple(layout_of(x, target.device) for x in (a, b.new_empty(n, k // 2), metadata))
     bare = _bare_sparse_product()._program.estimate(operands, {}, target.arch).product_microseconds
-    converting = is_cusparselts(matmul) * (_LAUNCH + 2 * metadata.numel() / _BYTES_IN_A_MICROSECOND)
-    return (_SPARSE_LIBRARY_SLOWNESS * bare + _SPARSE_LIBRARY_START if target.is_hopper else bare / 2) - converting
+    return _SPARSE_LIBRARY_SLOWNESS * bare + _SPARSE_LIBRARY_START if target.is_hopper else bare / 2
 
 
 @functools.cache

@@ -95,7 +95,7 @@ OPS = {
     # A grouped product's operands are A, B and the offsets, with a scaled one's two scales before those.
     # `scaled_mm` has A, B and two scales by blocks. The `parameters` of either, if any, name F.scaled_mm's recipes.
     **_ops("matmul scaled_mm grouped_mm scaled_grouped_mm", Op(Kind.PRODUCT, is_exact=False)),
-    # A, and the values and the metadata of a 2:4 sparse weight.
+    # A, and the values and the metadata of a 2:4 sparse weight, with its steps, if any, as `parameters`.
     "sparse_mm": Op(Kind.PRODUCT, is_exact=False),
     "index": Op(Kind.POINTWISE, 1),  # rows of a table
     "gather": Op(Kind.GATHER, is_exact=False),

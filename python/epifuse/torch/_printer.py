@@ -112,7 +112,8 @@ class Printer:
         if op == "matmul":
             return " @ ".join(map(self._factor, expression.operands))
         if op == "sparse_mm":
-            return "F.linear({}, unpack_sparse({}, {}))".format(*map(self._factor, expression.operands))
+            x, *weight = *map(self._factor, expression.operands), *map(self._list, parameters)
+            return f"F.linear({x}, unpack_sparse({', '.join(weight)}))"
         if expression.kind is Kind.PRODUCT:
             return self._named_product(expression)
         if op == "dropout_mask":

@@ -1,6 +1,6 @@
 """Reads products with 2:4 sparse weights: cuSPARSELt's, which PyTorch's semi-structured tensors call, and torchao's.
 
-No copy of a weight is kept. Values are read where they lie, and cuSPARSELt's metadata is converted on each call.
+No copy of a weight is kept. Its values and its metadata are read where they lie.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from epifuse._sparse import PANEL_BYTES, PANEL_K
 from epifuse.torch._casts import cast
-from epifuse.torch._cusparselt import learn_layout
+from epifuse.torch._cusparselt import bytes_of, learn_layout
 from epifuse.torch._expressions import FP8, HALVES, Expr, Unsupported, apply, reshape, transposed
 from epifuse.torch._import import Call, Reader
 from epifuse.torch._nodes import SEMI_STRUCTURED_MM, TORCHAO_SPARSE_MM, Size, arguments, fake, op_name, same, static
@@ -37,10 +37,6 @@ def dense_equivalent(node: Node) -> tuple[torch.Tensor, torch.Tensor]:
     return x, weight.new_empty(x.shape[-1], weight.shape[0])
 
 
-def is_cusparselts(node: Node) -> bool:
-    return op_name(node) in (_CUSPARSELT_MM, SEMI_STRUCTURED_MM)
-
-
 def sums_fp8_in_tensor_cores(node: Node) -> bool:
     """On an H100 both libraries have the errors of `use_fast_accum`, and somewhat less only for a float32 result."""
     return any(fake(x).dtype in FP8 for x in sparse_operands(node)) and fake(node).dtype != torch.float32
@@ -56,9 +52,9 @@ def _sliced(x: Expr, dim: int, start: int, length: int) -> Expr:
     return x if same(x.shape[dim], length) else Expr("slice", (x,), x.dtype, shape, (dim, start, start + length, 1))
 
 
-def _product(x: Expr, values: Expr, metadata: Expr) -> Expr:
+def _product(x: Expr, values: Expr, metadata: Expr, *steps: tuple[int, ...]) -> Expr:
     dtype = torch.int32 if x.dtype == torch.int8 else torch.float32
-    return Expr("sparse_mm", (x, values, metadata), dtype, (*x.shape[:-1], values.shape[0]))
+    return Expr("sparse_mm", (x, values, metadata), dtype, (*x.shape[:-1], values.shape[0]), steps)
 
 
 def _fixed(*sizes: Size) -> list[int]:
@@ -90,9 +86,11 @@ def _cusparselt(call: Call) -> Expr:
     layout = learn_layout(fake(node), k)
     in_rows = _sliced(reshape(compressed, [n * width]), 0, layout.values_start, n * layout.values_pitch)
     values = _sliced(reshape(in_rows, [n, layout.values_pitch]), 1, 0, k // 2)
-    metadata = Expr("load", (), torch.uint8, layout.metadata_shape, (node, layout.metadata))
+    count = n * width * compressed.dtype.itemsize
+    all_bytes = Expr("load", (), torch.uint8, (count,), (node, bytes_of))
+    metadata = _sliced(all_bytes, 0, layout.metadata_start, count - layout.metadata_start)
 
-    result = _finished(call, _product(x, values, metadata))
+    result = _finished(call, _product(x, values, metadata, layout.row_steps, layout.four_steps))
     is_as_computed = call.named.get("transpose_result") or call.named.get("fuse_transpose")
     return result if is_as_computed else transposed(result)
 

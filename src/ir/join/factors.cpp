@@ -1,6 +1,7 @@
 #include "ir/join/factors.h"
 
 #include <algorithm>
+#include <bit>
 #include <optional>
 
 #include "ir/problem.h"
@@ -168,6 +169,11 @@ void find_sparse_weights(const Graph& graph, std::span<const Input> inputs, Prod
       return numbered(has_lines(found.factor) ? found : finder.compute(id, 1), product.computed);
     };
     product.sparse[b->buffer.index] = {find(node.operands[1], b->dtype), find(node.operands[2], DType::UInt8)};
+    if (node.operands.size() < 4) continue;
+    const auto [bytes, to_compute] = FactorFinder(graph, inputs, DType::UInt8).find(node.operands[3]);
+    if (to_compute || bytes.strides[0] != 1 || bytes.address() % kAlignment != 0 || node.shape[0] == 0) continue;
+    const auto fours = node.dims.begin() + std::bit_width(static_cast<std::uint64_t>(node.shape[0] - 1));
+    product.sparse[b->buffer.index].stepped = {bytes, {node.dims.begin(), fours}, {fours, node.dims.end()}};
   }
 }
 

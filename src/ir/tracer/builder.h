@@ -63,8 +63,8 @@ class Builder {
   Traced gather(const Traced& x, int dim, const Traced& indices, bool wraps);
   /// `x` with `source` at those places along `dim`. `indices` is an int64 vector.
   Traced scatter(const Traced& x, int dim, const Traced& indices, const Traced& source);
-  /// `dense`, noted as the sparse weight that the other two describe.
-  Traced unpacked(const Traced& dense, const Traced& values, const Traced& metadata);
+  /// `dense`, noted as the sparse weight that `parts` and `steps` describe: see NodeKind::Unpacked.
+  Traced unpacked(const Traced& dense, const std::vector<Traced>& parts, const std::vector<int>& steps);
   /// PyTorch's `a @ b`. `block_scales` are A's and B's, as BlockScales describes them, or none.
   Traced matmul(const Traced& a, const Traced& b, bool fast_accum = false,
                 const std::vector<Traced>& block_scales = {});
