@@ -171,8 +171,7 @@ def test_layers_that_each_convert_one_input_share_it():
 @pytest.mark.gpu
 @pytest.mark.parametrize("width", [1536, 3072, 8192])
 def test_long_rows_are_quantised_to_eagers_bits(width):
-    def fn(table, a, b):
-        x = F.embedding(torch.arange(len(table), device="cuda").flip(0), table)
+    def fn(x, a, b):
         scale = x.float().abs().amax(-1, keepdim=True).clamp(max=4).log2().ceil().exp2() / 256
         return (x.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn), (a @ b).relu()
 

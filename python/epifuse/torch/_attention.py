@@ -125,7 +125,7 @@ def _is_computable(node: Node) -> bool:
     if node.op == "get_attr":
         return type(_constant(node)) is torch.Tensor and _constant(node).dim() == 0
     is_fixed = not is_tensor(node) or all(static(size) is not None for size in fake(node).shape)
-    return is_fixed and (is_pure(node) or op_name(node) in ("cumsum", "lift_fresh_copy"))
+    return is_fixed and is_pure(node)
 
 
 def _constant(node: Node) -> Any:

@@ -29,6 +29,7 @@ _PURE = {
     "scatter",
     "scatter_add",
     "index_put",
+    "cumsum",
 }
 _PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "seq_nr", "custom")
 _PARTITIONING = ("ac_graph_id", "partitioner_tag")
