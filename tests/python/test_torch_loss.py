@@ -213,6 +213,15 @@ def test_only_a_large_head_pays_on_an_h100(rows, is_rewritten):
     assert len(record.decisions) == 3
 
 
+def test_a_head_on_rows_that_depend_on_data_keeps_its_logits():
+    def function(x, w, labels, weights):
+        chosen = (labels.flatten() != -100).nonzero()[:, 0]
+        return loss(F.linear(x.flatten(0, 1)[chosen], w), labels.flatten()[chosen])
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        assert "gemm_loss_gradient" not in programs(plan(function, *operands()))
+
+
 def test_argmax_takes_the_first_of_equal_rounded_logits():
     def function(x, w):
         logits = x @ w.T

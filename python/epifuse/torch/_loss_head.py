@@ -34,7 +34,7 @@ from epifuse.torch._loss_ops import (
 from epifuse.torch._loss_rows import Cut, Cuts, Rows
 from epifuse.torch._loss_terms import CAST, MOVES, Algebra, Basis, Term, Terms, is_along_rows, source_of
 from epifuse.torch._matmuls import import_matmul, operands_of
-from epifuse.torch._nodes import arguments, count, fake, is_pointwise, is_tensor, op_name, same, same_shape
+from epifuse.torch._nodes import arguments, count, fake, has_hint, is_pointwise, is_tensor, op_name, same, same_shape
 from epifuse.torch._op import first_line, log
 from epifuse.torch._printer import Printer
 from epifuse.torch._settings import Settings
@@ -82,6 +82,8 @@ def _is_worth_it(product: Node, settings: Settings) -> bool:
     """float16 has too little range for the exponentials, and a checkpoint would not keep them."""
     if fake(product).dtype != torch.bfloat16 or "recompute" in product.meta or count(product) == 0:
         return False
+    if not all(has_hint(size) for operand in operands_of(product) for size in fake(operand).shape):
+        return False  # the backward pass could not name a size that depends on data
     return has_fast_kernels(fake(product).device, settings) and (settings.force or count(product) >= _FEWEST_LOGITS)
 
 
