@@ -311,10 +311,13 @@ def test_it_plans_for_a_gpu_without_one(device):
 
 
 def test_layers_are_folded():
-    report = explain(*stack(2, Lora), arch="sm_90a")
+    model, x = stack(2, Lora)
+    # An adapter on the graph's own input is not rewritten, so the first layer would differ from the second.
+    report = explain(nn.Sequential(collections.OrderedDict(first=nn.Tanh(), model=model)), x, arch="sm_90a")
     assert sum(not decision.backward for decision in report.decisions) == 18
     assert re.search(r"layers\.\{0\.\.1\}\.\n(    .*\n)*?    \{qkv,up\}\.lora_A +4 ", str(report))
     assert len(str(report).splitlines()) < 45
+    assert all("layers" in decision.where for decision in report.decisions)
 
 
 def test_the_table():

@@ -31,7 +31,7 @@ _PURE = {
     "index_put",
     "cumsum",
 }
-_PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "seq_nr", "custom")
+_PROVENANCE = ("stack_trace", "nn_module_stack", "fwd_nn_module_stack", "source_fn_stack", "seq_nr", "custom")
 _PARTITIONING = ("ac_graph_id", "partitioner_tag")
 _RECOMPUTED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 
