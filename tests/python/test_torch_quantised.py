@@ -360,6 +360,8 @@ def named_block_product(a, a_scale, w, w_scale):
 
 @pytest.mark.parametrize("product", [layer_workloads.block_product, named_block_product])
 def test_block_scales_in_either_spelling(product, device):
+    if product is named_block_product and device == "cuda" and torch.__version__ < "2.12":
+        pytest.skip("PyTorch 2.11's own fake of this op refuses the scales that it asks for")
     arguments = block_inputs(M, 256, 512, device)
     record = plan(lambda *x: product(*x).relu(), *arguments, check=False)
     assert_whole(record)

@@ -71,6 +71,7 @@ def test_heads_that_are_tiled_are_not_taken_as_shared():
 @pytest.mark.parametrize(
     ("name", "backend"), [("causal", "CUDNN"), ("window", "CUDNN"), ("all", "CUDNN"), ("causal", "EFFICIENT")]
 )
+@torch._functorch.config.patch(enable_autograd_cache=False)  # its key leaves out the choice of attention
 def test_attention_on_a_gpu(name, backend):
     torch.compiler.reset()
     layer, operands = attention(MASKS[name][0]), attention_operands(True, "cuda")
