@@ -166,6 +166,12 @@ def test_what_the_backward_pass_recomputes_and_compares_is_inductors():
     assert any("same bits" in stop for stop in record.decisions[0].stops)
 
 
+@pytest.mark.parametrize("activation", [F.silu, F.gelu])
+def test_a_gate_is_not_rounded_before_it_meets_its_value(activation):
+    record = plan(lambda a, b, c: activation(a @ b) * c, *pair(), normal(M, N))
+    assert programs(record).count("bfloat16") == 1  # the product's
+
+
 # Inductor's options
 
 

@@ -72,6 +72,7 @@ OPS = {
     **dict.fromkeys(COMPARISONS, Op(Kind.POINTWISE, 1, is_stepped=True)),
     "to_float32": Op(Kind.POINTWISE, 1),
     "to_half": Op(Kind.POINTWISE, 1, is_exact=False),  # Inductor's loops may skip it
+    "to_result": Op(Kind.POINTWISE, is_exact=False),  # a 16-bit result, rounded only where any other op's would be
     "to_fp8": Op(Kind.POINTWISE, 2, is_exact=False, is_stepped=True),
     **_ops("floor_divide remainder", Op(Kind.POINTWISE, 12, is_exact=False, is_stepped=True)),
     **_ops("add sub mul", Op(Kind.POINTWISE, 1, is_exact=False)),

@@ -32,6 +32,8 @@ from epifuse.torch._nodes import RESHAPES, SPLITS, arguments, fake, has_hint, is
 
 _TYPES = (*FLOATS, *FP8, *INTEGERS, torch.bool)
 _MOST_DIMS = 8
+# PyTorch decomposes these in float32. The cast that ends each is not the user's, and Inductor skips it.
+_WIDENED_ACTIVATIONS = [f"aten.{name}{suffix}.default" for name in ("silu", "gelu") for suffix in ("", "_backward")]
 _LACKING = "the language does not have it"
 
 
@@ -40,7 +42,10 @@ def import_node(node: Node) -> Expr:
     name = op_name(node)
     if name not in _READERS:
         raise Unsupported(_LACKING)
-    return imported_by(_READERS[name], node)
+    expression = imported_by(_READERS[name], node)
+    if expression.op == "to_half" and str(node.meta.get("original_aten")) in _WIDENED_ACTIVATIONS:
+        return Expr("to_result", expression.operands, expression.dtype, expression.shape)
+    return expression
 
 
 def imported_by(reader: Reader, node: Node) -> Expr:

@@ -145,7 +145,7 @@ class Printer:
     def _method(self, expression: Expr, operand: str) -> str:
         op, parameters, x = expression.op, expression.parameters, _grouped(operand)
         match op:
-            case "copy":
+            case "copy" | "to_result":
                 return operand
             case "to_half" | "to_fp8":
                 return _rounded(operand, expression.dtype)

@@ -22,7 +22,7 @@ from epifuse.torch._sparse import dense_equivalent, sparse_operands
 _WORDS = {"to_fp8": "fp8 cast", "to_integer": "integer cast", "sum_exp": "sum of exp", "maximum": "clamp"}
 _WORDS |= {"decoded": "weight decoding", "minimum": "clamp", "gelu_backward": "gelu'", "silu_backward": "silu'"}
 _WORDS |= {"dropout_mask": "dropout"}
-_SILENT = ("to_half", "to_float32", "full", "arange")
+_SILENT = ("to_half", "to_result", "to_float32", "full", "arange")
 
 
 @dataclass
