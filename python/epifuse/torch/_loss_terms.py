@@ -303,7 +303,7 @@ def is_zero(x: Any) -> bool:
     return name is not None and isinstance(value := arguments(x)[name], int | float) and value == 0
 
 
-def structure_of(node: Any) -> Hashable:
+def structure_of(node: object) -> Hashable:
     """Equal for tensors with the same elements in order. The two passes each mask and reshape the labels anew."""
     if not isinstance(node, Node):
         return node
