@@ -222,6 +222,11 @@ def test_a_head_on_rows_that_depend_on_data_keeps_its_logits():
         assert "gemm_loss_gradient" not in programs(plan(function, *operands()))
 
 
+def test_a_maximum_of_the_loss_itself_is_no_head():
+    with no_warnings():
+        plan(lambda x, w, labels, weights: loss(F.linear(x, w), labels).amax(-1), *operands())
+
+
 def test_argmax_takes_the_first_of_equal_rounded_logits():
     def function(x, w):
         logits = x @ w.T

@@ -43,7 +43,8 @@ def import_node(node: Node) -> Expr:
     if name not in _READERS:
         raise Unsupported(_LACKING)
     expression = imported_by(_READERS[name], node)
-    if expression.op == "to_half" and str(node.meta.get("original_aten")) in _WIDENED_ACTIVATIONS:
+    is_to_bfloat16 = expression.op == "to_half" and expression.dtype == torch.bfloat16  # float16's also cuts the range
+    if is_to_bfloat16 and str(node.meta.get("original_aten")) in _WIDENED_ACTIVATIONS:
         return Expr("to_result", expression.operands, expression.dtype, expression.shape)
     return expression
 

@@ -50,7 +50,7 @@ Terms: TypeAlias = tuple[Term, ...]
 def is_along_rows(node: Node) -> bool:
     """Of a reduction, a gather or a scatter: whether its only dim is the last."""
     dims, rank = arguments(node).get("dim"), fake(node.all_input_nodes[0]).dim()
-    return [dim % rank for dim in ([dims] if isinstance(dims, int) else dims or ())] == [rank - 1]
+    return rank > 0 and [dim % rank for dim in ([dims] if isinstance(dims, int) else dims or ())] == [rank - 1]
 
 
 class Algebra:
