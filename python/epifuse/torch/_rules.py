@@ -114,6 +114,8 @@ def _picked(x: Expr, labels: Expr, dims: Dims) -> Expr:
 
 
 def _is_one_label_a_row(x: Expr, labels: Expr, dims: Dims) -> bool:
+    if not x.shape:
+        return False
     is_stored = labels.op == "read" and labels.dtype == torch.int64 and hint(x.shape[-1]) < 2**31
     return is_stored and dims == (len(x.shape) - 1,) and same_shape(labels.shape, [*x.shape[:-1], 1])
 
