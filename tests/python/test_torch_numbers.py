@@ -156,7 +156,7 @@ def test_work_on_an_input_that_others_read_stays_outside():
 
 def test_only_what_must_be_is_rounded():
     program = programs(plan(lambda a, b, c: F.gelu((a @ b) * c + c), *pair(), normal(N)))
-    assert program.count(".float()") == 2  # the product, and the cast that ends GELU
+    assert program.count(".float()") == 1  # the product; storing rounds the result
     assert "bfloat16" not in programs(plan(lambda a, b: (a @ b).T, *pair()))
 
 
