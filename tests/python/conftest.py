@@ -1,9 +1,11 @@
-"""What all the tests share: the `gpu` marker, the `device` fixture, and a cache of their own."""
+"""What all the tests share: the `gpu` marker, the `device` and `on_twin` fixtures, and a cache of their own."""
 
 import os
 
 import pytest
 import torch
+
+import twin
 
 
 def pytest_collection_modifyitems(items):
@@ -23,3 +25,9 @@ def _private_cache(tmp_path_factory):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(scope="module")
+def on_twin():
+    with twin.process() as call:
+        yield call

@@ -6,7 +6,7 @@ import random_products
 import torch
 import torch.nn.functional as F
 from random_block_scales import dequantised
-from test_groups import assert_exact, everywhere, offsets, on_twin  # noqa: F401
+from test_groups import assert_exact, everywhere, offsets  # noqa: F401
 from test_kernel_builds import assert_clean
 from test_products import e4m3, fused, ints, meta
 
@@ -138,7 +138,7 @@ def test_the_reference_of_random_programs(seed):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_random_programs_on_the_twin(seed, on_twin):  # noqa: F811
+def test_random_programs_on_the_twin(seed, on_twin):
     on_twin(random_products.check, seed, "cpu", random_products.gpu_backend(seed), random_block_scales.Writer)
 
 

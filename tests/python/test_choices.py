@@ -30,12 +30,6 @@ def operands(device):
     return {name: x.to(device) for name, x in given.items()}
 
 
-@pytest.fixture(scope="module")
-def on_twin():
-    with twin.process() as call:
-        yield call
-
-
 @pytest.fixture(params=["cpu", "twin", "twin-portable", pytest.param("cuda", marks=pytest.mark.gpu)])
 def check(request):
     """Takes expressions, with semicolons or lines between them, and a tolerance."""

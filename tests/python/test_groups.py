@@ -14,7 +14,6 @@ from test_products import bf16, e4m3, fused, ints, meta
 
 import commands
 import epifuse
-import twin
 
 ENDS = [3, 3, 150, 167, 167]  # two groups are empty, and rows are left over
 ROWS = 180
@@ -31,12 +30,6 @@ def assert_exact(got, wanted):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
-
-
-@pytest.fixture(scope="module")
-def on_twin():
-    with twin.process() as call:
-        yield call
 
 
 @pytest.fixture(params=["cpu", "twin", "twin-portable", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -11,7 +11,6 @@ from test_kernel_builds import assert_clean
 from test_products import meta
 
 import epifuse
-import twin
 from epifuse.ops import unpack_sparse
 
 SPARSE_WGMMA = "wgmma.mma_async.sp"
@@ -26,12 +25,6 @@ def linear(x, values, metadata):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
-
-
-@pytest.fixture(scope="module")
-def on_twin():
-    with twin.process() as call:
-        yield call
 
 
 def test_the_format_is_the_documented_one():
