@@ -137,7 +137,7 @@ constexpr auto kOps = std::to_array<OpInfo>({
     {Op::Rsqrt, "rsqrt", 1, Floating, [](Floats x) { return 1 / std::sqrt(x[0]); }, nullptr, "rsqrt({0})", 8},
     {Op::Reciprocal, "reciprocal", 1, Floating, [](Floats x) { return 1 / x[0]; }, nullptr, "reciprocal({0})", 8},
     {Op::Exp, "exp", 1, Floating, [](Floats x) { return std::exp(x[0]); }, nullptr, "exp({0})", 8},
-    {Op::Exp2, "exp2", 1, Floating, [](Floats x) { return std::exp2(x[0]); }, nullptr, "ex2({0})", 8},
+    {Op::Exp2, "exp2", 1, Floating, [](Floats x) { return std::exp2(x[0]); }, nullptr, "exp2({0})", 8},
     {Op::Expm1, "expm1", 1, Floating, [](Floats x) { return std::expm1(x[0]); }, nullptr, "expm1({0})", 8},
     {Op::Log, "log", 1, Floating, [](Floats x) { return std::log(x[0]); }, nullptr, "log({0})", 8},
     {Op::Log2, "log2", 1, Floating, [](Floats x) { return std::log2(x[0]); }, nullptr, "log2({0})", 8},

@@ -144,6 +144,13 @@ EPIFUSE_DEVICE float remainder(float a, float b) {
 EPIFUSE_DEVICE float exp(float x) { return ex2(x * kLog2E); }
 EPIFUSE_DEVICE float log(float x) { return log2(x) * kLn2; }
 
+/// Denormal results are kept, and are exact for a whole `x`: an MX format's least scale is 2^-127.
+EPIFUSE_DEVICE float exp2(float x) {
+  const bool is_tiny = x < -126;
+  const float power = ex2(select(is_tiny, x + 64, x));
+  return select(is_tiny, power * 0x1p-64F, power);
+}
+
 // Near zero these two take their series, as callers choose them for their relative accuracy there.
 EPIFUSE_DEVICE float expm1(float x) {
   return select(abs(x) < 0x1p-5F, x * polynomial(x, 1.0F, 0.5F, 1.0F / 6), exp(x) - 1);

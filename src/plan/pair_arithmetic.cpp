@@ -12,6 +12,7 @@ namespace {
 
 /// Adding it changes no float, not even a zero's sign.
 constexpr PairOperand kNothing{{-0.0, -0.0}};
+constexpr int kLeastBFloat16Exponent = -133;  // of a denormal
 
 /// Bounds on a small whole number.
 struct Range {
@@ -105,8 +106,10 @@ class LinkPacker {
   [[nodiscard]] bool is_held(CellId id) const {
     const Cell& cell = cells_[id];
     if (cell.kind == CellKind::Constant) return as_double(cast(cell.value, dtype_)) == as_double(cell.value);
-    if (cell.kind == CellKind::Pointwise && cell.op == Op::Exp2)
-      return dtype_ == DType::BFloat16 && ranges_[cell.operands[0]];
+    if (cell.kind == CellKind::Pointwise && cell.op == Op::Exp2) {
+      const std::optional<Range>& exponent = ranges_[cell.operands[0]];
+      return dtype_ == DType::BFloat16 && exponent && exponent->least >= kLeastBFloat16Exponent;
+    }
     const bool is_typed = cell.kind == CellKind::Load || cell.kind == CellKind::Cast;
     return ranges_[id] || (is_typed && (cell.stored == dtype_ || is_fp8(cell.stored)));
   }

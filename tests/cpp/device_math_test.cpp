@@ -45,7 +45,7 @@ std::map<std::string_view, Function<T>> functions() {
       UNARY(trunc), UNARY(is_nan), UNARY(is_infinite), UNARY(is_finite)};
   if constexpr (kSame<T, float>) {
     all.insert({BINARY(divide),   UNARY(sqrt),     UNARY(rsqrt),   UNARY(reciprocal),     UNARY(exp),
-                UNARY(ex2),       UNARY(expm1),    UNARY(log),     UNARY(log2),           UNARY(log1p),
+                UNARY(exp2),      UNARY(expm1),    UNARY(log),     UNARY(log2),           UNARY(log1p),
                 UNARY(sin),       UNARY(cos),      UNARY(erf),     UNARY(tanh),           UNARY(sigmoid),
                 UNARY(silu),      UNARY(gelu),     UNARY(mish),    UNARY(silu_slope),     UNARY(gelu_slope),
                 UNARY(gelu_tanh), UNARY(softplus), UNARY(ordinal), UNARY(gelu_tanh_slope)});
@@ -115,7 +115,7 @@ TEST(DeviceMath, UnaryFunctionsMeetTheBound) {
     const bool is_periodic = row.op == Op::Sin || row.op == Op::Cos;
     std::vector<std::array<float, 2>> arguments;
     for (const float x : swept_floats()) {
-      if (!is_periodic || !std::isfinite(x) || std::abs(x) <= 1e4) arguments.push_back({x, 0});
+      if (!is_periodic || !std::isfinite(x) || std::abs(x) <= 1e7) arguments.push_back({x, 0});
     }
     const bool is_exact = row.rule != TypeRule::Floating;
     expect_within(row.op, arguments, is_exact ? 0 : 1e-5, is_exact ? 0 : 1e-6);

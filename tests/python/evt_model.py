@@ -63,7 +63,7 @@ SAME_NAMES = """add sub mul divide pow maximum minimum neg abs sign floor ceil r
 FUNCTIONS = {name: getattr(torch, name, None) or getattr(F, name) for name in SAME_NAMES} | {
     "floor_divide": or_zero(torch.floor_divide),
     "remainder": or_zero(torch.remainder),
-    "ex2": torch.exp2,
+    "exp2": torch.exp2,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "is_nan": torch.isnan,
     "is_infinite": torch.isinf,

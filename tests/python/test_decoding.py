@@ -109,11 +109,6 @@ FORMATS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
-
-
 @pytest.fixture(scope="module")
 def on_twin():
     with twin.process(sms=16) as call:
@@ -183,6 +178,21 @@ def keeps_extreme_scales(device):
 
 def test_any_scale_rounds_as_in_eager_mode(on_hopper):
     on_hopper(keeps_extreme_scales)
+
+
+def keeps_every_exponent(device, table_dtype, exponent_dtype):
+    """An MX byte of 0 is the denormal 2^-127. A signed byte reaches powers that only float32 holds."""
+    function, arguments = linear("mxfp4", 16, N, K)
+    exponents = (torch.arange(N * K // 32) % 255).to(exponent_dtype).view(N, -1)
+    table = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]) / (1 if exponent_dtype == torch.int8 else 8)
+    arguments |= {"x": torch.eye(K, dtype=bf16)[::21], "e": exponents, "t": torch.cat([table, -table]).to(table_dtype)}
+    weight = eval(FORMATS["mxfp4"][0], {"torch": torch}, arguments)
+    assert torch.equal(function(**on(device, arguments)).cpu(), weight.T[::21])
+
+
+@pytest.mark.parametrize("dtypes", [(bf16, torch.uint8), (torch.float32, torch.uint8), (bf16, torch.int8)])
+def test_the_least_exponents_give_eagers_tiny_weights(on_hopper, dtypes):
+    on_hopper(keeps_every_exponent, *dtypes)
 
 
 def ignores_what_padding_decodes_to(device):

@@ -69,9 +69,13 @@ def test_functions_meet_the_bound(functions, device, sweep):
     check(functions, device, sweep)
 
 
-def test_sines_meet_the_bound_up_to_ten_thousand(device, sweep):
-    near = sweep[~sweep.isfinite() | (sweep.abs() <= 1e4)]
+def test_sines_meet_the_bound_up_to_ten_million(device, sweep):
+    near = sweep[~sweep.isfinite() | (sweep.abs() <= 1e7)]
     check({"sin(x)": torch.sin, "cos(x)": torch.cos}, device, as_rows(near, torch.linspace(-1e4, 1e4, 2**18)))
+
+
+def test_whole_powers_of_two_are_exact_down_to_the_least_denormal(device):
+    check({"exp2(x)": torch.exp2}, device, as_rows(torch.arange(-160, 130)), relative=0, absolute=0)
 
 
 def test_powers_meet_the_bound(device):
