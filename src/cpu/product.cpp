@@ -80,9 +80,8 @@ void multiply_block(const Tensor& left, const Tensor& right, const Array& result
   }
 }
 
-/// `shape` has the batches that A lacks.
-Array allocate_product(const Tensor& a, const Tensor& b, Shape shape = {}) {
-  shape.insert(shape.end(), a.shape.begin(), a.shape.end());
+/// `shape` is A's, with any batches that A lacks.
+Array allocate_product(const Tensor& a, const Tensor& b, Shape shape) {
   shape.back() = b.shape.back();
   return allocate(a.dtype == DType::Int8 ? DType::Int32 : DType::Float32, shape);
 }
@@ -105,13 +104,13 @@ void multiply_into(const Array& result, const Tensor& a, const Tensor& b) {
 }  // namespace
 
 Array multiply(const Tensor& a, const Tensor& b) {
-  Array result = allocate_product(a, b);
+  Array result = allocate_product(a, b, a.shape);
   multiply_into(result, a, b);
   return result;
 }
 
 Array multiply_groups(const Array& a, const Array& b, Ragged axis, const Shape& ends) {
-  Array result = allocate_product(a, b, axis == Ragged::K ? Shape{std::ssize(ends)} : Shape{});
+  Array result = allocate_product(a, b, axis == Ragged::K ? Shape{std::ssize(ends), a.shape[0], a.shape[1]} : a.shape);
   std::int64_t start = 0;
   for (std::int64_t group = 0; group < std::ssize(ends); start = ends[group++]) {
     const auto own = [&](const Array& batches) { return slice(batches, 0, group, 1, 1); };
