@@ -10,6 +10,8 @@ import tokenize
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from epifuse._errors import OperandError
+
 SEED = "dropout_seed"
 _SEEDS = 2**62  # which leaves room to add each dropout's number
 
@@ -18,7 +20,22 @@ def draw_seed(arguments: Sequence[Any]) -> Any:
     """PyTorch's generator draws it on the device, so a CUDA graph gets a new one on each replay."""
     torch = sys.modules.get("torch")
     devices = [x.device for x in arguments if torch and isinstance(x, torch.Tensor) and x.ndim > 0]
-    return torch.randint(_SEEDS, (), device=devices[0]) if torch and devices else random.randrange(_SEEDS)
+    if torch and devices:
+        return torch.randint(_SEEDS, (), device=devices[0])
+    if any(map(_is_being_captured, arguments)):
+        raise OperandError(
+            f"each replay of this CUDA graph would repeat one dropout mask: pass {SEED}= an int64 array of one element "
+            "that the graph changes"
+        )
+    return random.randrange(_SEEDS)
+
+
+def _is_being_captured(argument: Any) -> bool:
+    cupy = sys.modules.get("cupy")
+    if not (cupy and isinstance(argument, cupy.ndarray)):
+        return False
+    with argument.device:
+        return bool(cupy.cuda.get_current_stream().is_capturing())
 
 
 def with_seeds(text: str) -> str:

@@ -176,3 +176,23 @@ def test_each_replay_of_a_graph_has_a_new_mask(route):
         results.append(y.clone())
     assert torch.equal(results[0], results[2])
     assert not torch.equal(results[0], results[1])
+
+
+@pytest.mark.gpu
+def test_a_graph_of_cupys_needs_a_seed_that_it_changes():
+    cupy = pytest.importorskip("cupy")
+    dropped = epifuse.fuse("def dropped(x, w): return F.dropout(x @ w, 0.5)")
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        x, seed = cupy.ones((64, 64), cupy.float16), cupy.zeros((), cupy.int64)
+        seed += 1
+        dropped(x, x, dropout_seed=seed)
+        stream.begin_capture()
+        with pytest.raises(epifuse.OperandError, match="repeat one dropout mask"):
+            dropped(x, x)
+        seed += 1
+        y = dropped(x, x, dropout_seed=seed)
+        graph, results = stream.end_capture(), []
+        for _ in range(2):
+            graph.launch()
+            results.append(y.get())
+    assert (results[0] != results[1]).any()
