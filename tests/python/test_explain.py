@@ -3,6 +3,7 @@
 import collections
 import importlib
 import itertools
+import queue
 import random
 import re
 import sys
@@ -153,11 +154,18 @@ def test_tables_made_on_first_use_are_not_kept(is_installed, is_eager, tmp_path,
     torch.testing.assert_close(model(a, b, False), a @ b + 6)
 
 
-def test_a_stand_in_that_is_kept_out_of_reach_is_refused():
+def test_a_threads_own_variables_are_put_back():
     kept = threading.local()
-    explain(torch.compiler.disable(lambda a, b: setattr(kept, "table", a @ b)), *pair())
+    kept.calls = 0
+    explain(torch.compiler.disable(lambda a, b: vars(kept).update(table=a @ b, calls=1)), *pair())
+    assert vars(kept) == {"calls": 0}
+
+
+def test_a_stand_in_that_is_sent_away_is_refused():
+    sent = queue.Queue()
+    explain(torch.compiler.disable(lambda a, b: sent.put(a @ b)), *pair())
     with pytest.raises(epifuse.Error, match="kept from epifuse.torch.explain"):
-        kept.table + torch.ones(32)
+        sent.get() + torch.ones(32)
 
 
 def test_counters_and_generators_do_not_advance():

@@ -15,6 +15,7 @@ import random
 import site
 import sys
 import sysconfig
+import threading
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
@@ -27,6 +28,7 @@ from epifuse.torch._report import OUR_FOLDERS
 from epifuse.torch._stand_ins import StandIns
 
 _LIBRARIES = sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), *OUR_FOLDERS
+_NAMESPACES = SimpleNamespace, threading.local  # Python's own classes whose attributes are the user's
 _UNBOUND = object()
 
 
@@ -222,7 +224,7 @@ class _Swap:
             self._replacement((value.func, value.args, value.keywords))
         elif (generator := _random_generator(value)) is not None:
             self._undo.callback(generator.__setstate__, generator.__getstate__())
-        elif isinstance(value, SimpleNamespace) or not (_is_pythons(type(value)) or isinstance(value, ModuleType)):
+        elif isinstance(value, _NAMESPACES) or not (_is_pythons(type(value)) or isinstance(value, ModuleType)):
             self._replacement((type(value), getattr(value, "__dict__", None)))
             kinds = [kind for kind in type(value).__mro__ if "__slots__" in vars(kind)]
             slots = [name for kind in kinds for name, x in vars(kind).items() if isinstance(x, MemberDescriptorType)]
