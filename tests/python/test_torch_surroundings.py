@@ -128,6 +128,16 @@ def test_float32_adapters_read_bfloat16_activations_where_they_lie():
     # The gradients keep float32's precision.
     for got, want in zip(record.results[1:], step(adapter, [x, down, up])[1:], strict=True):
         assert (got - want).abs().max() < 2e-6 * want.abs().max()
+    shapes = "160x8x320", "160x256x8", "256x8x160", "160x8x256", "8x320x160"
+    assert sorted(x.shape for x in record.decisions) == sorted(f"f32 {shape}" for shape in shapes)
+
+
+def test_float32_adapters_keep_every_bit_of_any_weight(device):
+    down = (torch.rand(8, 64) + 1) * 2.0 ** torch.linspace(-149, 126, 64).round()
+    identity = torch.eye(64, dtype=torch.bfloat16, device=device)
+    record = plan(lambda x, w: F.linear(x.relu().float(), w), identity, down.to(device), check=False)
+    assert "cat" in work_left(record.graphs[0])
+    assert torch.equal(record.results[0].cpu(), down.T)
 
 
 @pytest.mark.parametrize("source", [lambda x: x, lambda x: x * 1, lambda x: x * 2], ids=["input", "no-op", "result"])

@@ -18,6 +18,7 @@ from epifuse.torch._nodes import fake, op_name, same
 from epifuse.torch._region import Region
 from epifuse.torch._report import Decision, shape_of, where_of
 from epifuse.torch._sparse import dense_equivalent, sparse_operands
+from epifuse.torch._widened import as_written
 
 _WORDS = {"to_fp8": "fp8 cast", "to_integer": "integer cast", "sum_exp": "sum of exp", "maximum": "clamp"}
 _WORDS |= {"decoded": "weight decoding", "minimum": "clamp", "gelu_backward": "gelu'", "silu_backward": "silu'"}
@@ -63,7 +64,7 @@ def _decision(node: Node, verdict: Verdict) -> Decision:
     unpadded = {
         user: x for x in loaded for user in x.users if op_name(user) == "constant_pad_nd" and user not in loaded
     }
-    a, b = (fake(unpadded.get(x, x)) for x in operands_of(node))
+    a, b = as_written(node, *(fake(unpadded.get(x, x)) for x in operands_of(node)))
     if is_hidden_matmul(node):
         a, b = (x.to(hidden_type(node)) for x in (a, b.T if is_woq_int8(node) else b))
     if sparse_operands(node):

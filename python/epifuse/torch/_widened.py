@@ -25,6 +25,7 @@ aten = torch.ops.aten
 _THIN = 128  # the most rows or columns
 _LARGE = 1 << 20  # elements; the bytes that are spared must pay for two short kernels
 _HIGH_BITS = -(1 << 16)
+_TRIPLED_DIM = "epifuse_tripled_dim"  # the key, in `Node.meta`, of the dim of a matmul's result that has the parts
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,7 @@ def multiply_unwidened(graph: Graph, settings: Settings) -> None:
         for side, (large, thin) in enumerate((operands_of(node), operands_of(node)[::-1])):
             width, widened = static(fake(node).shape[1 - side]) or 0, _widened(large)
             if widened and 0 < width <= _THIN and (settings.force or count(large) >= _LARGE):
-                product = functools.partial(_product, dim=1 - side, factor=widened.factor)
-                replacements[node] = add_traced(graph, node, product, _narrow(widened, node), thin)
+                replacements[node] = _product(node, widened, thin, 1 - side)
                 break
     replace(graph, replacements)
 
@@ -79,18 +79,39 @@ def _narrow(widened: _Widened, origin: Node) -> Node:
     return node
 
 
-def _product(large: Tensor, thin: Tensor, dim: int, factor: float) -> Tensor:
+def _product(origin: Node, widened: _Widened, thin: Node, dim: int) -> Node:
     """`dim` is the result's thin one."""
+    graph, large = origin.graph, _narrow(widened, origin)
+    parts = add_traced(graph, origin, functools.partial(_parts, dim=dim), thin)
+    product = add_call(graph, origin, aten.mm.dtype, *((large, parts) if dim == 1 else (parts, large)), torch.float32)
+    product.meta[_TRIPLED_DIM] = dim
+    total: Node = add_traced(graph, origin, functools.partial(_total, dim=dim, factor=widened.factor), product)
+    return total
+
+
+def _parts(thin: Tensor, dim: int) -> Tensor:
+    """Each is raised by eight bits more than the one before, so that the last bits of tiny numbers fit too."""
     high = _first_eight_bits(thin)
-    middle = _first_eight_bits(thin - high)
-    parts = torch.cat([high, middle, thin - high - middle], dim).to(torch.bfloat16)
-    operands = (large, parts) if dim == 1 else (parts, large)
-    first, second, third = aten.mm.dtype(*operands, torch.float32).chunk(3, dim)
+    rest = (thin - high) * 256
+    middle = _first_eight_bits(rest)
+    return torch.cat([high, middle, (rest - middle) * 256], dim).to(torch.bfloat16)
+
+
+def _total(product: Tensor, dim: int, factor: float) -> Tensor:
+    first, second, third = product.chunk(3, dim)
     # An infinity would meet the other parts' zeros.
-    total: Tensor = torch.where(first.isinf(), first, first + (second + third))
+    total = torch.where(first.isinf(), first, first + (second + third / 256) / 256)
     return total.contiguous() if factor == 1 else (total * factor).contiguous()
 
 
 def _first_eight_bits(x: Tensor) -> Tensor:
     """Not by a cast, which Inductor may skip."""
     return (x.view(torch.int32) & _HIGH_BITS).view(torch.float32)
+
+
+def as_written(matmul: Node, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """Its operands, with the types and the shapes that the model gave them."""
+    if (dim := matmul.meta.get(_TRIPLED_DIM)) is None:
+        return a, b
+    a, b = (a, b[:, ::3]) if dim == 1 else (a[::3], b)
+    return a.float(), b.float()
