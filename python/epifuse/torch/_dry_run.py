@@ -21,7 +21,7 @@ from torch.fx.node import map_aggregate
 
 from epifuse.torch._backend import FusionPass, compile_graph, inductor_options
 from epifuse.torch._matmuls import MATMULS
-from epifuse.torch._nodes import fake, is_tensor, op_name
+from epifuse.torch._nodes import fake, is_tensor, op_name, original_op
 from epifuse.torch._report import Decision, shape_of, where_of
 from epifuse.torch._settings import Settings
 
@@ -137,7 +137,7 @@ def _other_products(node: Node) -> list[Decision]:
     if node.op != "call_function" or not node.users or op_name(node) in MATMULS:
         return []
     name = getattr(getattr(node.target, "func", node.target), "__name__", "").partition(".")[0]
-    origin = getattr(node.meta.get("original_aten"), "__name__", "").partition(".")[0]
+    origin = original_op(node).partition(".")[2].partition(".")[0]
     operands = [x for x in node.all_input_nodes if is_tensor(x)]
     if is_a_product(name) or name in _SEVERAL_PRODUCTS:
         shape, reason = describe_operands(list(map(fake, operands))), f"epifuse has no kernel for {name}"
@@ -156,14 +156,12 @@ def _other_products(node: Node) -> list[Decision]:
 
 
 def _is_an_outer_product(node: Node, operands: list[Node]) -> bool:
-    if len(operands) != 2 or any(op_name(user) == "sum" and _same_origin(user, node) for user in node.users):
+    if len(operands) != 2 or any(
+        op_name(user) == "sum" and original_op(user) == original_op(node) for user in node.users
+    ):
         return False
     a, b = map(fake, operands)
     return a.dim() == b.dim() == 2 and all(isinstance(k, int) and k == 1 for k in (a.shape[1], b.shape[0]))
-
-
-def _same_origin(left: Node, right: Node) -> bool:
-    return left.meta.get("original_aten") is right.meta.get("original_aten")
 
 
 def describe_operands(tensors: Sequence[torch.Tensor]) -> str:

@@ -11,7 +11,7 @@ import torch
 from torch.fx import Graph, Node
 
 from epifuse.torch._expressions import HALVES
-from epifuse.torch._nodes import fake, op_name
+from epifuse.torch._nodes import fake, op_name, original_op
 
 _SUMMED_TYPE = "epifuse_summed_type"  # the key, in `Node.meta`, of the type of the matmul that became this sum
 _CAST = "convert_element_type"
@@ -25,7 +25,7 @@ def mark_summed_matmuls(graph: Graph) -> None:
 
 
 def _is_from_a_matmul(node: Node) -> bool:
-    return str(node.meta.get("original_aten")) in ("aten.mm.default", "aten.bmm.default")  # 2.11 has copies of the ops
+    return original_op(node) in ("aten.mm.default", "aten.bmm.default")
 
 
 def is_woq_int8(node: Node) -> bool:

@@ -28,7 +28,18 @@ from epifuse.torch._expressions import (
     reduce,
     reshape,
 )
-from epifuse.torch._nodes import RESHAPES, SPLITS, arguments, fake, has_hint, is_tensor, op_name, same_shape, static
+from epifuse.torch._nodes import (
+    RESHAPES,
+    SPLITS,
+    arguments,
+    fake,
+    has_hint,
+    is_tensor,
+    op_name,
+    original_op,
+    same_shape,
+    static,
+)
 
 _TYPES = (*FLOATS, *FP8, *INTEGERS, torch.bool)
 _MOST_DIMS = 8
@@ -44,7 +55,7 @@ def import_node(node: Node) -> Expr:
         raise Unsupported(_LACKING)
     expression = imported_by(_READERS[name], node)
     is_to_bfloat16 = expression.op == "to_half" and expression.dtype == torch.bfloat16  # float16's also cuts the range
-    if is_to_bfloat16 and str(node.meta.get("original_aten")) in _WIDENED_ACTIVATIONS:
+    if is_to_bfloat16 and original_op(node) in _WIDENED_ACTIVATIONS:
         return Expr("to_result", expression.operands, expression.dtype, expression.shape)
     return expression
 

@@ -63,6 +63,11 @@ def op_name(node: object) -> str:
     return ""
 
 
+def original_op(node: Node) -> str:
+    """The op that PyTorch decomposed into this node, such as "aten.mm.default". PyTorch 2.11 has copies of the ops."""
+    return str(node.meta.get("original_aten", ""))
+
+
 def is_looped(node: Node) -> bool:
     """Whether Inductor would compute it inside a kernel of its own making, and so need not store its operands."""
     if op_name(node) == "getitem":
@@ -92,6 +97,11 @@ def arguments(node: Node) -> dict[str, Any]:
         given = node.args[index] if index < len(node.args) else node.kwargs.get(parameter.name, parameter.default_value)
         named[parameter.name] = torch.fx.map_arg(given, lambda x: x if is_tensor(x) else x.meta.get("val", x))
     return named
+
+
+def is_by_rows(reduction: Node) -> bool:
+    """Whether it is over the last dim alone."""
+    return arguments(reduction).get("dim") in ([-1], [fake(reduction.all_input_nodes[0]).dim() - 1])
 
 
 def has_hint(size: Size) -> bool:
