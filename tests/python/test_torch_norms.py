@@ -65,6 +65,32 @@ def test_rows_of_any_size_and_gains_of_zero(eps):
     assert (ours <= 1.1 * theirs).all()
 
 
+@pytest.mark.parametrize("norm", [llama_norm, gemma_norm, torch_norm])
+def test_rows_at_the_ends_of_the_range(norm, device):
+    def fn(a, w, residual, gain, out):
+        return norm(residual + a @ w, gain, 1e-12) @ out
+
+    sizes = torch.tensor([1e-39, 1e-38, 1e17, 1e20, 1e37, 6e37, 1, 1])[:, None]
+    residual = (torch.randn(8, WIDTH) * sizes).bfloat16()
+    residual[6, 5], residual[7, 5] = torch.inf, torch.nan
+    arguments = normal(8, 16, scale=0), normal(16, WIDTH), residual, normal(WIDTH, scale=3), normal(WIDTH, 256)
+    record = plan(fn, *(x.to(device) for x in arguments), check=False)
+    assert_whole(record, ops=2)
+    got, eager, exact = record.results[0].cpu(), fn(*arguments), fn(*(x.double() for x in arguments))
+    assert not got[3:6].any() and not eager[3:6].any()
+    assert got[6:].isnan().all() and eager[6:].isnan().any(1).all()
+    ours, theirs = ((x - exact)[:3].abs().mean(1) for x in (got, eager))
+    assert (ours <= 1.2 * theirs).all()
+
+
+def test_a_scale_from_other_squares_stays_before_the_matmul():
+    def fn(a, w, out):
+        x = (a @ w).float()
+        return (x * (x.tanh().pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt()).to(a.dtype) @ out
+
+    plan(fn, normal(ROWS, 16, scale=1e25), normal(16, WIDTH), normal(WIDTH, 32))
+
+
 def test_float16_keeps_its_norm_and_does_not_overflow():
     arguments = operands(torch.float16, scale=5000)
     arguments[3] *= 30

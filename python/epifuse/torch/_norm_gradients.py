@@ -20,7 +20,7 @@ from torch.fx import Graph, Node
 
 from epifuse.torch._estimate import saving_by_norms_gradient
 from epifuse.torch._graph_edits import add_traced, replace
-from epifuse.torch._nodes import RESHAPES, arguments, fake, is_looped, is_tensor, op_name, same, same_shape
+from epifuse.torch._nodes import RESHAPES, arguments, fake, is_by_rows, is_looped, is_tensor, op_name, same, same_shape
 from epifuse.torch._settings import Settings
 from epifuse.torch._target import has_fast_kernels, target_of
 
@@ -36,9 +36,8 @@ def sum_before_the_matmuls(graph: Graph, settings: Settings) -> None:
     replacements: dict[Node, Node] = {}
     for total in graph.find_nodes(op="call_function", target=aten.sum.dim_IntList):
         terms = total.all_input_nodes[0]
-        is_by_row = fake(terms).dim() > 1 and arguments(total)["dim"] in ([-1], [fake(terms).dim() - 1])
         is_wanted = fake(total).dtype == torch.float32 and has_fast_kernels(fake(total).device, settings)
-        if is_by_row and is_wanted and (earlier := _earlier(total, terms, settings)):
+        if fake(terms).dim() > 1 and is_by_rows(total) and is_wanted and (earlier := _earlier(total, terms, settings)):
             replacements[total] = earlier
     replace(graph, replacements)
 
