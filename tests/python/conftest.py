@@ -1,4 +1,4 @@
-"""What all the tests share: the `gpu` marker, the `device` and `on_twin` fixtures, and a cache of their own."""
+"""What all the tests share: the `gpu` marker, the `device` and `on_twin` fixtures, a seed and a cache of their own."""
 
 import os
 
@@ -20,6 +20,11 @@ def pytest_collection_modifyitems(items):
 def _private_cache(tmp_path_factory):
     """Keeps the tests out of the user's cache, unless EPIFUSE_CACHE_DIR asks for a folder."""
     os.environ.setdefault("EPIFUSE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

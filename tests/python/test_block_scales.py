@@ -21,11 +21,6 @@ QUANTISED_SWIGLU = """gate, up = torch._scaled_mm(a, b, sa, sb).chunk(2, -1)
 ARGUMENTS = ["a", "b", "sa", "sb"]
 
 
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
-
-
 def scales(*shape):
     return 2.0 ** torch.randint(-1, 2, shape)
 

@@ -14,11 +14,6 @@ from epifuse._pytorch.dropout import dropout_mask
 M, N = 37, 300
 
 
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
-
-
 def operands(device):
     """Small whole numbers, so that the product is exact and full of ties."""
     a, b = (torch.randint(-2, 3, shape).bfloat16() for shape in ((M, 16), (16, N)))

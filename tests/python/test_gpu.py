@@ -27,8 +27,7 @@ def integers(*shape):
 
 
 @pytest.fixture(autouse=True)
-def _seed_and_release():
-    torch.manual_seed(0)
+def _release():
     yield
     torch.cuda.empty_cache()
 

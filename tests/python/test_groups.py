@@ -27,11 +27,6 @@ def assert_exact(got, wanted):
     torch.testing.assert_close(got.cpu().double(), wanted.cpu().double(), rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
-
-
 @pytest.fixture(params=["cpu", "twin", "twin-portable", pytest.param("cuda", marks=pytest.mark.gpu)])
 def everywhere(request):
     """Calls `check(device, backend)`."""

@@ -33,11 +33,6 @@ def assert_as_in_pytorch(expression, device, backend="auto", **arguments):
     torch.testing.assert_close(got.cpu().double(), wanted.double(), rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
-
-
 @pytest.mark.parametrize(
     "expression",
     [

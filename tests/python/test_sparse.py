@@ -22,11 +22,6 @@ def linear(x, values, metadata):
     return F.linear(x, unpack_sparse(values, metadata))
 
 
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
-
-
 def test_the_format_is_the_documented_one():
     weight = torch.zeros(2, 136, dtype=bf16)
     weight[1, :8] = torch.tensor([0, 5, 0, 7, 3, 0, 0, 0])

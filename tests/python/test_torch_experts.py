@@ -31,11 +31,6 @@ from epifuse.torch._nodes import op_name
 from manual import ROOT
 
 
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
-
-
 def assert_as_close_as_eager(results, eager, exact):
     for got, want, truth in zip(results, eager, exact, strict=True):
         assert (got.dtype, got.shape) == (want.dtype, want.shape)

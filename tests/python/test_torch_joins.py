@@ -29,11 +29,6 @@ from torch_helpers import (
 import epifuse.torch
 
 
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
-
-
 def weight(n, k=K, **details):
     return normal(n, k, scale=k**-0.5, **details)
 

@@ -27,11 +27,6 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 EXTREMES = [0, -0.0, 0.5, -3, 127.5, 200, -200, 300, 464, 470, 6e4, 7e4, 3e9, -3e9, 1e19, math.inf, -math.inf, math.nan]
 
 
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
-
-
 def test_the_check_of_these_tests_sees_wrong_masks_integers_and_infinities():
     def fn(x):
         return x > 0, x.long(), x / 0

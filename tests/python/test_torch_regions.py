@@ -34,11 +34,6 @@ from epifuse.torch._dry_run import DryRun
 from epifuse.torch._nodes import op_name
 
 
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
-
-
 @pytest.mark.parametrize("workload", {w.fn: w for w in workloads.WORKLOADS}.values(), ids=lambda w: w.name)
 def test_a_speed_workload_is_one_op(workload):
     with scaled_mm_on_cpu():

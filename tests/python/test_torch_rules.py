@@ -16,11 +16,6 @@ from epifuse.torch._rules import RULES, rewrite
 ROWS = 14
 
 
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
-
-
 def hostile_rows():
     """Small, ordinary and huge numbers, ties, and rows with infinities and NaN."""
     x = torch.randn(ROWS, N) * torch.tensor([1e-30, 1e-6, 0.1, 1, 3, 10, 100, 1e4, 1e12, 0, 1, 1, 1, 1])[:, None]

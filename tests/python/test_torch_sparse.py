@@ -68,11 +68,6 @@ def stand_in_library(order):
     _cusparselt._learnt.cache_clear()
 
 
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
-
-
 @pytest.fixture
 def on(device):
     """Moves a tensor to a device that has cuSPARSELt, or the stand-in."""
