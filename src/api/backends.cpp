@@ -7,6 +7,7 @@
 #include "api/cutlass.h"
 #include "api/operands.h"
 #include "cpu/interpreter.h"
+#include "emit/kernel_frame.h"
 #include "runtime/choice.h"
 #include "runtime/cutlass_runner.h"
 #include "runtime/gpu_runner.h"
@@ -20,6 +21,8 @@ class CpuRunner final : public Runner {
   explicit CpuRunner(const Problem& problem) : problem_(problem) {}
 
   void run(Bindings call, Allocator& /*allocator*/, void* /*stream*/) const override {
+    const std::optional<int> flag = only_if_input(problem_);
+    if (flag && !*static_cast<const bool*>(std::get<Tensor>(call.inputs[*flag]).data)) return;
     cpu::interpret(problem_.written, call.inputs, call.numbers, call.outputs);
   }
 
