@@ -9,7 +9,7 @@ import torch
 from .routes import Float64, Route, Tape
 from .runs import run_compiled, run_eager
 
-_ROUTES = 3, 12, 60  # how many have been replayed at each look; most results are within the first few
+_ROUTES = 3, 12, 60, 240  # how many have been replayed at each look; most results are within the first few
 
 
 @dataclass(frozen=True)
