@@ -165,6 +165,11 @@ class Fields(dict):
     def kn(self):
         return self._right(self.shape[-1], self.n)
 
+    def wide(self):
+        """Too wide for a tile to hold a row."""
+        self.n = self.random.choice(["264", "320"])
+        return self.kn()
+
     def nk(self):
         return self._right(self.n, self.shape[-1])
 
@@ -370,6 +375,9 @@ def _first_product(builder):
         return builder.extend(templates.DECODED_PRODUCTS, builder.input(DATA[builder.data][0], shape, builder.dtype))
     if 0.3 < route < 0.42:
         return builder.extend(templates.LAYERS, builder.input(DATA[builder.data][0], shape, builder.dtype))
+    if 0.42 < route < 0.435:  # a LayerNorm is moved only in bfloat16 inference
+        builder.grad, builder.dtype = False, "bfloat16"
+        return builder.extend(templates.WIDE_LAYER_NORMS, builder.input(DATA[builder.data][0], shape, builder.dtype))
     if draw.random() < 0.1:  # a transposed operand
         stored = builder.input(DATA[builder.data][0], [*shape[:-2], shape[-1], shape[-2]], builder.dtype)
         return builder.extend(templates.PRODUCTS, builder.extend([(1, ["{v}.mT"])], stored))

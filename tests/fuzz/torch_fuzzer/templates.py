@@ -93,6 +93,12 @@ _NORMS = [
     "{c} = F.rms_norm({a}, {a}.shape[-1:], {row_n}, {eps})",
 ]
 _AFTER_A_NORM = ["{c} @ {deep}", "(F.silu({c} @ {deep}) * ({c} @ {deep2})) @ {deep3}.t()", "({c} @ {deep}).sum() + {c}"]
+_LAYER_NORMS = [
+    "{c} = F.layer_norm({a}, {a}.shape[-1:], {row_n}, {row_n2}, {eps})",
+    "{c} = F.layer_norm({a} + {number}, {a}.shape[-1:]) * (1 + {row_n}) + {row_n2}",
+    "{c} = F.layer_norm({a} + {number}, {a}.shape[-1:], {row_n})",
+]
+WIDE_LAYER_NORMS = [(1, [f"{{a}} = {{v}} @ {{wide}}; {norm}; {x}" for norm in _LAYER_NORMS for x in _AFTER_A_NORM])]
 _MASKS = ["{c}[:, None] >= {c}", "{c}[:, None] >= 0", "{c}[:, None] + 1 >= {c}", "({c}[:, None] >= {c}) | ({c} == 2)"]
 LAYERS = [
     (6, [f"{{a}} = {{v}} @ {{kn}}; {norm}; {after}" for norm in _NORMS for after in _AFTER_A_NORM]),
