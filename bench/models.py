@@ -136,6 +136,10 @@ def speedup(pair: list[Row]) -> float:
     return inductor / epifuse
 
 
+def spread(pair: list[Row]) -> float:
+    return max(max(row["laps"]) / min(row["laps"]) - 1 for row in pair)
+
+
 def line(pair: list[Row]) -> str:
     title = f"{pair[0]['name']:14}{pair[0]['phase']:6}"
     failures = "".join(
@@ -144,9 +148,8 @@ def line(pair: list[Row]) -> str:
     if not all(row.get("checked") for row in pair):
         return title + failures
     times = "".join(f"{statistics.fmean(row['laps']):9.0f}" for row in pair)
-    spread = max(max(row["laps"]) / min(row["laps"]) - 1 for row in pair)
     costs = "".join(f"{row[key]:8.0f}" for key in ("peak_mib", "compile_s", "host_us") for row in pair)
-    return f"{title}{times}{speedup(pair):9.3f}{spread:8.1%}{costs}{failures}"
+    return f"{title}{times}{speedup(pair):9.3f}{spread(pair):8.1%}{costs}{failures}"
 
 
 def parse_arguments() -> tuple[argparse.Namespace, list[tuple[str, str]]]:
