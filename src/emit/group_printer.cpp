@@ -19,10 +19,10 @@ void add_ends(Parameters& parameters, const Plan& plan) {
   parameters.count("ragged_size", product.ragged == Ragged::Rows ? product.m() : product.k());
 }
 
-void add_tile_list(Parameters& parameters, const Plan& plan, const GemmPlan& gemm) {
+void add_tile_list(Parameters& parameters, const GemmPlan& gemm) {
   parameters.pointer("item_count", "u32", gemm.item_count);
   parameters.pointer("bands", "Band", gemm.bands);
-  parameters.count("cluster_columns", ceil_div(gemm.schedule.column_tiles, plan.config.cluster_columns));
+  parameters.count("column_tiles", gemm.schedule.column_tiles);
 }
 
 void add_table(Parameters& parameters, const Plan& plan, const GatheredRows& gathered) {
@@ -43,7 +43,7 @@ void add_groups(Parameters& parameters, const Plan& plan, const GemmPlan& gemm) 
   parameters.count("groups", product.groups());
   if (product.gathered && plan.analysis->main_loop->gathers_rows) add_table(parameters, plan, *product.gathered);
   if (gemm.layout->rows.is_ragged) {
-    add_tile_list(parameters, plan, gemm);
+    add_tile_list(parameters, gemm);
   } else {
     add_ends(parameters, plan);
   }
@@ -75,17 +75,15 @@ bool print_pick_check(Code& code, SegmentScope& scope) {
 }
 
 KernelLaunch print_tile_list(const Plan& plan, const GemmPlan& gemm, const std::string& name) {
-  const Config& config = plan.config;
   KernelLaunch launch{.name = name, .blocks = 1, .threads = kTileListThreads};
   Parameters parameters;
   parameters.count("groups", plan.analysis->problem->product.groups());
-  add_tile_list(parameters, plan, gemm);
+  add_tile_list(parameters, gemm);
   add_ends(parameters, plan);
   parameters.count("supertile_width", gemm.schedule.supertile_width);
-  parameters.count("height", std::int64_t{config.loaded_rows} * config.cluster_rows);
-  parameters.count("fewest_bands",
-                   runs_empty_tiles(*gemm.layout) ? gemm.schedule.most_row_tiles / config.cluster_rows : 0);
-  parameters.count("most_bands", gemm.schedule.most_row_tiles / config.cluster_rows);
+  parameters.count("height", plan.config.loaded_rows);
+  parameters.count("fewest_bands", runs_empty_tiles(*gemm.layout) ? gemm.schedule.most_row_tiles : 0);
+  parameters.count("most_bands", gemm.schedule.most_row_tiles);
   Code code;
   code.line("list_tiles(p);");
   assemble_jobs(launch, *plan.analysis, parameters, "groups.cuh", code);

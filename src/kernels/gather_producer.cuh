@@ -44,8 +44,7 @@ struct GatherProducer {
     find_sources<kRoundRows>(p, tile.start + row, rows_left, sources);
     const int rows_to_read = tile.group == p.groups ? 0 : rows_left;
     Kernel::with_segment(p, tile, [&]<class Segment>(Segment) {
-      const OperandLoader<Segment, kSwizzleBytes, Kernel::kBIsKMajor, Kernel::kClusterRows> b(
-          p, tile, 0, blockIdx.x % Kernel::kCluster);
+      const OperandLoader<Segment, kSwizzleBytes, Kernel::kBIsKMajor, 1> b(p, tile, 0, 0);
 #pragma unroll 1
       for (u32 step = 0; step < tile.steps; ++step, ring.advance()) {
         ring.await_empty();

@@ -19,24 +19,23 @@ struct RaggedRowsScheduler : StaticScheduler<Kernel> {
   EPIFUSE_DEVICE bool has_tile(const Params& p) const { return this->item < *p.item_count; }
 
   EPIFUSE_DEVICE Tile tile(const Params& p) const {
-    constexpr u32 kHeight = Kernel::kLoadedRows * Kernel::kClusterRows;
-    const u32 rank = blockIdx.x % Kernel::kCluster;
-    const Band band = p.bands[this->item / p.cluster_columns];
+    static_assert(Kernel::kCluster == 1);
+    constexpr u32 kHeight = Kernel::kLoadedRows;
+    const Band band = p.bands[this->item / p.column_tiles];
     const u32 width = smaller(p.supertile_width, maximum(1U, (band.end - band.start + kHeight - 1) / kHeight));
-    const u32 within = this->item - band.first * p.cluster_columns;
-    const u32 row = within % width * Kernel::kClusterRows + rank % Kernel::kClusterRows;
-    const u32 column = within / width * Kernel::kClusterColumns + rank / Kernel::kClusterRows;
+    const u32 within = this->item - band.first * p.column_tiles;
+    const u32 row = within % width;
     // Rows past the last group need just one step of zeros, if there are no stretches to count.
     const bool is_zero = Kernel::Stretches::kCount == 1 && band.group == p.groups;
-    const u32 start = band.start + row * Kernel::kLoadedRows;
-    return {.row = band.first * Kernel::kClusterRows + row,
-            .column = column,
-            .exists = Kernel::kClusterColumns == 1 || column < p.column_tiles,
+    const u32 start = band.start + row * kHeight;
+    return {.row = band.first + row,
+            .column = within / width,
+            .exists = true,
             .steps = is_zero ? 1 : p.steps,
             .split_tile = -1,
             .group = band.group,
             .start = start,
-            .end = Kernel::kLoadedRows < Kernel::kTileRows ? smaller(band.end, start + Kernel::kLoadedRows) : band.end};
+            .end = kHeight < Kernel::kTileRows ? smaller(band.end, start + kHeight) : band.end};
   }
 
   EPIFUSE_DEVICE u32 steps(const Params& p) const { return has_tile(p) ? tile(p).steps : 0; }

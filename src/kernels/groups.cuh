@@ -23,7 +23,7 @@ EPIFUSE_DEVICE Range range_of_group(const Params& p, u32 group) {
   return is_bad ? Range{} : Range{start, end};
 }
 
-/// A band is the rows of one row of clusters. It describes the supertile that it is in, which lies in one group.
+/// A band is one row of tiles. It describes the supertile that it is in, which lies in one group.
 struct alignas(16) Band {
   u32 group;
   /// The supertile's first band and first row.
@@ -60,7 +60,7 @@ EPIFUSE_DEVICE void list_tiles(const Params& p) {
   for (u32 band = bands + threadIdx.x; band < p.fewest_bands; band += blockDim.x) {
     p.bands[band] = {p.groups, band, p.ragged_size, p.ragged_size};
   }
-  if (threadIdx.x == 0) *p.item_count = (bands > p.fewest_bands ? bands : p.fewest_bands) * p.cluster_columns;
+  if (threadIdx.x == 0) *p.item_count = (bands > p.fewest_bands ? bands : p.fewest_bands) * p.column_tiles;
 }
 
 }  // namespace epifuse::device

@@ -32,6 +32,8 @@ constexpr double kShortestStep = 112;
 /// A ring whose loads run only this far ahead costs this share of the time, and one twice as deep a quarter of that.
 constexpr double kShortLead = 580;
 constexpr double kShortLeadLoss = 0.05;
+/// The same if no epilogue runs beside the main loop, to delay its loads.
+constexpr double kShortLeadLossAlone = 0.015;
 /// What is left of the L2 reads that neighbouring blocks have in common, and what lines cost that start off a sector.
 constexpr double kMergedLine = 0.5;
 constexpr double kMisalignedLine = 2.44;
@@ -64,11 +66,13 @@ constexpr double kPerChunk = 40;
 constexpr double kPerChunkWithOneSlot = 400;
 constexpr double kPerRefill = 280;
 constexpr double kPerUnstagedFragment = 500;
+/// Plain accesses use shared memory's port, once for each row of a warp, and so hold up the main loop beside them.
+constexpr double kStolenByUnstagedFragment = 65;
 constexpr double kPerMissingRegister = 0.06;
 /// When warpgroups share a tile, the tensor cores also idle while the main loop drains and starts again.
 constexpr double kRestart = 200;
 /// With ragged rows they also wait for the next tile's place in the list.
-constexpr double kRaggedRestart = 900;
+constexpr double kRaggedRestart = 1500;
 /// The share of an epilogue that still shows in ping-pong.
 constexpr double kUnhidden = 0.07;
 
@@ -87,6 +91,8 @@ constexpr double kEnergyPerL2Line = 0.15;
 /// A sparse weight's values come in half lines. Tiles that take fewer of them for their area are faster by about this.
 constexpr double kEnergyPerSparseColumn = 0.25;
 constexpr double kEnergyPerIssue = 0.29;
+/// A line of an epilogue's box passes L2 and shared memory, and a short one costs as much as a full one.
+constexpr double kEnergyPerBoxLine = kEnergyPerL2Line + kEnergyPerSharedLine;
 constexpr double kEnergyPerMemoryByte = 4.9e-5;
 
 constexpr double kMemoryBytesPerNanosecond = 3070;
@@ -171,13 +177,16 @@ class GemmCost {
       const int line_cells = transfer.is_transposed ? kFragmentSide : staging.chunk_columns;
       const double lines = cells / std::min(line_cells, kSwizzleBytes / transfer.cell_bytes());
       time += lines * kPerBoxLine * (transfer.is_broadcast ? kRereadByte : 1);
+      box_lines_ += share * lines;
     }
     time += chunks * kPerChunk;
     if (slots == 1 && std::ranges::any_of(traffic.transfers, &Transfer::by_tma)) time += chunks * kPerChunkWithOneSlot;
     if (staging.fetched_bytes > 0) time += std::max(0, chunks - slots) * kPerRefill;
     // Each fragment waits for what is not staged, by its nature or for want of room.
     const std::int64_t unstaged = traffic.plain_loads + std::ssize(traffic.transfers) - std::ssize(staging.boxes);
-    time += real(unstaged * config_.atoms * staging.tap_width / kFragmentSide) * kPerUnstagedFragment;
+    const double unstaged_fragments = real(unstaged * config_.atoms * staging.tap_width / kFragmentSide);
+    time += unstaged_fragments * kPerUnstagedFragment;
+    stolen_ += share * unstaged_fragments * config_.warpgroups_in_tile() * kStolenByUnstagedFragment;
     epilogue_ += share * time;
     issues_ += share * issues;
   }
@@ -251,9 +260,8 @@ class GemmCost {
     const double active = std::min(1.0, real(schedule_.items * config_.cluster()) / sms_);
     const double busiest =
         std::max({multiplying(), kPerSharedLine * shared_lines(), kPerL2Line * l2_lines * active, delivering()});
-    // All of a small group's tiles of rows run side by side, and so wait for its B together.
-    const bool is_waited_together = layout_.rows.is_ragged && has_small_groups(analysis_.problem->product);
-    const double streamed_b = b_lines() * (is_waited_together ? weight(layout_.b, true, schedule_.neighbours) : 1);
+    // A group's tiles of rows run side by side, and so wait for its B together.
+    const double streamed_b = b_lines() * (layout_.rows.is_ragged ? weight(layout_.b, true, schedule_.neighbours) : 1);
     const double streaming =
         std::lerp(kPerStreamedLineOfB * streamed_b, kPerStreamedLineOfA * a_lines(), schedule_.share_of_a) * active;
     return blocks_at_once_ * std::pow(std::pow(busiest, kSharpness) + std::pow(streaming, kSharpness), 1 / kSharpness);
@@ -276,8 +284,10 @@ class GemmCost {
   /// Of a ring's stages one is being multiplied, and one is not yet released.
   [[nodiscard]] double stalls() const {
     if (analysis_.steps * schedule_.items <= schedule_.workers * 2 * config_.stages) return 0;
-    const double lead = config_.stages > 3 ? std::max(kShortLead, (config_.stages - 2) * step()) : kShortLead;
-    return kShortLeadLoss * std::pow(kShortLead / lead, 2);
+    const double lead = std::max(kShortLead, (config_.stages - 2) * step());
+    const bool is_alone =
+        analysis_.skeleton().is_warp_specialised && !config_.is_ping_pong && !analysis_.main_loop->swaps();
+    return (is_alone ? kShortLeadLossAlone : kShortLeadLoss) * std::pow(kShortLead / lead, 2);
   }
 
   [[nodiscard]] double critical_path() const {
@@ -288,7 +298,8 @@ class GemmCost {
     const double restart = layout_.rows.is_ragged ? kRaggedRestart : kRestart;
     if (!config_.is_ping_pong)
       return waves * (main_loop + epilogue_ + restart) - restart + last_split + (is_split ? epilogue_ + kRestart : 0);
-    return waves * (std::max(main_loop, (main_loop + epilogue_) / 2) + kUnhidden * epilogue_) + last_split + epilogue_;
+    return waves * (std::max(main_loop + stolen_, (main_loop + epilogue_) / 2) + kUnhidden * epilogue_) + last_split +
+           epilogue_;
   }
 
   [[nodiscard]] double gathering() const {
@@ -308,7 +319,7 @@ class GemmCost {
                         kEnergyPerSharedLine * shared_lines() + kEnergyPerL2Line * (a_lines() + b_lines()) +
                         (analysis_.is_sparse() ? kEnergyPerSparseColumn * config_.columns : 0);
     return clusters * config_.cluster() / analysis_.gpu.sms *
-               (real(analysis_.steps) * step + kEnergyPerIssue * issues_) +
+               (real(analysis_.steps) * step + kEnergyPerIssue * issues_ + kEnergyPerBoxLine * box_lines_ + stolen_) +
            kEnergyPerMemoryByte * bytes;
   }
 
@@ -320,9 +331,12 @@ class GemmCost {
   /// The rows of a tile that A has.
   double real_rows_;
   double blocks_at_once_;
-  /// For a mean tile: the epilogue's time, and each scheduler's issue slots in it.
+  /// For a mean tile: the epilogue's time, each scheduler's issue slots in it, its boxes' lines, and the time that its
+  /// plain accesses take from a main loop.
   double epilogue_ = 0;
   double issues_ = 0;
+  double box_lines_ = 0;
+  double stolen_ = 0;
   int pair_cost_ = 0;
   double scaling_slowness_ = 1;
 };

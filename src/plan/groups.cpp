@@ -13,10 +13,8 @@ namespace {
 
 /// A supertile of A stays in L2 up to this fraction of its size.
 constexpr std::int64_t kL2PerSupertile = 6;
-/// If fewer rows stay, the clusters that run together share their reads best as a square with about this side.
+/// If fewer rows stay, the tiles that run together share their reads best as a square with about this side.
 constexpr std::int64_t kFewestSupertileRows = 2048;
-/// From this many rows on, a group runs at the power cap as a dense product does.
-constexpr std::int64_t kRowsOfALargeGroup = 1024;
 
 /// The pieces of `side` that cover `size` in `groups` groups. A group's last piece is half empty on average.
 std::int64_t expected_pieces(std::int64_t size, std::int64_t groups, std::int64_t side) {
@@ -27,21 +25,18 @@ std::int64_t expected_pieces(std::int64_t size, std::int64_t groups, std::int64_
 
 std::int64_t used_groups(const Product& product) { return std::min(product.groups(), product.m()); }
 
-bool has_small_groups(const Product& product) { return product.m() < kRowsOfALargeGroup * product.groups(); }
-
 void count_ragged_tiles(const Product& product, const Config& config, Schedule& schedule) {
   const std::int64_t m = product.m();
-  const std::int64_t height = std::int64_t{config.loaded_rows} * config.cluster_rows;
-  schedule.row_tiles = expected_pieces(m, used_groups(product), config.loaded_rows);
-  schedule.cluster_rows = expected_pieces(m, used_groups(product), height);
-  schedule.most_row_tiles = std::min(m, (m + (product.groups() + 1) * (height - 1)) / height) * config.cluster_rows;
+  const std::int64_t height = config.loaded_rows;
+  schedule.cluster_rows = schedule.row_tiles = expected_pieces(m, used_groups(product), height);
+  schedule.most_row_tiles = std::min(m, (m + (product.groups() + 1) * (height - 1)) / height);
 }
 
 void order_ragged_tiles(const Analysis& analysis, const GemmLayout& layout, const Config& config, Schedule& schedule) {
   const Product& product = analysis.problem->product;
   const std::int64_t row_bytes = analysis.steps * analysis.step_bytes(layout.a);
   const std::int64_t rows = std::max(kFewestSupertileRows, analysis.gpu.l2_bytes / kL2PerSupertile / row_bytes);
-  schedule.supertile_width = rows / config.loaded_rows / config.cluster_rows;
+  schedule.supertile_width = rows / config.loaded_rows;
 
   const std::int64_t b_bytes = schedule.column_tiles * config.columns * analysis.steps * analysis.step_bytes(layout.b);
   const auto a = static_cast<double>(product.m()) * static_cast<double>(row_bytes);
@@ -50,7 +45,7 @@ void order_ragged_tiles(const Analysis& analysis, const GemmLayout& layout, cons
   schedule.operand_bytes = a + b;
   schedule.share_of_a = a / (a + b);
   schedule.neighbours_share_a = false;
-  schedule.neighbours = std::min(schedule.supertile_width, schedule.cluster_rows / used_groups(product));
+  schedule.neighbours = std::min(schedule.supertile_width, schedule.row_tiles / used_groups(product));
 }
 
 bool runs_empty_tiles(const GemmLayout& layout) {

@@ -10,10 +10,7 @@ namespace epifuse {
 /// How many groups of rows are taken to have any, and so to have their B read.
 std::int64_t used_groups(const Product& product);
 
-/// Whether a mean group has so few rows that padding it to a cluster's height costs more than sharing B saves.
-bool has_small_groups(const Product& product);
-
-/// Sets the counts of row tiles. Each group starts a cluster's tiles of its own, and so do the rows past the last.
+/// Sets the counts of row tiles. Each group starts a row of tiles of its own, and so do the rows past the last.
 void count_ragged_tiles(const Product& product, const Config& config, Schedule& schedule);
 
 /// Sets the order in which RaggedRowsScheduler takes tiles: each group by supertiles of rows.

@@ -47,15 +47,19 @@ GemmPlan plan_gemm(Plan& plan, const GemmLayout& layout) {
   const Analysis& analysis = *plan.analysis;
   const Config& config = plan.config;
   GemmPlan gemm{&layout, make_schedule(analysis, layout, config), plan_staging(analysis, layout, config)};
-  const std::int64_t most_cluster_rows = gemm.schedule.most_row_tiles / config.cluster_rows;
-  const std::int64_t most_items = layout.rows.is_ragged
-                                      ? most_cluster_rows * ceil_div(gemm.schedule.column_tiles, config.cluster_columns)
-                                      : gemm.schedule.items;
+  const std::int64_t most_items =
+      layout.rows.is_ragged ? gemm.schedule.most_row_tiles * gemm.schedule.column_tiles : gemm.schedule.items;
   if (most_items > std::numeric_limits<std::int32_t>::max()) {
     throw OperandError("the product has more than 2^31 tiles: split its batches over several calls");
   }
   const bool has_tma = analysis.skeleton().has_tma;
   gemm.a_boxes = cut_boxes(layout.a, layout.a.by_segment[0], config.loaded_rows, has_tma, config.cluster_columns > 1);
+  // Boxes past a group's end are filled with zeros, which take less energy to multiply than the next group's rows.
+  constexpr int kRaggedBoxRows = 32;
+  if (has_tma && layout.rows.is_ragged && layout.a.is_k_major && !analysis.main_loop->swaps() &&
+      gemm.a_boxes.mn % kRaggedBoxRows == 0) {
+    gemm.a_boxes = {kRaggedBoxRows, config.loaded_rows / kRaggedBoxRows};
+  }
   gemm.a_boxes.is_trimmed = analysis.trims_a(layout);
   for (std::size_t i = 0; i < gemm.staging.segments.size(); ++i) {
     gemm.b_boxes.push_back(cut_boxes(layout.b, layout.b.by_segment[i], gemm.staging.segments[i].tap_width, has_tma,
@@ -81,7 +85,7 @@ GemmPlan plan_gemm(Plan& plan, const GemmLayout& layout) {
   gemm.split_counters = take_workspace(plan, splits / config.splits * config.warpgroups_in_tile() * 8);
   if (layout.rows.is_ragged) {
     gemm.item_count = take_workspace(plan, 4);
-    gemm.bands = take_workspace(plan, 16 * most_cluster_rows);
+    gemm.bands = take_workspace(plan, 16 * gemm.schedule.most_row_tiles);
   }
   return gemm;
 }
