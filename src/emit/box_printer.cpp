@@ -11,13 +11,9 @@ MapUser user_of(const PlacedBox& box) { return box.transfer->is_store ? MapUser:
 
 }  // namespace
 
-std::string store_label(const Body& body, int store) {
-  return identifier(body.cells[body.stores[store].value].name, store) + "_out";
-}
-
 std::string BoxPrinter::label(const PlacedBox& box) const {
   const int first = box.transfer->lanes[0];
-  return box.transfer->is_store ? store_label(scope_.segment().body, first) : scope_.cells.name(first) + "_in";
+  return box.transfer->is_store ? scope_.cells.store_label(first) : scope_.cells.name(first) + "_in";
 }
 
 std::string BoxPrinter::map(const PlacedBox& box) {

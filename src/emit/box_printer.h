@@ -41,7 +41,4 @@ class BoxPrinter {
   const Staging& staging_;
 };
 
-/// What the fields of a store are named after.
-std::string store_label(const Body& body, int store);
-
 }  // namespace epifuse

@@ -41,7 +41,13 @@ CellPrinter::CellPrinter(const Plan& plan, const Body& body, Parameters& paramet
   traffic_ = &layout->traffic[segment];
 }
 
-std::string CellPrinter::name(CellId cell) const { return identifier(body_.cells[cell].name, cell); }
+std::string CellPrinter::name(CellId cell) const {
+  return identifier(keeps_names_ ? body_.cells[cell].name : "", cell);
+}
+
+std::string CellPrinter::store_label(int store) const {
+  return identifier(keeps_names_ ? body_.cells[body_.stores[store].value].name : "", store) + "_out";
+}
 
 std::string CellPrinter::digit(CellId cell) const {
   if (rows_ == nullptr) return cell == 0 ? "thread.element" : name(cell);

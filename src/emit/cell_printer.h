@@ -30,7 +30,11 @@ class CellPrinter {
   /// Declares what `roots` need, and returns their expressions.
   std::vector<std::string> print(Code& code, const std::vector<CellId>& roots, Given given = {});
 
+  /// Leaves the user's names out from now on, so that bodies that differ only in those give the same text.
+  void drop_names() { keeps_names_ = false; }
   [[nodiscard]] std::string name(CellId cell) const;
+  /// What the fields of a store are named after.
+  [[nodiscard]] std::string store_label(int store) const;
   /// The sum of the terms, without the offset. Its fields are named after `label`.
   std::string terms(const std::string& label, const Affine& affine, Steps steps);
   /// The address of an element, as an expression.
@@ -55,6 +59,7 @@ class CellPrinter {
   const Body& body_;
   Parameters& parameters_;
   std::string prefix_;
+  bool keeps_names_ = true;
   /// Null in a sweep.
   const AxisLayout* rows_ = nullptr;
   const AxisLayout* columns_ = nullptr;

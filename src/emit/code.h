@@ -27,6 +27,7 @@ class Code {
   void add(std::string_view text);
   void add(const Code& other) { text_ += other.text_; }
 
+  bool operator==(const Code&) const = default;
   [[nodiscard]] bool empty() const { return text_.empty(); }
   /// Whether `name.` appears: whether a local of that name has to be declared first.
   [[nodiscard]] bool reads_field_of(std::string_view name) const;

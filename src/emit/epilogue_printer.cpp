@@ -335,7 +335,7 @@ class EpiloguePrinter {
     }
     const Store& store = body_.stores[index];
     cell.line("if (row.valid && column.{}) *({}) = convert<{}>({});", store.per_window ? "starts_window" : "valid",
-              cells_.address(store_label(body_, index), store.buffer, store.dtype, store.address, Steps::WideOrOne),
+              cells_.address(cells_.store_label(index), store.buffer, store.dtype, store.address, Steps::WideOrOne),
               cuda_type(store.dtype), value);
   }
 

@@ -3,10 +3,10 @@
 #include <algorithm>
 
 #include "emit/decoder_printer.h"
-#include "emit/epilogue_printer.h"
 #include "emit/group_printer.h"
 #include "emit/kernel_frame.h"
 #include "emit/kernel_printers.h"
+#include "emit/segment_printer.h"
 #include "emit/sparse_printer.h"
 #include "emit/stretch_printer.h"
 #include "emit/wgmma_printer.h"
@@ -89,32 +89,6 @@ void add_schedule(Parameters& parameters, const Plan& plan, const GemmPlan& gemm
   }
 }
 
-void print_segment(Code& code, SegmentScope& scope) {
-  const Staging& staging = scope.staging();
-  code.line("\nstruct Kernel::Segment{} {{", scope.index);
-  code.line("static constexpr int kTapWidth = {}, kSpan = {}, kChunk = {}, kReadAhead = {};\n", staging.tap_width,
-            staging.span_columns, staging.chunk_columns, staging.read_ahead);
-  print_columns(code, scope);
-  code.add("");
-  print_b_boxes(code, scope);
-  print_metadata_boxes(code, scope);
-  if (scope.plan.analysis->decodes()) print_features(code, scope);
-  print_scalings(code, scope);
-  code.add("");
-  print_epilogue(code, scope);
-  code.line("}};");
-}
-
-void print_dispatch(Code& code, std::size_t segments) {
-  code.line("\ntemplate <class Visit>");
-  code.line("EPIFUSE_DEVICE void Kernel::with_segment(const Params& p, const Tile& tile, Visit visit) {{");
-  for (std::size_t i = 0; i + 1 < segments; ++i) {
-    code.line("if (tile.column < p.segment{}_start) return visit(Segment{}{{}});", i + 1, i);
-  }
-  code.line("visit(Segment{}{{}});", segments - 1);
-  code.close();
-}
-
 }  // namespace
 
 KernelLaunch print_gemm(const Plan& plan, const GemmPlan& gemm, const std::string& name) {
@@ -135,11 +109,7 @@ KernelLaunch print_gemm(const Plan& plan, const GemmPlan& gemm, const std::strin
   members.line("\nstruct Kernel::Rows {{");
   print_a_boxes(members, first);
   members.line("}};");
-  for (std::size_t i = 0; i < gemm.staging.segments.size(); ++i) {
-    SegmentScope scope(plan, gemm, i, parameters);
-    print_segment(members, scope);
-  }
-  print_dispatch(members, gemm.staging.segments.size());
+  const Code segments = print_segments(members, plan, gemm, parameters);
 
   Code body = begin_body(*plan.analysis->problem, parameters);
   Code code;
@@ -150,7 +120,7 @@ KernelLaunch print_gemm(const Plan& plan, const GemmPlan& gemm, const std::strin
   print_metadata_constants(code, gemm);
   code.line("\nstruct Stretches;\nstruct Rows;");
   if (plan.analysis->decodes()) code.line("struct Decoder;");
-  for (std::size_t i = 0; i < gemm.staging.segments.size(); ++i) code.line("struct Segment{};", i);
+  code.add(segments);
   code.line(
       "template <class Visit>\nEPIFUSE_DEVICE static void with_segment(const Params& p, const Tile& tile, Visit "
       "visit);");

@@ -129,16 +129,21 @@ void open_boxes(Code& code, const SegmentScope& scope, const BoxCut& cut, std::s
 
 }  // namespace
 
-SegmentScope::SegmentScope(const Plan& plan, const GemmPlan& gemm, std::size_t index, Parameters& parameters)
+SegmentScope::SegmentScope(const Plan& plan, const GemmPlan& gemm, std::size_t index, Parameters& parameters,
+                           bool is_generic)
     : plan(plan),
       gemm(gemm),
       index(index),
       parameters(parameters),
-      cells(plan, segment().body, parameters, gemm.staging.segments.size() > 1 ? fmt::format("segment{}_", index) : "",
-            gemm.layout, index) {}
+      is_generic(is_generic),
+      cells(plan, segment().body, parameters,
+            gemm.staging.segments.size() > 1 && !is_generic ? fmt::format("segment{}_", index) : "", gemm.layout,
+            index) {
+  if (is_generic) cells.drop_names();
+}
 
 std::string SegmentScope::column_tile() {
-  if (index == 0) return "tile.column";
+  if (index == 0 && !is_generic) return "tile.column";
   return fmt::format("(tile.column - {})",
                      parameters.count(cells.field_name("start"), gemm.schedule.segment_starts[index]));
 }
@@ -166,10 +171,12 @@ void print_columns(Code& code, SegmentScope& scope) {
   print_digit_fields(code, axis);
   code.add(
       "};\nEPIFUSE_DEVICE static Column locate_column(const Params& p, const Tile& tile, u32 offset, u32 within) {");
-  const bool has_window = scope.segment().window_digit >= 0;
-  if (has_window) {
-    code.line("const u32 outer = {} * (kTapWidth / kSpan) + offset / kSpan;", scope.column_tile());
-    code.line("const i64 inner = offset % kSpan + within;");
+  // A pitch that divides the tile, such as a window's or a head's, is printed: that spares each chunk its divisions.
+  const bool has_fixed_pitch = axis.pitch != 0 && scope.staging().tap_width % axis.pitch == 0;
+  if (has_fixed_pitch) {
+    code.line("constexpr u32 kPitch = {};", axis.pitch);
+    code.line("const u32 outer = {} * (kTapWidth / kPitch) + offset / kPitch;", scope.column_tile());
+    code.line("const i64 inner = offset % kPitch + within;");
   } else if (axis.pitch != 0) {
     code.line("const u32 start = {} * kTapWidth + offset;", scope.column_tile());
     code.line("const u32 outer = start / {};", field("pitch", axis.pitch));
@@ -182,7 +189,7 @@ void print_columns(Code& code, SegmentScope& scope) {
     // Bits 1 and 2 of a cell's column come from its lane. With those on the right, the left is a constant.
     conditions.push_back(fmt::format("int(offset + (within & ~6)) < int({} - {} * kTapWidth - (within & 6))",
                                      field("columns", axis.inner_count), scope.column_tile()));
-  } else if (!has_window || axis.pitch != axis.inner_count) {
+  } else if (!has_fixed_pitch || axis.pitch != axis.inner_count) {
     conditions.push_back("u32(inner) < " + field("columns", axis.inner_count));
   }
   if (axis.pitch != 0) conditions.push_back("outer < " + field("windows", axis.outer_count));

@@ -14,9 +14,12 @@ struct SegmentScope {
   const GemmPlan& gemm;
   std::size_t index;
   Parameters& parameters;
+  /// Whether the code may serve other segments too. `parameters` are then the segment's own.
+  bool is_generic;
   CellPrinter cells;
 
-  SegmentScope(const Plan& plan, const GemmPlan& gemm, std::size_t index, Parameters& parameters);
+  SegmentScope(const Plan& plan, const GemmPlan& gemm, std::size_t index, Parameters& parameters,
+               bool is_generic = false);
 
   [[nodiscard]] const Segment& segment() const { return gemm.layout->lowered->segments[index]; }
   [[nodiscard]] const Staging& staging() const { return gemm.staging.segments[index]; }

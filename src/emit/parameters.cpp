@@ -6,45 +6,77 @@
 
 namespace epifuse {
 
-std::string Parameters::add(Field field) {
-  std::string expression = "p." + field.parameter.name;
-  if (by_name_.try_emplace(field.parameter.name, fields_.size()).second) fields_.push_back(std::move(field));
-  return expression;
+std::string Parameters::add(std::string_view type, int bytes, KernelParameter parameter) {
+  const std::string name = parameter.name;
+  if (names_.insert(name).second)
+    fields_.push_back({fmt::format("{} {};", type, name), bytes, bytes, {std::move(parameter)}});
+  return fmt::format("{}.{}", owner_, name);
 }
 
 std::string Parameters::count(const std::string& name, std::int64_t value) {
-  return add({"u32", 4, {name, 0, static_cast<std::int32_t>(value)}});
+  return add("u32", 4, {name, 0, static_cast<std::int32_t>(value)});
 }
 
-std::string Parameters::wide(const std::string& name, std::int64_t value) { return add({"i64", 8, {name, 0, value}}); }
+std::string Parameters::wide(const std::string& name, std::int64_t value) { return add("i64", 8, {name, 0, value}); }
 
 std::string Parameters::pointer(const std::string& name, std::string_view pointee, const Address& address) {
-  return add({fmt::format("{}*", pointee), 8, {name, 0, address}});
+  return add(fmt::format("{}*", pointee), 8, {name, 0, address});
 }
 
 std::string Parameters::map(const std::string& name, const TensorMapSpec& spec) {
-  return add({"TensorMap", 128, {name, 0, spec}});
+  return add("TensorMap", 128, {name, 0, spec});
 }
 
 std::string Parameters::number(int index, DType dtype) {
   const std::string type(cuda_type(dtype));
-  return add({type, bytes_of(dtype), {fmt::format("number{}_{}", index, type), 0, NumberSpec{index, dtype}}});
+  // Counting the numbers anew gives segments that are alike the same names.
+  const std::size_t own = numbers_.try_emplace(index, numbers_.size()).first->second;
+  return add(type, bytes_of(dtype), {fmt::format("number{}_{}", own, type), 0, NumberSpec{index, dtype}});
+}
+
+bool Parameters::has_fields_of(const Parameters& other) const {
+  return std::ranges::equal(fields_, other.fields_, {}, &Field::declaration, &Field::declaration);
+}
+
+void Parameters::array(const std::string& name, const std::string& type, const std::vector<Parameters>& elements) {
+  Field whole;
+  for (std::size_t i = 0; i < elements.size(); ++i) {
+    Field element = elements[i].as_struct(type);
+    for (KernelParameter& value : element.values) {
+      value.name = fmt::format("{}[{}].{}", name, i, value.name);
+      value.offset += whole.bytes;
+      whole.values.push_back(std::move(value));
+    }
+    whole.declaration = fmt::format("{}\n{} {}[{}];", element.declaration, type, name, elements.size());
+    whole.alignment = element.alignment;
+    whole.bytes += element.bytes;
+  }
+  fields_.push_back(std::move(whole));
+}
+
+Parameters::Field Parameters::as_struct(std::string_view type) const {
+  // In this order there is no padding between the fields.
+  std::vector<Field> fields = fields_;
+  std::ranges::stable_sort(fields, std::greater<>(), &Field::alignment);
+  Field whole{.declaration = fmt::format("struct {} {{\n", type), .alignment = fields.front().alignment};
+  for (Field& field : fields) {
+    whole.declaration += field.declaration + "\n";
+    for (KernelParameter& value : field.values) {
+      value.offset += whole.bytes;
+      whole.values.push_back(std::move(value));
+    }
+    whole.bytes += field.bytes;
+  }
+  whole.declaration += "};";
+  whole.bytes = static_cast<int>(round_up(whole.bytes, whole.alignment));
+  return whole;
 }
 
 void Parameters::finish(Code& code, KernelLaunch& launch) const {
-  // Each field is aligned to its size, so in this order there is no padding between them.
-  std::vector<Field> fields = fields_;
-  std::ranges::stable_sort(fields, std::greater<>(), &Field::bytes);
-  code.line("struct Params {{");
-  int offset = 0;
-  for (Field& field : fields) {
-    code.line("{} {};", field.type, field.parameter.name);
-    field.parameter.offset = offset;
-    offset += field.bytes;
-    launch.parameters.push_back(std::move(field.parameter));
-  }
-  code.line("}};");
-  launch.parameter_bytes = static_cast<int>(round_up(offset, fields.front().bytes));
+  Field whole = as_struct("Params");
+  code.add(whole.declaration);
+  launch.parameters = std::move(whole.values);
+  launch.parameter_bytes = whole.bytes;
 }
 
 }  // namespace epifuse

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <span>
 
-#include "emit/box_printer.h"
 #include "emit/cell_printer.h"
 #include "emit/kernel_frame.h"
 #include "emit/kernel_printers.h"
@@ -43,8 +42,7 @@ KernelLaunch print_sweeps(const Plan& plan, const std::vector<Sweep>& sweeps, co
       run.push_back(fmt::format("convert<{}>({})", cuda_type(store.dtype), value));
     // Several stores are neighbours, and aligned.
     code.line("if (thread.stores) *reinterpret_cast<Packed<{}, {}>*>({}) = {{{{{}}}}};", cuda_type(store.dtype),
-              run.size(),
-              cells.address(store_label(sweep.body, 0), store.buffer, store.dtype, store.address, Steps::Wide),
+              run.size(), cells.address(cells.store_label(0), store.buffer, store.dtype, store.address, Steps::Wide),
               fmt::join(run, ", "));
     code.close();
   }

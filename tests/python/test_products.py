@@ -175,6 +175,31 @@ def gather_past_the_end():
     fused("return x[arange(6)] @ w", "xw")(ints(5, 16), ints(16, 24))
 
 
+def check_alike_segments(device, backend):
+    x, gains = ints(70, 48), [ints(32) for _ in range(3)]
+    weights = [ints(48, n) for n in (288, 40, 64, 96)]
+    names = ["x", "w0", "w1", "w2", "w3", "g0", "g2", "g3"]
+    results = [f"((x @ w{i}).unflatten(1, (-1, 32)) * g{i}).transpose(0, 1)" for i in (0, 2, 3)]
+    results.insert(1, "F.relu(x @ w1)")
+    f = fused(f"return {', '.join(results)}", names, out_dtype=torch.float32, backend=backend)
+    arguments = [x, *weights, *gains]
+    assert len(re.findall(r"struct Kernel::Segment", f.emit(*arguments, arch="sm_90a"))) == 2
+    scope = {name: t.double() for name, t in zip(names, arguments, strict=True)}
+    for got, result in zip(f(*(t.to(device) for t in arguments)), results, strict=True):
+        torch.testing.assert_close(got.cpu().double(), eval(result, {"F": F}, scope), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("backend", ["hopper", "portable"])
+def test_segments_that_are_alike_share_their_code_on_the_twin(on_twin, backend):
+    on_twin(check_alike_segments, "cpu", backend)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["hopper", "portable"])
+def test_segments_that_are_alike_share_their_code(backend):
+    check_alike_segments("cuda", backend)
+
+
 def test_a_bad_index_stops_the_kernel_before_it_reads_on_the_twin(tmp_path):
     with twin.process(cache=tmp_path) as call, pytest.raises(epifuse.DeviceError, match="trapped"):
         call(gather_past_the_end)
