@@ -160,7 +160,7 @@ class GemmCost {
     const double work =
         std::cbrt(cube(critical_path()) + cube(bytes / kMemoryBytesPerNanosecond) + cube(energy(bytes)));
     const double tail = layout_.rows.is_ragged ? kRaggedTail * real(analysis_.steps) * step() : 0;
-    return work * (1 + stalls()) + tail + gathering() + kLaunch + (config_.cluster() > 1 ? kClusterLaunch : 0) -
+    return work * (1 + stalls()) + tail + draining() + gathering() + kLaunch + (config_.cluster() > 1 ? kClusterLaunch : 0) -
            (blocks_at_once_ < config_.blocks_per_sm ? kEarlyStart : 0);
   }
 
@@ -300,6 +300,13 @@ class GemmCost {
       return waves * (main_loop + epilogue_ + restart) - restart + last_split + (is_split ? epilogue_ + kRestart : 0);
     return waves * (std::max(main_loop + stolen_, (main_loop + epilogue_) / 2) + kUnhidden * epilogue_) + last_split +
            epilogue_;
+  }
+
+  /// The last wave's epilogues all run at once, with nothing to hide them, so large tiles then wait for memory.
+  [[nodiscard]] double draining() const {
+    const double tiles = real(layout_.rows.outer_count * schedule_.row_tiles * schedule_.column_tiles);
+    const double bytes = layout_.epilogue_bytes - (1 - kRereadByte) * reread_bytes(layout_);
+    return std::max(0.0, bytes * std::min(1.0, sms_ / tiles) / kMemoryBytesPerNanosecond - epilogue_);
   }
 
   [[nodiscard]] double gathering() const {
