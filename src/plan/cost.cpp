@@ -160,8 +160,8 @@ class GemmCost {
     const double work =
         std::cbrt(cube(critical_path()) + cube(bytes / kMemoryBytesPerNanosecond) + cube(energy(bytes)));
     const double tail = layout_.rows.is_ragged ? kRaggedTail * real(analysis_.steps) * step() : 0;
-    return work * (1 + stalls()) + tail + draining() + gathering() + kLaunch + (config_.cluster() > 1 ? kClusterLaunch : 0) -
-           (blocks_at_once_ < config_.blocks_per_sm ? kEarlyStart : 0);
+    return work * (1 + stalls()) + tail + draining() + gathering() + kLaunch +
+           (config_.cluster() > 1 ? kClusterLaunch : 0) - (blocks_at_once_ < config_.blocks_per_sm ? kEarlyStart : 0);
   }
 
  private:

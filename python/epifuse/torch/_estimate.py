@@ -148,7 +148,9 @@ def _margin(matmul: Node, bare: _core.Estimate, target: Target) -> float:
         return 0.33
     if arguments(matmul).get("offs"):  # the library pads each group to 256 rows
         return -0.2
-    if bare.tiles < 0.7 * bare.sms:  # it has more kernels for shapes that fill no GPU
+    rows = hint(fake(matmul).shape[-2])
+    # It has more kernels for shapes that fill no GPU, and for a few hundred rows that our last tile would pad.
+    if bare.tiles < 0.7 * bare.sms or (256 < rows < 896 and 0 < rows % 128 <= 96):
         return 0.1
     is_long = bare.product_microseconds > _LONG_PRODUCT and fake(operands_of(matmul)[0]).element_size() == 2
     return -0.01 if is_long else 0.015
