@@ -190,7 +190,7 @@ def check(seed, device="cpu", backend="auto", writer_type=Writer):
     wanted = scope["products"](*(reference.widen(x) if isinstance(x, torch.Tensor) else x for x in arguments))
 
     fused = epifuse.fuse(text, backend=backend, **writer.options)
-    label = "" if backend == "auto" else writer.pick(*fused._program.configurations((*arguments,), {}, ""))
+    label = "" if backend == "auto" else writer.pick(*sorted(fused._program.configurations((*arguments,), {}, "")))
     with unittest.mock.patch.dict(os.environ, EPIFUSE_CONFIG=label):
         results = fused(*arguments)
     for index, (got, want) in enumerate(zip(results if len(wanted) > 1 else [results], wanted, strict=True)):
