@@ -39,7 +39,7 @@ std::vector<Kind> kinds_of_segments(const Plan& plan, const GemmPlan& gemm) {
   if (gemm.staging.segments.size() == 1) return {{.segments = {0}}};
   std::vector<Kind> kinds;
   for (std::size_t i = 0; i < gemm.staging.segments.size(); ++i) {
-    Parameters own("own(p, tile)");
+    Parameters own("segment_params(p, tile)");
     const Code members = members_of({plan, gemm, i, own, true});
     auto kind = std::ranges::find_if(
         kinds, [&](const Kind& other) { return other.members == members && other.parameters[0].has_fields_of(own); });
@@ -65,7 +65,8 @@ void print_class(Code& code, const Plan& plan, const GemmPlan& gemm, const Kind&
     for (std::size_t i = 1; i < kind.segments.size(); ++i)
       passed.push_back(fmt::format("int(tile.column >= {})", start_of(gemm, kind.segments[i], parameters)));
     code.line("// It serves segments {}.", fmt::join(kind.segments, " and "));
-    code.line("EPIFUSE_DEVICE static const Params::LikeSegment{}& own(const Params& p, const Tile& tile) {{", first);
+    code.line("EPIFUSE_DEVICE static const Params::LikeSegment{}& segment_params(const Params& p, const Tile& tile) {{",
+              first);
     code.line("return p.like_segment{}[{}];", first, fmt::join(passed, " + "));
     code.close();
     code.add(kind.members);

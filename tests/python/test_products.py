@@ -178,11 +178,12 @@ def gather_past_the_end():
 def check_alike_segments(device, backend):
     x, gains = ints(70, 48), [ints(32) for _ in range(3)]
     weights = [ints(48, n) for n in (288, 40, 64, 96)]
-    names = ["x", "w0", "w1", "w2", "w3", "g0", "g2", "g3"]
-    results = [f"((x @ w{i}).unflatten(1, (-1, 32)) * g{i}).transpose(0, 1)" for i in (0, 2, 3)]
-    results.insert(1, "F.relu(x @ w1)")
+    names = ["x", "w0", "w1", "w2", "w3", "g0", "g2", "g3", "s"]
+    results = [f"((x @ w{i} * s).unflatten(1, (-1, 32)) * g{i}).transpose(0, 1)" for i in (0, 2, 3)]
+    results += ["F.relu(x @ w1)", *(f"(x @ w{i} * s).amax(1)" for i in (0, 2, 3))]
+    results.insert(1, results.pop(3))
     f = fused(f"return {', '.join(results)}", names, out_dtype=torch.float32, backend=backend)
-    arguments = [x, *weights, *gains]
+    arguments = [x, *weights, *gains, ints(70, 1)]
     assert len(re.findall(r"struct Kernel::Segment", f.emit(*arguments, arch="sm_90a"))) == 2
     scope = {name: t.double() for name, t in zip(names, arguments, strict=True)}
     for got, result in zip(f(*(t.to(device) for t in arguments)), results, strict=True):
