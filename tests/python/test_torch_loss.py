@@ -1,5 +1,7 @@
 """The loss head: a linear layer with cross-entropy, whose logits neither pass sweeps over. And argmax, for decoding."""
 
+import functools
+import itertools
 import math
 
 import pytest
@@ -19,11 +21,13 @@ from torch_helpers import (
     programs,
     step,
     whole_numbers,
+    widened,
 )
 
 from epifuse.torch._nodes import VIEW_OPS, op_name
 
 CLASSES = 777
+HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 
 
 @pytest.fixture(autouse=True)
@@ -81,13 +85,15 @@ def full_size_work(record):
 
 
 @pytest.mark.parametrize("name", HEADS)
-def test_no_pass_reads_the_logits(name):
-    record = plan(HEADS[name], *operands(), check=name != "returned_logits")
+@HALVES
+def test_no_pass_reads_the_logits(name, dtype):
+    record = plan(HEADS[name], *operands(dtype=dtype), check=name != "returned_logits")
     assert "gemm_loss_gradient" in programs(record)
     assert set(full_size_work(record)) <= ({"expand"} if "class_weights" in name else set())
     assert all(decision.fused for decision in record.decisions)
     skips_rows = name not in ("by_hand_with_a_z_loss", "returned_logits")
-    assert programs(record).count("grouped_mm") == programs(record).count("def ") * skips_rows
+    assert all(("grouped_mm" in x.program) == skips_rows for x in record.decisions if "gradient" in x.program)
+    assert ("grouped_mm" in record.decisions[0].program) == (skips_rows or dtype == torch.float16)
 
 
 @torch._functorch.config.patch(donated_buffer=False)
@@ -117,11 +123,19 @@ def test_any_logits_and_any_sizes():
     assert len(record.graphs) == 2
 
 
-@pytest.mark.parametrize("odd", [math.nan, math.inf])
-def test_a_row_that_is_not_finite_spoils_what_it_does_in_pytorch(odd):
+@pytest.mark.parametrize(("odd", "label"), [(math.nan, 5), (math.inf, 5), (math.nan, -100), (-math.inf, -100)])
+@HALVES
+def test_a_row_that_is_not_finite_spoils_what_it_does_in_pytorch(odd, label, dtype):
+    x, *rest = operands(dtype=dtype)
+    x.data[0, 0, 0], rest[1][0, 0] = odd, label
+    assert not plan(HEADS["plain"], x, *rest).results[2].isfinite().any()
+
+
+def test_a_dropped_token_that_is_not_finite_spoils_only_the_weights_gradient():
     x, *rest = operands()
-    x.data[0, 0, 0], rest[1][0, 0] = odd, 5
-    plan(HEADS["plain"], x, *rest)
+    x.data[0, -1, 0] = math.nan
+    record = plan(lambda x, w, labels, _: loss((x @ w.T)[:, :-1], labels[:, 1:]), x, *rest, check=False)
+    assert [bool(result.isfinite().all()) for result in record.results] == [True, True, False]
 
 
 @pytest.mark.parametrize(
@@ -140,20 +154,64 @@ def test_other_heads_keep_their_logits(function):
     assert "gemm_loss_gradient" not in programs(plan(function, *operands()))
 
 
-def test_float16_with_a_loss_scaler():
-    for scale in (1024.0, 2.0**24):  # the second overflows, which the scaler must see
-        record = plan(
-            lambda x, w, labels, _, s=scale: loss(x @ w.T, labels) * s,
-            *operands(dtype=torch.float16),
-            check=scale < 1e6,
-        )
-        assert "sum_exp" in programs(record)
-        assert bool(record.results[1].isfinite().all()) == (scale < 1e6)
+def float16_logits(kind, rows=160):
+    """Operands whose logits are all but exact, so that the gradient's own errors show. The weights have a mean."""
+    x, w = whole_numbers(rows, 32, dtype=torch.float16) / 8, whole_numbers(CLASSES, 32, dtype=torch.float16) / 4
+    labels = torch.randint(CLASSES, (rows,))
+    w[:, 0], w[:, 1], w[5, 1], x[:, 1] = 4, 0, 1, 0
+    if kind == "wild":
+        x *= 2.0 ** torch.randint(7, (rows, 1))
+    elif kind != "flat":  # one class is far above the rest
+        x[:, 1] = 19 if kind == "wrong" else 8
+        labels = labels.clamp(min=6) if kind == "wrong" else labels * 0 + 5
+    return x.requires_grad_(), w.requires_grad_(), labels
 
 
-def test_autocast():
+def scaled_gradients(function, scale, x, w, labels):
+    return torch.autograd.grad(function(x, w, labels) * scale, (x, w))
+
+
+@pytest.mark.parametrize("z_loss", [0, -1e4], ids=["plain", "mostly_labels"])
+def test_float16_is_as_exact_as_pytorch_and_overflows_with_it(z_loss):
+    def function(x, w, labels):
+        logits = F.linear(x, w).float()
+        return (logits.logsumexp(-1) / (1 - z_loss) - logits.gather(-1, labels[:, None])[:, 0]).mean()
+
+    compiled = plan(function, *float16_logits("flat")).compiled
+    overflowed = []
+    for kind, scale in itertools.product(("flat", "wild", "wrong", "right"), (1.0, 2.0**14, 2.0**24)):
+        given = float16_logits(kind)
+        exact = scaled_gradients(function, scale, *map(widened, given))
+        ours, eager = (scaled_gradients(each, scale, *given) for each in (compiled, function))
+        for got, want, truth in zip(ours, eager, exact, strict=True):
+            overflowed.append(not want.isfinite().all())
+            assert overflowed[-1] != got.isfinite().all(), (kind, scale)
+            assert overflowed[-1] or (got - truth).norm() <= 1.5 * (want - truth).norm(), (kind, scale)
+    assert 0 < sum(overflowed) < len(overflowed) / 2
+
+
+@torch._functorch.config.patch(donated_buffer=False)
+def test_a_large_loss_scale_keeps_the_least_float16_probabilities_in_each_backward_pass():
+    x, w, labels = float16_logits("right")
+    x.data[:, 1], w.data[5, 0] = 27, 0  # the gradient's first column is then that of the other classes alone
+    function = functools.partial(HEADS["plain"], weights=None)
+    value = plan(function, x, w, labels, dynamic=True, check=False).compiled(x, w, labels)
+    for scale in (2.0**34, math.inf, 2.0**38):
+        got = torch.autograd.grad(value * scale, x, retain_graph=True)[0][:, 0]
+        want = scaled_gradients(function, scale, widened(x), widened(w), labels)[0][:, 0]
+        assert torch.allclose(got.float(), want, rtol=2e-3, atol=0) if scale < math.inf else not got.isfinite().any()
+
+
+def test_float16_logits_overflow_as_in_pytorch():
+    x, *rest = operands(dtype=torch.float16)
+    x.data[0, 0], rest[1][0, 0] = 3e4, 5
+    assert plan(HEADS["plain"], x, *rest).results[0].isnan()
+
+
+@HALVES
+def test_autocast(dtype):
     def function(*given):
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast("cpu", dtype):
             return HEADS["plain"](*given)
 
     given = operands(dtype=torch.float32)
@@ -195,12 +253,13 @@ def test_a_label_out_of_range_is_an_error():
         compiled(x, w, labels + CLASSES, weights)
 
 
-def test_through_generated_code(device):
+@HALVES
+def test_through_generated_code(device, dtype):
     torch.compiler.reset()
     function = HEADS["smoothing_and_class_weights"]
     compiled = torch.compile(function, backend="epifuse", options=FORCE | QUICK_CPP)
     for scale in (1.0, 50.0):  # the second is beyond the range of the first run's shift
-        given = operands(scale, device=device)
+        given = operands(scale, dtype, device=device)
         with no_warnings():
             assert_as_good_as_eager(step(compiled, given), function, given)
 

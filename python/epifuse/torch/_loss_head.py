@@ -7,6 +7,7 @@ place of the three matmuls. A reader that fits none of this leaves the whole hea
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -22,14 +23,16 @@ from epifuse.torch._expressions import HALVES, Expr, Kind, Unsupported, read
 from epifuse.torch._fusion import layout_of
 from epifuse.torch._graph_edits import add_traced, remove_dead_work, replace
 from epifuse.torch._import import import_node
+from epifuse.torch._loss_float16 import REFIT, normalised, unit_bounds
 from epifuse.torch._loss_masks import Packing, find_packing
 from epifuse.torch._loss_ops import (
     EXPONENTIALS,
     GRADIENT_PRODUCT,
     Exponentials,
     GradientProduct,
-    exponentials_texts,
+    Logits,
     launcher_of,
+    spec_of,
 )
 from epifuse.torch._loss_rows import Cut, Cuts, Rows
 from epifuse.torch._loss_terms import CAST, MOVES, Algebra, Basis, Term, Terms, is_along_rows, source_of
@@ -43,7 +46,8 @@ from epifuse.torch._target import has_fast_kernels, target_of
 
 aten = torch.ops.aten
 
-_FEWEST_LOGITS = 2**25  # below this, the passes that go take about as long as the launches that come
+# Below these, the passes that go take about as long as the launches that come.
+_FEWEST_LOGITS = {torch.bfloat16: 2**25, torch.float16: 2**27}
 _FEWEST_RESULTS = 3 * 2**22  # about three waves of tiles
 _LONGEST_CHAIN = 32
 
@@ -79,12 +83,12 @@ def _keeps_rows(node: Node) -> bool:
 
 
 def _is_worth_it(product: Node, settings: Settings) -> bool:
-    """float16 has too little range for the exponentials, and a checkpoint would not keep them."""
-    if fake(product).dtype != torch.bfloat16 or "recompute" in product.meta or count(product) == 0:
-        return False
+    fewest = _FEWEST_LOGITS.get(fake(product).dtype)
+    if not fewest or "recompute" in product.meta or count(product) == 0:
+        return False  # a checkpoint would not keep the exponentials
     if not all(has_hint(size) for operand in operands_of(product) for size in fake(operand).shape):
         return False  # the backward pass could not name a size that depends on data
-    return has_fast_kernels(fake(product).device, settings) and (settings.force or count(product) >= _FEWEST_LOGITS)
+    return has_fast_kernels(fake(product).device, settings) and (settings.force or count(product) >= fewest)
 
 
 def _descendants(roots: Iterable[Node]) -> set[Node]:
@@ -111,9 +115,22 @@ class _Multiplication:
         return self.is_left == self.is_transposed
 
 
+@dataclass(frozen=True)
+class _Stored:
+    """What the forward op leaves for the backward pass. The vectors are in the matrix's order of rows."""
+
+    powers: Node
+    unit: Node
+    greatest: Node
+    largest: Node | None
+    logits: Logits
+    tensors: list[Node]
+
+
 class _Head:
     def __init__(self, product: Node, maximum: Node, tangents: list[Node], settings: Settings) -> None:
         self._product, self._settings, self._width = product, settings, fake(product).shape[-1]
+        self._dtype, self._is_float16 = fake(product).dtype, fake(product).dtype == torch.float16
         self._forward = set(product.graph.nodes) - _descendants(tangents)
         self._late = _descendants([product, *tangents])
         self._packing: Packing | None = None
@@ -142,6 +159,8 @@ class _Head:
         forms = {_form(multiplication.terms) for multiplication in self._multiplications}
         if len(forms) != 1:
             raise Unsupported("its gradients are not products of one matrix")
+        if self._is_float16 and len({multiplication.terms for multiplication in self._multiplications}) != 1:
+            raise Unsupported("its gradients differ, and float16 has the range for only one")
         # Each label's element of a gradient may need statistics of its own, so the op is made after those are known.
         at_labels = {}
         for multiplication in self._multiplications:
@@ -152,15 +171,18 @@ class _Head:
         if not self._kept and all(x.is_left or x.sums_over_rows for x in self._multiplications):
             gradients = [term for multiplication in self._multiplications for term in multiplication.terms]
             statistics = self._algebra.replacements
-            self._packing = find_packing(self._rows, statistics, gradients, self._cuts, self._late, self._forward)
+            self._packing = find_packing(
+                self._rows, operands_of(self._product)[0], statistics, gradients, self._cuts, self._late, self._forward
+            )
         assert self._algebra.labels
         self._labels = self._packed(self._algebra.labels)
-        replacements, shift, powers = self._exponentials(forms.pop())
+        replacements, stored = self._exponentials(forms.pop())
+        scaled: dict[Terms, tuple[Node, Node]] = {}
         for multiplication in sorted(self._multiplications, key=lambda x: not x.sums_over_rows):
-            self._rows.origin = multiplication.node
-            replacements[multiplication.node] = self._multiply(
-                multiplication, at_labels[multiplication.terms], shift, powers
-            )
+            self._rows.origin, terms = multiplication.node, multiplication.terms
+            if terms not in scaled:
+                scaled[terms] = self._label_and_scale(terms, at_labels[terms], stored)
+            replacements[multiplication.node] = self._multiply(multiplication, *scaled[terms], stored.powers)
         return replacements | self._algebra.replacements
 
     def _packed(self, x: Node, dim: int = 0) -> Node:
@@ -206,7 +228,7 @@ class _Head:
         elif cuts:
             raise Unsupported(f"{reader} reads a full-size value")
         elif name == "sum" and _is_over_rows(reader):
-            ones = self._rows.full(1, dtype=torch.bfloat16)
+            ones = self._rows.full(1, dtype=self._dtype)
             self._multiplications.append(_Multiplication(reader, self._algebra.terms_of(operand, ()), ones, True, True))
         else:
             is_transposed = name == "permute" and list(arguments(reader)["dims"]) == [1, 0]
@@ -215,20 +237,18 @@ class _Head:
 
     def _take_matmul(self, matmul: Node, factor: Node, gradient: Node) -> None:
         others = [x for x in matmul.all_input_nodes if x is not factor]
-        if matmul.target is not aten.mm.default or not others or fake(matmul).dtype != torch.bfloat16:
+        if matmul.target is not aten.mm.default or not others or fake(matmul).dtype != self._dtype:
             raise Unsupported(f"{matmul} reads a full-size value")
         terms, is_left = self._algebra.terms_of(gradient, ()), matmul.args[0] is factor
         self._multiplications.append(_Multiplication(matmul, terms, others[0], is_left, factor is not gradient))
 
-    def _exponentials(self, form: Term) -> tuple[dict[Node, Node], Node, Node]:
-        """The replacements for the statistics and the kept values, and then the shift and the stored matrix."""
+    def _exponentials(self, form: Term) -> tuple[dict[Node, Node], _Stored]:
+        """First, the replacements for the statistics and the kept values."""
         algebra, printer = self._algebra, Printer({})
-        a, b = operands_of(self._product)
-        operands = (
-            [self._packed(a), self._rows.call(aten.unsqueeze.default, b, 0), self._packing.ends]
-            if self._packing
-            else [a, b]
-        )
+        a, b = operands = operands_of(self._product)
+        if self._packing or self._is_float16:
+            ends = self._packing.ends if self._packing else self._rows.full(fake(a).shape[0], [1], torch.int32)
+            operands = [self._packed(a), self._rows.call(aten.unsqueeze.default, b, 0), ends]
         self._print_chain(printer, operands, [self._logits, *form.slopes, *algebra.picks, *self._kept])
 
         def name(node: Node) -> str:
@@ -249,25 +269,33 @@ class _Head:
         if printer.sizes or leaves != [*operands, *sides] or not all(map(self._is_side, sides)):
             raise Unsupported("its logits need more than numbers and vectors of columns")
         parameters = [f"in{index}" for index in range(len(printer.tensors))]
+        is_vector = [False] * len(operands) + [not same(fake(side).numel(), 1) for side in sides]
+        vectors = list(itertools.compress(parameters, is_vector))
+        texts = Logits(parameters, vectors, printer.statements, logits, factors, self._is_float16)
         spec = Exponentials(
-            *exponentials_texts(parameters, printer.statements, logits, factors, results),
+            texts.guess,
+            texts.program(results),
             self._settings.program_options(),
-            [*(x is operands[1] for x in operands), *(not same(fake(side).numel(), 1) for side in sides)],
-            len(algebra.picks) + len(algebra.sums),
+            [False, True, *is_vector[2:]],
+            self._is_float16 + len(algebra.picks) + len(algebra.sums),
             [str(fake(node).dtype).removeprefix("torch.") for node in self._kept],
         )
         tensors = [*operands, *(self._rows.reshape(side, [-1]) for side in sides)]
         op = self._rows.call(EXPONENTIALS, str(spec), tensors, self._labels)
         self._compile(spec, op)
-        shift, powers, *rest = (self._rows.call(operator.getitem, op, i) for i in range(len(op.meta["val"])))
+        unit, powers, *rest = (self._rows.call(operator.getitem, op, i) for i in range(len(op.meta["val"])))
+        largest = rest.pop(2) if self._is_float16 else None
         stand_ins = [algebra.greatest, algebra.total, *algebra.picks.values(), *algebra.sums.values()]
         kept = zip(self._kept, rest[len(stand_ins) :], strict=True)
         replacements = {node: self._rows.reshape(stored, fake(node).shape) for node, stored in kept}
         replacements |= {node: self._unpacked(vector) for node, vector in zip(stand_ins, rest, strict=False)}
-        return replacements, self._unpacked(shift), powers
+        return replacements, _Stored(powers, unit, rest[0], largest, texts, [a, *tensors[1:]])
 
     def _print_chain(self, printer: Printer, operands: list[Node], roots: list[Node]) -> None:
-        """On the product's own rows. The logits stay float32, unless the user gets them or what they come from."""
+        """On the product's own rows. The logits stay float32, unless the user gets them or what they come from.
+
+        A float16 product is rounded too, so that it overflows where PyTorch's does.
+        """
         needed = set(roots)
         for member in reversed(self._chain):
             if member in needed:
@@ -275,7 +303,7 @@ class _Head:
         for member in (x for x in self._chain if x in needed):
             if member is self._product:
                 expression = import_matmul(member)
-                if self._packing:
+                if len(operands) == 3:
                     (matmul,), loads = expression.find(Kind.PRODUCT), tuple(read(x, "load") for x in operands)
                     expression = expression.with_part(matmul, Expr("grouped_mm", loads, matmul.dtype, matmul.shape))
             elif op_name(member) in (*MOVES, "slice"):
@@ -284,7 +312,8 @@ class _Head:
             elif (expression := import_node(member)).kind not in (Kind.POINTWISE, Kind.COPY):
                 raise Unsupported(f"{member} is not elementwise")
             is_inexact = fake(member).dtype in HALVES and not expression.is_exact and expression.op != "to_half"
-            printer.define(member, expression, is_rounded=bool(self._kept) and is_inexact)
+            is_seen = bool(self._kept) or (self._is_float16 and member is self._product)
+            printer.define(member, expression, is_rounded=is_seen and is_inexact)
 
     def _compile(self, spec: Exponentials, op: Node) -> None:
         """Into the kernel cache. If that fails, the head can still stay with Inductor."""
@@ -293,7 +322,10 @@ class _Head:
         results: Any = op.meta["val"]
         flag = results[0].new_empty((), dtype=torch.bool)
         layouts = functools.partial(map, functools.partial(layout_of, device=target.device))
-        call = tuple(layouts([*given[0], given[1], results[0], flag])), {"out": tuple(layouts([flag, *results]))}
+        call = (
+            tuple(layouts([*given[0], given[1], results[0], flag])),
+            {"out": tuple(layouts([flag, results[0], *results]))},
+        )
         try:
             program = launcher_of(spec.program, spec.options).fused._program
             program.outputs(*call)
@@ -306,23 +338,41 @@ class _Head:
         """Otherwise it is better off with all its rows, since a grouped product cannot split its long K."""
         return count(matmul) >= _FEWEST_RESULTS or not target_of(fake(matmul).device, self._settings.arch).is_gpu
 
-    def _multiply(self, multiplication: _Multiplication, at_labels: Node, shift: Node, powers: Node) -> Node:
+    def _label_and_scale(self, terms: Terms, at_labels: Node, stored: _Stored) -> tuple[Node, Node]:
+        """Each label's element of the stored matrix, and each row's scale."""
+        rows, unit = self._rows, stored.unit
+        traced = functools.partial(add_traced, rows.origin.graph, rows.origin)
+        share = traced(_some_share, self._algebra.vector(next(x for x in terms if x.basis is Basis.EXP)), at_labels)
+        if stored.largest:
+            largest, classes = self._unpacked(stored.largest), rows.full(self._width, [])
+            *bounds, overflows = traced(unit_bounds, share, at_labels, largest, classes)
+            spec = spec_of(stored.logits.refit, self._settings.program_options())
+            sources = self._packing.order if self._packing else rows.arange(fake(unit).shape[0])
+            bounds = list(map(self._packed, bounds))
+            unit = rows.call(REFIT, spec, stored.tensors, sources, stored.greatest, stored.powers, unit, bounds)
+        label, scale = traced(functools.partial(_rounded_label, self._dtype), share, at_labels, self._unpacked(unit))
+        if stored.largest:  # a loss scaler must see what it would in PyTorch
+            label = traced(lambda x, overflows: torch.where(overflows, x * torch.inf, x), label, overflows)
+        return label, scale
+
+    def _multiply(self, multiplication: _Multiplication, stored: Node, scale: Node, powers: Node) -> Node:
         algebra, node, other = self._algebra, multiplication.node, multiplication.other
         is_left, is_transposed = multiplication.is_left, multiplication.is_transposed
-        by_basis = {term.basis: term for term in multiplication.terms}
-        share = algebra.vector(by_basis[Basis.EXP])
-        stored, scale = add_traced(node.graph, node, _label_and_scale, share, at_labels, shift, algebra.greatest)
         named = {}
         if self._packing and (multiplication.sums_over_rows or self._fills_the_gpu(node)):
             named["ends"] = self._packing.ends
-        if uniform := by_basis.get(Basis.ONE):
+        if uniform := next((term for term in multiplication.terms if term.basis is Basis.ONE), None):
             factors = [algebra.vector(uniform), algebra.column(uniform.columns)][:: -1 if is_transposed else 1]
             column, row = add_traced(node.graph, node, functools.partial(_factors_of_addend, is_left), other, *factors)
             named |= {"column": column if multiplication.sums_over_rows else self._packed(column), "row": row}
         scale = scale if is_left else self._rows.reshape(scale, [1, -1])
         if multiplication.sums_over_rows:
-            scaled = self._rows.cast(self._rows.call(aten.mul.Tensor, other, scale), torch.bfloat16)
-            other = self._packed(scaled, 0 if is_left else 1)
+            dim = 0 if is_left else 1
+            if self._is_float16:
+                other, named["scale"] = add_traced(node.graph, node, functools.partial(normalised, dim), other, scale)
+            else:
+                other = self._rows.cast(self._rows.call(aten.mul.Tensor, other, scale), self._dtype)
+            other = self._packed(other, dim)
         else:
             named["scale"] = self._packed(scale)
         dtype, options = str(fake(node).dtype).removeprefix("torch."), self._settings.program_options()
@@ -353,16 +403,22 @@ def _form(terms: Terms) -> Term:
     return Term(Basis.EXP, None, exponentials[0].columns, exponentials[0].slopes)
 
 
-def _label_and_scale(share: Tensor, at_label: Tensor, shift: Tensor, greatest: Tensor) -> tuple[Tensor, Tensor]:
+def _some_share(share: Tensor, at_label: Tensor) -> Tensor:
+    """Where the softmax has no share in the gradient, the label still needs a scale."""
+    least = at_label * 2.0**-40
+    return torch.where(share.abs() < least.abs(), least, share)
+
+
+def _rounded_label(dtype: torch.dtype, share: Tensor, at_label: Tensor, unit: Tensor) -> tuple[Tensor, Tensor]:
     """A label's element of the stored matrix, and its row's scale, for a gradient of `share` * exp(logit - greatest).
 
     That element is most of the gradient. So the scale is moved to undo its rounding, at the others' expense.
     """
-    least = at_label * 2.0**-40  # where the softmax has no share, the label still needs a scale
-    scale = torch.where(share.abs() < least.abs(), least, share) * torch.exp(shift - greatest)
+    scale, step = torch.where(share == 0, 0.0, share / unit), round(torch.finfo(dtype).eps * 2**23)
     wanted = torch.where(scale.abs() <= 2.0**-120, 0.0, at_label / scale)
-    rounded = ((wanted.view(torch.int32) + 0x8000) & -0x10000).view(torch.float32)  # Inductor would skip a cast
-    return rounded.to(torch.bfloat16), torch.where(wanted.abs() <= 2.0**-100, scale, at_label / rounded)
+    rounded = ((wanted.view(torch.int32) + step // 2) & -step).view(torch.float32)  # Inductor would skip a cast
+    is_tiny = wanted.abs() <= max(torch.finfo(dtype).tiny, 2.0**-100)
+    return rounded.to(dtype), torch.where(is_tiny, scale, at_label / rounded)
 
 
 def _factors_of_addend(is_left: bool, other: Tensor, column: Tensor, row: Tensor) -> tuple[Tensor, Tensor]:

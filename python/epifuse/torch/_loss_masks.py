@@ -31,6 +31,7 @@ class Packing:
 
 def find_packing(
     rows: Rows,
+    a: Node,
     statistics: Mapping[Node, Node],
     gradients: Iterable[Term],
     full_size: Mapping[Node, Cuts],
@@ -39,7 +40,8 @@ def find_packing(
 ) -> Packing | None:
     """If one mask hides some rows' `statistics` from the forward pass, and makes their `gradients` 0.
 
-    `late` are the nodes that the product's op cannot read, and `forward` the user's own that need no gradient.
+    `a` is the product's A, `late` are the nodes that its op cannot read, and `forward` the user's own that need no
+    gradient.
     """
     masks: dict[Hashable, tuple[Node, bool, Node]] = {}
     for statistic in (x for x in statistics if x in forward):
@@ -56,13 +58,13 @@ def find_packing(
     counts = rows.reshape(
         condition if is_kept else rows.call(aten.bitwise_not.default, condition), [*fake(like).shape[:-1], 1]
     )
-    return Packing(
-        *add_traced(rows.origin.graph, rows.origin, _pack, rows.take_in(counts, like, full_size[like], torch.bool))
-    )
+    counts = rows.take_in(counts, like, full_size[like], torch.bool)
+    return Packing(*add_traced(rows.origin.graph, rows.origin, _pack, counts, a))
 
 
-def _pack(counts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    counts = counts.flatten()
+def _pack(counts: Tensor, a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """A row that is not finite counts too: PyTorch multiplies it by 0, and its NaNs in the gradients show the fault."""
+    counts = counts.flatten() | ~a.isfinite().all(1)
     so_far, rows = counts.cumsum(0), torch.arange(counts.shape[0], device=counts.device)
     places = torch.where(counts, so_far - 1, so_far[-1] + rows - so_far)
     return torch.zeros_like(rows).scatter(0, places, rows), places, so_far[-1:].int()

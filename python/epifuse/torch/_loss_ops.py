@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from epifuse.torch._loss_float16 import LARGEST, guess_lines, refit_lines
 from epifuse.torch._nodes import fake
 from epifuse.torch._op import Launcher, launcher, make_spec
 from epifuse.torch._report import Decision, shape_of, where_of
@@ -39,7 +40,7 @@ class Exponentials:
     by_column: list[bool]
     """Whether each tensor's last dim runs along the logits' columns."""
     statistics: int
-    """How many more vectors than the shift, the maximum and the sum it gives."""
+    """How many more vectors than the unit, the maximum and the sum it gives."""
     kept: list[str]
     """The types of the full-size values that the user returns, which come last."""
 
@@ -47,27 +48,60 @@ class Exponentials:
         return json.dumps(asdict(self))
 
 
-def exponentials_texts(
-    parameters: Sequence[str], body: Sequence[str], logits: str, factors: Sequence[str], results: Sequence[str]
-) -> tuple[str, str]:
-    """`Exponentials.guess` and `.program`. `factors` multiply the stored matrix, and `results` may use `is_label`."""
-    guess = [f"def guess_shift({', '.join(parameters)}):", *body, f"return {logits}.amax(1, True) + {_HEADROOM}"]
-    program = [
-        f"def gemm_exp({', '.join(parameters)}, labels, shift, _only_if):",
-        *body,
-        f"is_label = torch.arange({logits}.shape[1]).int() == labels.int()",
-        f"powers = torch.exp({logits} - shift)",
-        f"greatest = {logits}.amax(1, True)",
-        "total = torch.where(greatest.isinf(), 1.0, powers.sum(1, True) / torch.exp(greatest - shift))",
-        f"fits = (greatest - shift).abs() <= {_RANGE}",
-        f"stored = {' * '.join(['powers', *factors])}",
-        f"return ~fits.all(), torch.where(fits, shift, greatest), stored, greatest, total, {', '.join(results)}",
-    ]
-    return "\n    ".join(guess) + "\n", "\n    ".join(program) + "\n"
+@dataclass(frozen=True)
+class Logits:
+    """The lines that compute the logits from some parameters, and the programs that begin with them."""
+
+    parameters: list[str]
+    vectors: list[str]
+    """The parameters that have one element for each class."""
+    body: list[str]
+    name: str
+    factors: list[str]
+    """They multiply the stored matrix."""
+    is_float16: bool
+
+    @property
+    def guess(self) -> str:
+        if self.is_float16:
+            return self._text("guess_shift", ["labels"], guess_lines(self.vectors, self.body, self.name))
+        return self._text("guess_shift", [], [*self.body, f"return {self.name}.amax(1, True) + {_HEADROOM}"])
+
+    @property
+    def refit(self) -> str:
+        parameters = ["sources", "rows", "greatest", "unit", "powers", "_only_if"]
+        return self._text("gemm_exp_rows", parameters, refit_lines(self.body, self.name, self.factors))
+
+    def program(self, results: list[str]) -> str:
+        """`results` may use `is_label`. In float16 each row's largest element but the label's, in units, goes first."""
+        stored, reach = "stored", _RANGE
+        if self.is_float16:  # no scale is made of a unit that is far out, so only the sums need room
+            stored, reach = f"stored.clamp({-LARGEST if self.factors else None}, {LARGEST})", 2 * _RANGE
+            results = ["torch.where(is_label, 0.0, stored.abs()).amax(1, True) / unit", *results]
+        returned = ["~fits.all()", "torch.where(fits, shift, greatest)", "unit", stored, "greatest", "total", *results]
+        lines = [
+            *self.body,
+            f"is_label = torch.arange({self.name}.shape[1]).int() == labels.int()",
+            f"powers = torch.exp({self.name} - shift)",
+            f"greatest = {self.name}.amax(1, True)",
+            "unit = torch.exp(greatest - shift)",
+            "total = torch.where(greatest.isinf(), 1.0, powers.sum(1, True) / unit)",
+            f"fits = (greatest - shift).abs() <= {reach}",
+            f"stored = {' * '.join(['powers', *self.factors])}",
+            f"return {', '.join(returned)}",
+        ]
+        return self._text("gemm_exp", ["labels", "shift", "_only_if"], lines)
+
+    def _text(self, name: str, parameters: list[str], lines: list[str]) -> str:
+        return "\n    ".join([f"def {name}({', '.join([*self.parameters, *parameters])}):", *lines]) + "\n"
+
+
+def spec_of(text: str, options: Mapping[str, Any]) -> str:
+    return make_spec(text, {"out_dtype": "float32", **options}, [], 0)
 
 
 def launcher_of(text: str, options: Mapping[str, Any]) -> Launcher:
-    return launcher(make_spec(text, {"out_dtype": "float32", **options}, [], 0))
+    return launcher(spec_of(text, options))
 
 
 @functools.lru_cache(maxsize=256)
@@ -77,26 +111,30 @@ def _read_exponentials(spec: str) -> tuple[Exponentials, Launcher, Launcher]:
 
 
 def _allocate_exponentials(spec: str, tensors: list[Tensor], labels: Tensor) -> list[Tensor]:
-    """The shift, the matrix, the maximum, the sum of exp(logit - maximum), and the rest."""
+    """The unit, exp(maximum - shift), then the matrix, the maximum, the sum of exp(logit - maximum), and the rest."""
     fields, (a, b, *_) = _read_exponentials(spec)[0], tensors
     shape = a.shape[0], b.shape[-1]
     powers = a.new_empty_strided(shape, ((shape[1] + _PITCH - 1) // _PITCH * _PITCH, 1))
-    shift, *vectors = (a.new_empty((shape[0], 1), dtype=torch.float32) for _ in range(3 + fields.statistics))
-    return [shift, powers, *vectors, *(a.new_empty(shape, dtype=getattr(torch, dtype)) for dtype in fields.kept)]
+    unit, *vectors = (a.new_empty((shape[0], 1), dtype=torch.float32) for _ in range(3 + fields.statistics))
+    return [unit, powers, *vectors, *(a.new_empty(shape, dtype=getattr(torch, dtype)) for dtype in fields.kept)]
 
 
 def _exponentials(spec: str, tensors: list[Tensor], labels: Tensor) -> list[Tensor]:
     fields, guess, program = _read_exponentials(spec)
-    shift, *results = _allocate_exponentials(spec, tensors, labels)
-    step = max(tensors[1].shape[-1] // _SAMPLED_COLUMNS, 1)
-    sample = slice(0, step * _SAMPLED_COLUMNS, step)
-    guessed, flags = torch.empty_like(shift), shift.new_ones(2, 16, dtype=torch.bool)  # each flag on 16 bytes
-    guess(*(x[..., sample] if cut else x for x, cut in zip(tensors, fields.by_column, strict=True)), out=(guessed,))
+    results = _allocate_exponentials(spec, tensors, labels)
+    guessed, shift = torch.empty_like(results[0]), torch.empty_like(results[0])
+    flags = shift.new_ones(2, 16, dtype=torch.bool)  # each on 16 bytes
+    if tensors[0].dtype == torch.float16:
+        guess(*tensors, labels, out=(guessed,))
+    else:
+        step = max(tensors[1].shape[-1] // _SAMPLED_COLUMNS, 1)
+        sample = slice(0, step * _SAMPLED_COLUMNS, step)
+        guess(*(x[..., sample] if cut else x for x, cut in zip(tensors, fields.by_column, strict=True)), out=(guessed,))
     program(*tensors, labels, guessed, flags[0, 0], out=(flags[1, 0], shift, *results))
     # The same kernel gives the same logits, to the bit. On a GPU it returns at once unless the first run set the flag.
     if shift.is_cuda or flags[1, 0]:
         program(*tensors, labels, shift, flags[1, 0], out=(flags[0, 0], guessed, *results))
-    return [shift, *results]
+    return results
 
 
 @dataclass(frozen=True)
@@ -124,7 +162,9 @@ class GradientProduct:
             result = f"torch._grouped_mm({a}, {b}, offs=ends).squeeze(0)"
         else:
             result = f"torch._grouped_mm({a}, {b}[None], offs=ends)"
-        result += " * scale" * ("scale" in self.parameters) + " + column * row" * ("row" in self.parameters)
+        if "scale" in self.parameters:  # a token that the loss drops has no gradient, even if its logits are NaN
+            result = f"torch.where(scale == 0, 0.0, {result} * scale)"
+        result += " + column * row" * ("row" in self.parameters)
         return f"def gemm_loss_gradient({', '.join(['powers', 'other', *self.parameters])}):\n    return {result}\n"
 
     def operands(self, powers: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:

@@ -54,9 +54,15 @@ class Rows:
 
         return add_call(self.origin.graph, self.origin, target, *torch.fx.node.map_aggregate(args, given), **kwargs)
 
-    def full(self, value: float, shape: Sequence[Size] | None = None, dtype: torch.dtype = torch.float32) -> Node:
+    def full(
+        self, value: float | Size, shape: Sequence[Size] | None = None, dtype: torch.dtype = torch.float32
+    ) -> Node:
         size = [fake(self._product).shape[0], 1] if shape is None else list(shape)
         return self.call(aten.full.default, size, value, dtype=dtype, device=fake(self._product).device)
+
+    def arange(self, length: Size) -> Node:
+        details = {"dtype": torch.int64, "device": fake(self._product).device, "requires_grad": False}
+        return self.call(prims.iota.default, length, start=0, step=1, **details)
 
     def cast(self, x: Node, dtype: torch.dtype) -> Node:
         return x if fake(x).dtype == dtype else self.call(prims.convert_element_type.default, x, dtype)

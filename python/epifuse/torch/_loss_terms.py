@@ -261,10 +261,8 @@ class Algebra:
         key = structure_of(index), cuts
         if self.labels is None and index not in self._late:
             # By way of a gather from 0, 1, 2 and on, a label that is out of range is PyTorch's own error.
-            call, given = self._rows.call, self._rows.take_in(index, like, cuts, torch.int64)
-            details = {"dtype": torch.int64, "device": fake(index).device, "requires_grad": False}
-            classes = call(torch.ops.prims.iota.default, self.width, start=0, step=1, **details)
-            checked = call(aten.gather.default, classes, 0, self._rows.reshape(given, [-1]))
+            given = self._rows.reshape(self._rows.take_in(index, like, cuts, torch.int64), [-1])
+            checked = self._rows.call(aten.gather.default, self._rows.arange(self.width), 0, given)
             self.labels, self._labels_key = self._rows.reshape(checked, [-1, 1]), key
         if key != self._labels_key:
             raise Unsupported("it has several sets of labels, or they depend on the logits")

@@ -39,7 +39,7 @@ class Builder:
             self.sizes = draw.choice([[130, 20, 200], [72, 9], [20, 131], [128, 48]])
         self.is_loss_head = seed % 16 == 15
         if self.is_loss_head:
-            self.grad, self.dtype = True, draw.choice(["bfloat16"] * 5 + ["float16"])
+            self.grad, self.dtype = True, draw.choice(["bfloat16", "float16"])
         self.inputs, self.lines, self.spoiled = [], [], {}
         self.calls = [{"m": m} for m in self.sizes]
         for names in self.calls:
@@ -66,7 +66,7 @@ class Builder:
         level = self.random.choice([3.0, 100.0, 2000.0] + [2.0**22] * 3 * (dtype != "float16"))
         fields = {"shape": f"[{', '.join(shape)}]", "rng": f"generator=rng({self.random.randrange(100)})"}
         source = data.format(level=level, **fields) + f".to({dtype})"
-        # A loss head skips the rows that its loss ignores, so their NaNs spread less far than in PyTorch.
+        # A loss head's NaNs reach the gradients that PyTorch's do, but not the same elements of them.
         if dtype in FLOATS and shape and self.random.random() < 0.03 and not self.is_loss_head:
             special = self.random.choice(["torch.inf", "-torch.inf", "torch.nan"])
             source += f".put(torch.tensor([-1]), torch.tensor([{special}], dtype={dtype}))"
@@ -127,6 +127,7 @@ class Fields(dict):
         "reduction": ['"none"', '"mean"', '"sum"'],
         "sharp": [1, 3, 0.37],
         "smoothing": [0.0, 0.1],
+        "loss_scale": [2.0**-12, 64.0, 2.0**12, 2.0**16, 2.0**22],
         "tiny": [1e-3, 1e-5, 1e-7],
         "top_k": [1, 2, 3, 8],
         "whole": [2, 3, 7],

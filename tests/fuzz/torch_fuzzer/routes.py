@@ -226,21 +226,21 @@ class Route(Float64):
         return arguments
 
     def _as_in_a_loss_head(self, step, arguments):
-        """The gradient of bfloat16 logits may be rounded before each row is scaled, and its scale once more.
+        """The gradient of 16-bit logits may be rounded before each row is scaled, and its scale once more.
 
-        Its elements that are below 2^-70 of the whole may underflow.
+        Its least elements may underflow: in bfloat16 below 2^-70 of the whole, and in float16 by one rounding in all.
         """
 
         def moved(x):
-            return (
-                self._noisy(x.double(), 2.0**-8) + self._noise(x.double(), 2.0**-70) * x.nan_to_num(0, 0, 0).abs().sum()
-            )
+            sizes, rounding = x.double().nan_to_num(0, 0, 0).abs(), torch.finfo(views[0].dtype).eps / 2
+            least = sizes.sum() * 2.0**-70 if views[0].dtype == torch.bfloat16 else sizes.mean() * rounding / 2
+            return self._noisy(x.double(), rounding) + self._noise(x.double(), 1.0) * least
 
         op, views = step.op.overloadpacket, [x for x in step.arguments if isinstance(x, _View)]
         is_gradient = any(view.storage in self._from_labels for view in views)
         if op in (aten.scatter, aten.scatter_add) or (is_gradient and op not in _PRODUCTS):
             self._from_labels.update(view.storage for view in step.results)
-        if is_gradient and op in _SUMS and views[0].dtype == torch.bfloat16 and self._rounds():
+        if is_gradient and op in _SUMS and views[0].dtype in (torch.bfloat16, torch.float16) and self._rounds():
             return tree_map_only(torch.Tensor, moved, arguments)
         return arguments
 

@@ -548,6 +548,7 @@ LOSSES = _families(
         F.cross_entropy({v}.flatten(0, -2), {labels}, reduction={reduction})
         F.cross_entropy({v}.flatten(0, -2), {labels}, ignore_index=1, label_smoothing={smoothing})
         F.cross_entropy({v}.flatten(0, -2), {labels}, {row}.detach().sigmoid(), label_smoothing={smoothing})
+        F.cross_entropy({v}.float().flatten(0, -2), {labels}, ignore_index=1) * {loss_scale}
         F.nll_loss({v}.flatten(0, -2).log_softmax(-1), {labels}, reduction={reduction})
         {a} = {v}.flatten(0, -2); {a}.logsumexp(-1) * {nearly_one} - {a}.gather(-1, {labels}[:, None])[:, 0]
         {a} = {v}.flatten(0, -2).log_softmax(-1); {a}.gather(-1, {labels}[:, None])[:, 0] + {a}.mean(-1) * {factor}

@@ -1,0 +1,107 @@
+"""Keeps a loss head's stored matrix within float16's range.
+
+A row's *unit* is what its greatest logit is stored as. The forward pass aims it by a close guess. Only the backward
+pass knows which units will do, since that depends on the gradient. So there `epifuse::refit` stores again the rows that
+overflowed, or that lost digits which PyTorch's gradient would have kept.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from epifuse.torch._op import launcher
+
+LARGEST = 65504.0
+_OVERFLOWS = 65520.0
+_TOP = 60000.0
+# Each element may lose 2^-25, all in one direction. With this much for each class, a row loses at most one rounding.
+_LEAST_PER_CLASS = 2.0**-14
+_NEIGHBOURS = 256
+_LABEL_DISCOUNT = 4.0
+_FIRST_CHUNK = 128  # rows
+
+
+def guess_lines(vectors: Sequence[str], body: Sequence[str], logits: str) -> list[str]:
+    """The guess from each row's logits for its neighbours' labels, among which a trained model finds a likely class.
+
+    The row's own label counts for less: its element is replaced, and the others need the digits. Where the logits are
+    flat, as before training, their sum is guessed from the least.
+    """
+    return [
+        "rows, classes = in0.shape[0], in1.shape[2]",
+        f"groups = torch.arange((rows + {_NEIGHBOURS - 1}) // {_NEIGHBOURS})",
+        f"samples = labels.flatten()[(groups[:, None] * {_NEIGHBOURS} + torch.arange({_NEIGHBOURS})) % rows]",
+        f"columns = samples[torch.arange(rows) // {_NEIGHBOURS}]",
+        f"in1, in2 = in1[0].T[samples].mT, torch.minimum((groups + 1) * {_NEIGHBOURS}, in2).int()",
+        *(f"{name} = {name}[columns]" for name in vectors),
+        *body,
+        f"best = ({logits} - {_LABEL_DISCOUNT} * (columns == labels)).amax(1, True)",
+        "count = torch.full([], classes, dtype=torch.float32)",
+        f"flat = {logits}.amin(1, True) + count.log()",
+        f"return torch.maximum(best, flat) - (count * {2 * _LEAST_PER_CLASS}).clamp(min=1).log()",
+    ]
+
+
+def refit_lines(body: Sequence[str], logits: str, factors: Sequence[str]) -> list[str]:
+    """A grouped product never splits K, so the logits have the bits that they had in the forward pass."""
+    stored = " * ".join([f"torch.exp({logits} - greatest[rows])", "unit[rows]", *factors])
+    return [
+        "in0, in2 = in0[sources[rows]], torch.full([1], rows.shape[0], dtype=torch.int32)",
+        *body,
+        f"return powers.index_copy(0, rows, ({stored}).clamp({-LARGEST}, {LARGEST}).half())",
+    ]
+
+
+def unit_bounds(share: Tensor, at_label: Tensor, largest: Tensor, classes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The least and the greatest unit that each row may have, and whether its gradient overflows in PyTorch.
+
+    `share` * `largest` is the gradient's largest element beside the label's. A row has digits enough if it is stored no
+    smaller than PyTorch's gradient, or if what it loses is one rounding of its own gradient or of the mean row's.
+    """
+    share = share.abs()
+    size = torch.maximum(share * largest, at_label.abs())
+    mean = size.sum() / (size != 0).sum().clamp(min=1)
+    high = torch.where(size == 0, 2.0**60, (share / size * _TOP).clamp(max=2.0**60))
+    low = share / (torch.maximum(size, mean) / (classes * _LEAST_PER_CLASS)).clamp(min=1)
+    return torch.where(size == 0, 0.0, torch.minimum(low, high / 4)), high, size >= _OVERFLOWS
+
+
+def normalised(dim: int, other: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    """`other` * `scale` as a float16 matrix, and a factor for each of its lines along `dim`."""
+    factor = ((other.abs() * scale.abs()).amax(dim, keepdim=True) / _TOP).clamp(min=2.0**-126)
+    return (other * scale / factor).half(), factor
+
+
+def _refit(
+    spec: str,
+    tensors: list[Tensor],
+    sources: Tensor,
+    greatest: Tensor,
+    powers: Tensor,
+    unit: Tensor,
+    bounds: list[Tensor],
+) -> Tensor:
+    """Gives the units. `sources` has the row of the first tensor that each row of the matrix comes from."""
+    # The matrix and its units change together, and only this op reads those, so the backward pass can run again.
+    (low, high), powers, unit = bounds, powers.data, unit.data
+    is_missed = unit.clamp(low, high) != unit
+    torch.where(is_missed, high, unit, out=unit)
+    flags, rows = is_missed.flatten().sort(descending=True, stable=True)
+    start, end = 0, _FIRST_CHUNK
+    while start < len(rows) and (flags.is_cuda or flags[start]):  # on a GPU, a kernel reads its flag
+        launcher(spec)(*tensors, sources, rows[start:end], greatest, unit, powers, flags[start], out=(powers,))
+        start, end = end, 4 * end
+    return unit.clone()
+
+
+torch.library.define(
+    "epifuse::refit",
+    "(str spec, Tensor[] tensors, Tensor sources, Tensor greatest, Tensor powers, Tensor unit, Tensor[] bounds)"
+    " -> Tensor",
+)
+torch.library.impl("epifuse::refit", ("cpu", "cuda"), _refit)
+torch.library.register_fake("epifuse::refit", lambda spec, tensors, sources, greatest, *_: torch.empty_like(greatest))
+REFIT = torch.ops.epifuse.refit.default
