@@ -27,8 +27,9 @@ _FIRST_CHUNK = 128  # rows
 def guess_lines(vectors: Sequence[str], body: Sequence[str], logits: str) -> list[str]:
     """The guess from each row's logits for its neighbours' labels, among which a trained model finds a likely class.
 
-    The row's own label counts for less: its element is replaced, and the others need the digits. Where the logits are
-    flat, as before training, their sum is guessed from the least.
+    The row's own label counts for less: its element is replaced, and the others need the digits. Two terms serve
+    models that do not predict their labels. Flat logits have a sum that follows from the least of them, and the further
+    labels are below the best sample, the further that is below the best class. Ignored rows have the label 0.
     """
     return [
         "rows, classes = in0.shape[0], in1.shape[2]",
@@ -39,6 +40,9 @@ def guess_lines(vectors: Sequence[str], body: Sequence[str], logits: str) -> lis
         *(f"{name} = {name}[columns]" for name in vectors),
         *body,
         f"best = ({logits} - {_LABEL_DISCOUNT} * (columns == labels)).amax(1, True)",
+        f'own = torch.where(columns == labels, {logits}, float("-inf")).amax(1, True)',
+        "surprise = torch.where(labels != 0, (best - own).clamp(max=40), 0).sum() / (labels != 0).sum().clamp(min=1)",
+        "best = best + (surprise - 1.5).clamp(min=0) / 2",
         "count = torch.full([], classes, dtype=torch.float32)",
         f"flat = {logits}.amin(1, True) + count.log()",
         f"return torch.maximum(best, flat) - (count * {2 * _LEAST_PER_CLASS}).clamp(min=1).log()",
