@@ -24,6 +24,8 @@ from torch_helpers import (
     widened,
 )
 
+from epifuse.torch import _loss_returned
+from epifuse.torch._dry_run import DryRun
 from epifuse.torch._nodes import VIEW_OPS, op_name
 
 CLASSES = 777
@@ -31,8 +33,8 @@ HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=s
 
 
 @pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
+def _no_logits_are_used(monkeypatch):
+    monkeypatch.setattr(_loss_returned, "are_logits_used", False)
 
 
 def operands(scale=1.0, dtype=torch.bfloat16, length=12, device="cpu"):
@@ -108,6 +110,46 @@ def test_returned_logits_stay_intact_and_the_backward_pass_can_run_again():
     torch.testing.assert_close(first, torch.autograd.grad(loss(F.linear(x, w), labels), (x, w)), rtol=0.02, atol=1e-3)
 
 
+class Head(torch.nn.Linear):
+    """As a model of transformers ends."""
+
+    def forward(self, x, labels):
+        logits = super().forward(x.tanh()[:, 0:])
+        return loss(logits, labels), logits
+
+
+@pytest.mark.parametrize(("bias", "is_frozen", "dynamic"), [(False, False, False), (True, True, True)])
+def test_logits_with_a_gradient_cost_nothing_until_they_are_used(bias, is_frozen, dynamic):
+    head, (x, _, labels, _), record = Head(32, CLASSES, bias).bfloat16(), operands(), DryRun(options=FORCE)
+    head.weight.requires_grad_(not is_frozen)
+    torch.compiler.reset()
+    compiled = torch.compile(head, backend=record, fullgraph=True, dynamic=dynamic)
+    leaves = [t for t in (x, *head.parameters()) if t.requires_grad]
+    for _ in range(2):
+        (value, logits), (eager, _) = compiled(x, labels), head(x, labels)
+        assert logits.requires_grad
+        logits.mul_(2)
+        torch.testing.assert_close(*(torch.autograd.grad(y, leaves) for y in (value, eager)), rtol=0.02, atol=1e-3)
+    assert "gemm_loss_gradient" in programs(record)
+    assert not full_size_work(record)
+    for graphs in (2, 4, 4):  # the first use is right too, and after it the graph is compiled as it is written
+        assert_as_good_as_eager(step(compiled, (x, labels), head), head, (x, labels))
+        assert len(record.graphs) == graphs
+
+
+@pytest.mark.parametrize("written", ["input", "logits", "nothing, but a view is returned"])
+def test_logits_that_are_no_linear_layer_in_the_end_stay_in_the_graph(written):
+    def function(x, w, labels, weights):
+        logits = F.linear(hidden := x * 2, w)
+        if written in ("input", "logits"):
+            (hidden if written == "input" else logits).mul_(3)
+        return loss(logits, labels), logits, logits[0] if "view" in written else hidden
+
+    x, w, *rest = operands()
+    plan(function, x, w.detach(), *rest)
+    assert not _loss_returned.are_logits_used
+
+
 def test_any_logits_and_any_sizes():
     """Whole numbers make the logits exact, so that even a huge loss has gradients to compare."""
     function = HEADS["soft_cap_and_shift"]
@@ -141,7 +183,7 @@ def test_a_dropped_token_that_is_not_finite_spoils_only_the_weights_gradient():
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x, w, labels, weights: (loss(logits := F.linear(x, w), labels), logits),
+        lambda x, w, labels, weights: (loss(logits := F.linear(x, w), labels), logits * 2),
         lambda x, w, labels, weights: loss(logits := F.linear(x, w), labels) + logits.float().square().mean(),
         lambda x, w, labels, weights: loss(logits := x @ w.T, labels) + loss(logits, labels.clamp(min=0).flip(1)),
         lambda x, w, labels, weights: loss(logits := (x @ w.T).float() + 1e3 * weights, logits.argmax(-1)),

@@ -31,6 +31,7 @@ from epifuse.torch._joint import prepare_joint_graph
 from epifuse.torch._long_rows import long_rows_in_registers
 from epifuse.torch._loss_head import rewrite_loss_heads
 from epifuse.torch._loss_ops import GRADIENT_PRODUCT, loss_decision
+from epifuse.torch._loss_returned import detach_logits
 from epifuse.torch._matmuls import MATMULS
 from epifuse.torch._nodes import op_name
 from epifuse.torch._norm_gradients import sum_before_the_matmuls
@@ -77,10 +78,12 @@ class _AfterUsersPasses(_PassBase):  # type: ignore[misc]
 
 
 class _JointPass(_AfterUsersPasses):
-    def prepare(self, module: GraphModule) -> None:
-        """What must be done before autograd traces the graph."""
-        if not unmet_option():
-            pack_masks(module, self._settings)
+    def prepare(self, module: GraphModule) -> Callable[[Any], Any] | None:
+        """What must be done before autograd traces the graph. It may give a wrapper for the compiled function."""
+        if unmet_option():
+            return None
+        pack_masks(module, self._settings)
+        return detach_logits(module, self._settings)
 
     def run(self, graph: Graph) -> None:
         mark_summed_matmuls(graph)
@@ -205,9 +208,10 @@ def compile_graph(
     **details: Any,
 ) -> Any:
     with config.patch(patches), long_rows_in_registers():  # a patch may name the user's own heuristics
-        if isinstance(ours := patches.get("joint_custom_pre_pass"), _JointPass):
-            ours.prepare(graph)
-        return compile_fx(graph, inputs, inner_compile, patches, **details)
+        ours = patches.get("joint_custom_pre_pass")
+        wrap = ours.prepare(graph) if isinstance(ours, _JointPass) else None
+        compiled = compile_fx(graph, inputs, inner_compile, patches, **details)
+        return wrap(compiled) if wrap else compiled
 
 
 class _Backend:

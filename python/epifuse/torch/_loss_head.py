@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -37,7 +38,18 @@ from epifuse.torch._loss_ops import (
 from epifuse.torch._loss_rows import Cut, Cuts, Rows
 from epifuse.torch._loss_terms import CAST, MOVES, Algebra, Basis, Term, Terms, is_along_rows, source_of
 from epifuse.torch._matmuls import import_matmul, operands_of
-from epifuse.torch._nodes import arguments, count, fake, has_hint, is_pointwise, is_tensor, op_name, same, same_shape
+from epifuse.torch._nodes import (
+    arguments,
+    count,
+    fake,
+    has_hint,
+    hint,
+    is_pointwise,
+    is_tensor,
+    op_name,
+    same,
+    same_shape,
+)
 from epifuse.torch._op import first_line, log
 from epifuse.torch._printer import Printer
 from epifuse.torch._settings import Settings
@@ -82,16 +94,19 @@ def _keeps_rows(node: Node) -> bool:
     return is_tensor(node) and (is_pointwise(node) or op_name(node) in (*MOVES, CAST, "slice", "slice_scatter"))
 
 
+def is_large_head(logits: Tensor, settings: Settings) -> bool:
+    if logits.dtype not in _FEWEST_LOGITS or not has_fast_kernels(logits.device, settings):
+        return False
+    return math.prod(map(hint, logits.shape)) >= (1 if settings.force else _FEWEST_LOGITS[logits.dtype])
+
+
 def _is_worth_it(product: Node, settings: Settings) -> bool:
-    fewest = _FEWEST_LOGITS.get(fake(product).dtype)
-    if not fewest or "recompute" in product.meta or count(product) == 0:
-        return False  # a checkpoint would not keep the exponentials
-    if not all(has_hint(size) for operand in operands_of(product) for size in fake(operand).shape):
-        return False  # the backward pass could not name a size that depends on data
-    return has_fast_kernels(fake(product).device, settings) and (settings.force or count(product) >= fewest)
+    """A checkpoint would not keep the exponentials, and the backward pass cannot name a size that depends on data."""
+    has_sizes = all(has_hint(size) for operand in operands_of(product) for size in fake(operand).shape)
+    return "recompute" not in product.meta and has_sizes and is_large_head(fake(product), settings)
 
 
-def _descendants(roots: Iterable[Node]) -> set[Node]:
+def descendants(roots: Iterable[Node]) -> set[Node]:
     found, waiting = set(roots), list(roots)
     while waiting:
         fresh = [user for user in waiting.pop().users if user not in found]
@@ -131,8 +146,8 @@ class _Head:
     def __init__(self, product: Node, maximum: Node, tangents: list[Node], settings: Settings) -> None:
         self._product, self._settings, self._width = product, settings, fake(product).shape[-1]
         self._dtype, self._is_float16 = fake(product).dtype, fake(product).dtype == torch.float16
-        self._forward = set(product.graph.nodes) - _descendants(tangents)
-        self._late = _descendants([product, *tangents])
+        self._forward = set(product.graph.nodes) - descendants(tangents)
+        self._late = descendants([product, *tangents])
         self._packing: Packing | None = None
         self._sums_over_rows: list[Node] = []
         self._cuts: dict[Node, Cuts] = {product: ()}

@@ -1,0 +1,104 @@
+"""Takes logits that are returned beside their loss, as by a model of transformers, out of the compiled backward pass.
+
+Autograd would hand that pass a full-size gradient for them, all zeros if the caller uses only the loss. So Dynamo's
+graph returns them detached, with the layer's input, and they get a node of their own, which runs only if they are used.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._dynamo import symbolic_convert
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource
+from torch.fx import GraphModule, Node
+
+from epifuse.torch._loss_head import descendants, is_large_head
+from epifuse.torch._settings import Settings
+
+_LOSSES = ("cross_entropy", "cross_entropy_loss", "log_softmax", "logsumexp")
+
+are_logits_used = False
+"""Whether such a node has run. It costs two more matmuls, so graphs are then compiled again, as they were written."""
+
+
+class _Logits(torch.autograd.Function):
+    """`F.linear`, whose result is known. That comes in a list, so that autograd takes it for a new tensor."""
+
+    @staticmethod
+    def forward(ctx: Any, known: list[Tensor], x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        ctx.save_for_backward(x if weight.requires_grad else None, weight)
+        ctx.set_materialize_grads(False)
+        return known[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        if gradient is None:  # DDP may pass all of a model's results through one node
+            return (None,) * len(ctx.needs_input_grad)
+        global are_logits_used
+        are_logits_used = True
+        (x, weight), rows = ctx.saved_tensors, gradient.flatten(0, -2)
+        _, of_x, of_weight, *of_bias = ctx.needs_input_grad
+        return (
+            None,
+            gradient @ weight.to(rows.dtype) if of_x else None,
+            rows.t() @ x.flatten(0, -2).to(rows.dtype) if of_weight else None,
+            *(rows.sum(0) if is_wanted else None for is_wanted in of_bias),
+        )
+
+
+def detach_logits(module: GraphModule, settings: Settings) -> Callable[[Any], Any] | None:
+    """Changes Dynamo's graph. Gives what makes its compiled function that of the graph as it was."""
+    graph, tracer = module.graph, getattr(symbolic_convert.tls, "current_tx", None)
+    # A package holds the compiled graph, but not what is around it.
+    if are_logits_used or tracer is None or tracer.package or torch._functorch.config.bundled_autograd_cache:
+        return None
+    results: Any = graph.output_node().args[0]
+    logits = next(
+        (x for x in graph.find_nodes(op="call_function", target=F.linear) if _fits(x, results, settings)), None
+    )
+    if logits is None:
+        return None
+    install_guard(AttrSource(tracer.import_source(__name__), "are_logits_used").make_guard(GuardBuilder.CONSTANT_MATCH))
+    x, *parameters = (operand for operand in logits.args if operand is not None)
+    with graph.inserting_before(graph.output_node()):
+        detached = graph.call_method("detach", (logits,))
+    graph.output_node().args = ((*(detached if result is logits else result for result in results), x),)
+    module.recompile()
+    places = [list(graph.find_nodes(op="placeholder")).index(parameter) for parameter in parameters]
+    return functools.partial(_with_logits_attached, list(results).index(logits), places)
+
+
+def _with_logits_attached(index: int, places: list[int], compiled: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*arguments: Any) -> Any:
+        *results, x = compiled(*arguments)
+        results[index] = _Logits.apply([results[index]], x, *(arguments[place] for place in places))
+        return results
+
+    return run
+
+
+def _fits(logits: Node, results: Any, settings: Settings) -> bool:
+    """Whether they are returned once, with no view of them, and neither they nor their operands are written to."""
+    if not isinstance(results, tuple | list) or logits not in results or logits.kwargs:
+        return False
+    operands: Any = [operand for operand in logits.args if operand is not None]
+    tensors: list[Any] = [node.meta.get("example_value") for node in (logits, *operands)]
+    if not all(isinstance(each, torch._subclasses.FakeTensor) and each._version == 0 for each in tensors):
+        return False
+    value, x, weight, *bias = tensors
+    returned = [node.meta.get("example_value") for node in results if isinstance(node, Node)]
+    is_alias: Any = torch._C._is_alias_of  # type: ignore[attr-defined]
+    return (
+        value.requires_grad
+        and all(node.op == "placeholder" for node in operands[1:])
+        and (x.dim() > 1, weight.dim(), [each.dim() for each in bias]) == (True, 2, [1] * len(bias))
+        and sum(isinstance(other, Tensor) and is_alias(other, value) for other in returned) == 1
+        and is_large_head(value, settings)
+        and any(getattr(node.target, "__name__", node.target) in _LOSSES for node in descendants([logits]))
+    )
