@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from epifuse.torch._op import launcher
@@ -24,6 +25,11 @@ _LABEL_DISCOUNT = 4.0
 _FIRST_CHUNK = 128  # rows
 
 
+def samples_of(labels: Tensor) -> Tensor:
+    """Those of each group of neighbouring rows. Zeros fill the last."""
+    return F.pad(labels.flatten().int(), (0, -len(labels) % _NEIGHBOURS)).view(-1, _NEIGHBOURS)
+
+
 def guess_lines(vectors: Sequence[str], body: Sequence[str], logits: str) -> list[str]:
     """The guess from each row's logits for its neighbours' labels, among which a trained model finds a likely class.
 
@@ -32,15 +38,13 @@ def guess_lines(vectors: Sequence[str], body: Sequence[str], logits: str) -> lis
     labels are below the best sample, the further that is below the best class. Ignored rows have the label 0.
     """
     return [
-        "rows, classes = in0.shape[0], in1.shape[2]",
-        f"groups = torch.arange((rows + {_NEIGHBOURS - 1}) // {_NEIGHBOURS})",
-        f"samples = labels.flatten()[(groups[:, None] * {_NEIGHBOURS} + torch.arange({_NEIGHBOURS})) % rows]",
-        f"columns = samples[torch.arange(rows) // {_NEIGHBOURS}]",
-        f"in1, in2 = in1[0].T[samples].mT, torch.minimum((groups + 1) * {_NEIGHBOURS}, in2).int()",
+        f"columns, classes = samples[torch.arange(in0.shape[0]) // {_NEIGHBOURS}], in1.shape[2]",
+        f"ends = torch.minimum(torch.arange(1, samples.shape[0] + 1) * {_NEIGHBOURS}, in2)",
+        "in1, in2, is_own = in1[0].T[samples].mT, ends.int(), columns == labels.int()",
         *(f"{name} = {name}[columns]" for name in vectors),
         *body,
-        f"best = ({logits} - {_LABEL_DISCOUNT} * (columns == labels)).amax(1, True)",
-        f'own = torch.where(columns == labels, {logits}, float("-inf")).amax(1, True)',
+        f"best = ({logits} - {_LABEL_DISCOUNT} * is_own).amax(1, True)",
+        f'own = torch.where(is_own, {logits}, float("-inf")).amax(1, True)',
         "surprise = torch.where(labels != 0, (best - own).clamp(max=40), 0).sum() / (labels != 0).sum().clamp(min=1)",
         "best = best + (surprise - 1.5).clamp(min=0) / 2",
         "count = torch.full([], classes, dtype=torch.float32)",
@@ -53,16 +57,21 @@ def refit_lines(body: Sequence[str], logits: str, factors: Sequence[str]) -> lis
     """A grouped product never splits K, so the logits have the bits that they had in the forward pass."""
     stored = " * ".join([f"torch.exp({logits} - greatest[rows])", "unit[rows]", *factors])
     return [
-        "in0, in2 = in0[sources[rows]], torch.full([1], rows.shape[0], dtype=torch.int32)",
+        "in2 = torch.full([1], rows.shape[0], dtype=torch.int32)",
         *body,
         f"return powers.index_copy(0, rows, ({stored}).clamp({-LARGEST}, {LARGEST}).half())",
     ]
 
 
+def others_share(total: Tensor, picked: Tensor, greatest: Tensor) -> Tensor:
+    """A bound on the exponentials but the label's, in units. The addend covers the rounding of `total`."""
+    return (total - torch.exp(picked - greatest) + 2.0**-18).clamp(max=1)
+
+
 def unit_bounds(share: Tensor, at_label: Tensor, largest: Tensor, classes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The least and the greatest unit that each row may have, and whether its gradient overflows in PyTorch.
 
-    `share` * `largest` is the gradient's largest element beside the label's. A row has digits enough if it is stored no
+    `share` * `largest` bounds the gradient's elements beside the label's. A row has digits enough if it is stored no
     smaller than PyTorch's gradient, or if what it loses is one rounding of its own gradient or of the mean row's.
     """
     share = share.abs()
@@ -94,9 +103,10 @@ def _refit(
     is_missed = unit.clamp(low, high) != unit
     torch.where(is_missed, high, unit, out=unit)
     flags, rows = is_missed.flatten().sort(descending=True, stable=True)
-    start, end = 0, _FIRST_CHUNK
+    (a, *rest), start, end = tensors, 0, _FIRST_CHUNK
+    a = a.index_select(0, sources[rows])
     while start < len(rows) and (flags.is_cuda or flags[start]):  # on a GPU, a kernel reads its flag
-        launcher(spec)(*tensors, sources, rows[start:end], greatest, unit, powers, flags[start], out=(powers,))
+        launcher(spec)(a[start:end], *rest, rows[start:end], greatest, unit, powers, flags[start], out=(powers,))
         start, end = end, 4 * end
     return unit.clone()
 

@@ -24,7 +24,7 @@ from epifuse.torch._expressions import HALVES, Expr, Kind, Unsupported, read
 from epifuse.torch._fusion import layout_of
 from epifuse.torch._graph_edits import add_traced, remove_dead_work, replace
 from epifuse.torch._import import import_node
-from epifuse.torch._loss_float16 import REFIT, normalised, unit_bounds
+from epifuse.torch._loss_float16 import REFIT, normalised, others_share, unit_bounds
 from epifuse.torch._loss_masks import Packing, find_packing
 from epifuse.torch._loss_ops import (
     EXPONENTIALS,
@@ -59,7 +59,7 @@ from epifuse.torch._target import has_fast_kernels, target_of
 aten = torch.ops.aten
 
 # Below these, the passes that go take about as long as the launches that come.
-_FEWEST_LOGITS = {torch.bfloat16: 2**25, torch.float16: 2**27}
+_FEWEST_LOGITS = {torch.bfloat16: 2**25, torch.float16: 3 * 2**26}
 _FEWEST_RESULTS = 3 * 2**22  # about three waves of tiles
 _LONGEST_CHAIN = 32
 
@@ -132,12 +132,13 @@ class _Multiplication:
 
 @dataclass(frozen=True)
 class _Stored:
-    """What the forward op leaves for the backward pass. The vectors are in the matrix's order of rows."""
+    """What the forward op leaves for the backward pass. `unit` and `greatest` are in the matrix's order of rows."""
 
     powers: Node
     unit: Node
     greatest: Node
     largest: Node | None
+    """Of each row's elements but the label's, in units, if the op gives it."""
     logits: Logits
     tensors: list[Node]
 
@@ -277,8 +278,10 @@ class _Head:
         logits = name(self._logits)
         results = [f'torch.where(is_label, {name(x)}.float(), float("-inf")).amax(1, True)' for x in algebra.picks]
         results += [f"({' * '.join([logits, *vector(columns)])}).sum(1, True)" for columns in algebra.sums]
-        results += map(name, self._kept)
         factors = [*map(name, form.slopes), *vector(form.columns)]
+        if has_largest := self._is_float16 and bool(factors):  # which may be of any size
+            results.append("torch.where(is_label, 0.0, stored.abs()).amax(1, True) / unit")
+        results += map(name, self._kept)
         leaves = [leaf.node for leaf in printer.tensors]
         sides = leaves[len(operands) :]
         if printer.sizes or leaves != [*operands, *sides] or not all(map(self._is_side, sides)):
@@ -292,15 +295,15 @@ class _Head:
             texts.program(results),
             self._settings.program_options(),
             [False, True, *is_vector[2:]],
-            self._is_float16 + len(algebra.picks) + len(algebra.sums),
+            len(algebra.picks) + len(algebra.sums) + has_largest,
             [str(fake(node).dtype).removeprefix("torch.") for node in self._kept],
         )
         tensors = [*operands, *(self._rows.reshape(side, [-1]) for side in sides)]
         op = self._rows.call(EXPONENTIALS, str(spec), tensors, self._labels)
         self._compile(spec, op)
         unit, powers, *rest = (self._rows.call(operator.getitem, op, i) for i in range(len(op.meta["val"])))
-        largest = rest.pop(2) if self._is_float16 else None
         stand_ins = [algebra.greatest, algebra.total, *algebra.picks.values(), *algebra.sums.values()]
+        largest = self._unpacked(rest.pop(len(stand_ins))) if has_largest else None
         kept = zip(self._kept, rest[len(stand_ins) :], strict=True)
         replacements = {node: self._rows.reshape(stored, fake(node).shape) for node, stored in kept}
         replacements |= {node: self._unpacked(vector) for node, vector in zip(stand_ins, rest, strict=False)}
@@ -355,18 +358,21 @@ class _Head:
 
     def _label_and_scale(self, terms: Terms, at_labels: Node, stored: _Stored) -> tuple[Node, Node]:
         """Each label's element of the stored matrix, and each row's scale."""
-        rows, unit = self._rows, stored.unit
+        rows, algebra, unit = self._rows, self._algebra, stored.unit
         traced = functools.partial(add_traced, rows.origin.graph, rows.origin)
-        share = traced(_some_share, self._algebra.vector(next(x for x in terms if x.basis is Basis.EXP)), at_labels)
-        if stored.largest:
-            largest, classes = self._unpacked(stored.largest), rows.full(self._width, [])
+        share = traced(_some_share, algebra.vector(next(x for x in terms if x.basis is Basis.EXP)), at_labels)
+        if self._is_float16:
+            largest = stored.largest or traced(
+                others_share, algebra.total, algebra.picks[self._logits], algebra.greatest
+            )
+            classes = rows.full(self._width, [])
             *bounds, overflows = traced(unit_bounds, share, at_labels, largest, classes)
             spec = spec_of(stored.logits.refit, self._settings.program_options())
             sources = self._packing.order if self._packing else rows.arange(fake(unit).shape[0])
             bounds = list(map(self._packed, bounds))
             unit = rows.call(REFIT, spec, stored.tensors, sources, stored.greatest, stored.powers, unit, bounds)
         label, scale = traced(functools.partial(_rounded_label, self._dtype), share, at_labels, self._unpacked(unit))
-        if stored.largest:  # a loss scaler must see what it would in PyTorch
+        if self._is_float16:  # a loss scaler must see what it would in PyTorch
             label = traced(lambda x, overflows: torch.where(overflows, x * torch.inf, x), label, overflows)
         return label, scale
 

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from epifuse.torch._loss_float16 import LARGEST, guess_lines, refit_lines
+from epifuse.torch._loss_float16 import LARGEST, guess_lines, refit_lines, samples_of
 from epifuse.torch._nodes import fake
 from epifuse.torch._op import Launcher, launcher, make_spec
 from epifuse.torch._report import Decision, shape_of, where_of
@@ -64,20 +64,19 @@ class Logits:
     @property
     def guess(self) -> str:
         if self.is_float16:
-            return self._text("guess_shift", ["labels"], guess_lines(self.vectors, self.body, self.name))
+            return self._text("guess_shift", ["labels", "samples"], guess_lines(self.vectors, self.body, self.name))
         return self._text("guess_shift", [], [*self.body, f"return {self.name}.amax(1, True) + {_HEADROOM}"])
 
     @property
     def refit(self) -> str:
-        parameters = ["sources", "rows", "greatest", "unit", "powers", "_only_if"]
+        parameters = ["rows", "greatest", "unit", "powers", "_only_if"]
         return self._text("gemm_exp_rows", parameters, refit_lines(self.body, self.name, self.factors))
 
     def program(self, results: list[str]) -> str:
-        """`results` may use `is_label`. In float16 each row's largest element but the label's, in units, goes first."""
+        """`results` may use `is_label`, `stored` and `unit`."""
         stored, reach = "stored", _RANGE
         if self.is_float16:  # no scale is made of a unit that is far out, so only the sums need room
             stored, reach = f"stored.clamp({-LARGEST if self.factors else None}, {LARGEST})", 2 * _RANGE
-            results = ["torch.where(is_label, 0.0, stored.abs()).amax(1, True) / unit", *results]
         returned = ["~fits.all()", "torch.where(fits, shift, greatest)", "unit", stored, "greatest", "total", *results]
         lines = [
             *self.body,
@@ -125,7 +124,7 @@ def _exponentials(spec: str, tensors: list[Tensor], labels: Tensor) -> list[Tens
     guessed, shift = torch.empty_like(results[0]), torch.empty_like(results[0])
     flags = shift.new_ones(2, 16, dtype=torch.bool)  # each on 16 bytes
     if tensors[0].dtype == torch.float16:
-        guess(*tensors, labels, out=(guessed,))
+        guess(*tensors, labels, samples_of(labels), out=(guessed,))
     else:
         step = max(tensors[1].shape[-1] // _SAMPLED_COLUMNS, 1)
         sample = slice(0, step * _SAMPLED_COLUMNS, step)

@@ -96,6 +96,8 @@ def _fits(logits: Node, results: Any, settings: Settings) -> bool:
     is_alias: Any = torch._C._is_alias_of  # type: ignore[attr-defined]
     return (
         value.requires_grad
+        and x.is_contiguous()
+        and weight.is_contiguous()
         and all(node.op == "placeholder" for node in operands[1:])
         and (x.dim() > 1, weight.dim(), [each.dim() for each in bias]) == (True, 2, [1] * len(bias))
         and sum(isinstance(other, Tensor) and is_alias(other, value) for other in returned) == 1

@@ -84,7 +84,8 @@ class Algebra:
             vector = self.greatest
         elif name == "gather":
             self._note_labels(arguments(node)["index"], operand, cuts)
-            vector = self.at_labels(self.terms_of(operand, cuts))
+            terms = self.terms_of(operand, cuts)
+            vector = self._picked(source_of(operand)) if operand in self._chain else self.at_labels(terms)
         else:
             vector = self._added(map(self._row_sum, self.terms_of(operand, cuts)))
             vector = self._rows.call(aten.div.Tensor, vector, self.width) if name == "mean" else vector

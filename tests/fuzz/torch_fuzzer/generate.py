@@ -399,6 +399,7 @@ def _families_for(builder, value):
 def generate(seed):
     builder = Builder(seed)
     draw, value = builder.random, _first_product(builder)
+    logits = value if builder.is_loss_head and seed % 5 == 0 else None  # returned unused, as by transformers
     if builder.is_loss_head:
         value = builder.extend(templates.LOSSES, builder.extend(templates.LOGITS, value))
     for _ in range(0 if builder.is_loss_head else draw.choice([1, 2, 2, 3, 3, 4, 6])):
@@ -406,11 +407,11 @@ def generate(seed):
             value = draw.choice(builder.values() or [value])
         value = builder.extend(_families_for(builder, value), value)
     read = {name for line in builder.lines if target_of(line) for name in names_in(line)[1:]}
-    results = [name for name in builder.values() if name not in read or draw.random() < 0.15]
+    results = [name for name in builder.values() if name not in read or draw.random() < 0.15 or name == logits]
     dynamic = True if len(builder.sizes) > 1 and draw.random() < 0.1 else None
     options = ("emulate_precision_casts",) if draw.random() < 0.06 else ()
     parts = builder.inputs, builder.lines, results, builder.sizes
-    model = Model(*map(tuple, parts), dynamic, options).pruned()
+    model = Model(*map(tuple, parts), dynamic, options, logits).pruned()
     if any(x.grad for x in model.inputs) and run_eager(model, "cpu").error:  # a write to what autograd has saved
         model = dataclasses.replace(model, inputs=tuple(dataclasses.replace(x, grad=False) for x in model.inputs))
     if draw.random() < 0.15:

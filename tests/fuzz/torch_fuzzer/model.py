@@ -44,6 +44,8 @@ class Model:
     dynamic: bool | None = None
     options: tuple[str, ...] = ()
     """Inductor's options that are turned on."""
+    unused: str | None = None
+    """A result that is not differentiated."""
 
     def pruned(self):
         """Without the lines and inputs that neither a result nor a write needs."""

@@ -9,6 +9,8 @@ import torch
 from torch._inductor import compile_fx
 from torch._inductor.virtualized import V
 
+from epifuse.torch import _loss_returned
+
 
 @dataclass
 class Run:
@@ -24,7 +26,7 @@ def call(model, function, inputs, m):
     results = function(*inputs)
     tensors = dict(zip(model.results, results, strict=True))
     leaves = {f"gradient of {x.name}": leaf for x, leaf in zip(model.inputs, inputs, strict=True) if x.grad}
-    if roots := [y for y in results if y.requires_grad and y.element_size() > 1]:
+    if roots := [y for name, y in tensors.items() if y.requires_grad and y.element_size() > 1 and name != model.unused]:
         gradients = torch.autograd.grad(roots, list(leaves.values()), list(map(_seed, roots)), materialize_grads=True)
         tensors |= zip(leaves, gradients, strict=True)
     tensors |= {f"input {x.name}": after for x, after in zip(model.inputs, inputs, strict=True)}
@@ -71,9 +73,13 @@ def run_compiled(model, device, backend, options, codegen):
         stack.enter_context(torch._functorch.config.patch(enable_autograd_cache=False))
         stack.enter_context(mock.patch.object(logging.getLogger("epifuse.torch"), "handlers", [handler]))
         stack.enter_context(mock.patch.object(compile_fx, "_recursive_post_grad_passes", counting))
+        stack.enter_context(mock.patch.object(_loss_returned, "are_logits_used", False))
         if not codegen:
             stack.enter_context(mock.patch.object(compile_fx, "_compile_fx_inner", _node_by_node))
-        run = _run(model, device, torch.compile(backend=backend, options=options, dynamic=model.dynamic))
+        wrap = torch.compile(backend=backend, options=options, dynamic=model.dynamic)
+        run = _run(model, device, wrap)
+        if _loss_returned.are_logits_used and not run.error:  # their first gradient is added with a rounding more
+            run = _run(model, device, wrap)
     run.warnings, run.fused_ops = list(map(handler.format, records)), len(fused_ops)
     return run
 
