@@ -306,9 +306,18 @@ def test_through_generated_code(device, dtype):
             assert_as_good_as_eager(step(compiled, given), function, given)
 
 
-@pytest.mark.parametrize(("rows", "is_rewritten"), [(8192, True), (64, False)])
-def test_only_a_large_head_pays_on_an_h100(rows, is_rewritten):
-    given = empty(rows, 2048, grad=True), empty(50257, 2048, grad=True), torch.empty(rows, dtype=torch.int64)
+@pytest.mark.parametrize(
+    ("rows", "features", "dtype", "is_rewritten"),
+    [
+        (8192, 2048, torch.bfloat16, True),
+        (64, 2048, torch.bfloat16, False),
+        (8192, 2048, torch.float16, True),
+        (8192, 8192, torch.float16, False),
+    ],
+)
+def test_only_a_large_head_pays_on_an_h100(rows, features, dtype, is_rewritten):
+    x, w = (empty(size, features, dtype=dtype, grad=True) for size in (rows, 50257))
+    given = x, w, torch.empty(rows, dtype=torch.int64)
     record = plan_for_h100(lambda x, w, labels: loss(F.linear(x, w), labels), *given, grad=True)
     assert ("gemm_loss_gradient" in programs(record)) == is_rewritten
     assert len(record.decisions) == 3

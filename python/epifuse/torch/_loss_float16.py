@@ -79,7 +79,7 @@ def unit_bounds(share: Tensor, at_label: Tensor, largest: Tensor, classes: Tenso
     mean = size.sum() / (size != 0).sum().clamp(min=1)
     high = torch.where(size == 0, 2.0**60, (share / size * _TOP).clamp(max=2.0**60))
     low = share / (torch.maximum(size, mean) / (classes * _LEAST_PER_CLASS)).clamp(min=1)
-    return torch.where(size == 0, 0.0, torch.minimum(low, high / 4)), high, size >= _OVERFLOWS
+    return torch.minimum(low, high / 4), high, size >= _OVERFLOWS
 
 
 def normalised(dim: int, other: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:

@@ -60,6 +60,7 @@ aten = torch.ops.aten
 
 # Below these, the passes that go take about as long as the launches that come.
 _FEWEST_LOGITS = {torch.bfloat16: 2**25, torch.float16: 3 * 2**26}
+_CLASSES_PER_FEATURE = 12  # with fewer, float16's passes over the input take as long as those over the logits
 _FEWEST_RESULTS = 3 * 2**22  # about three waves of tiles
 _LONGEST_CHAIN = 32
 
@@ -102,6 +103,9 @@ def is_large_head(logits: Tensor, settings: Settings) -> bool:
 
 def _is_worth_it(product: Node, settings: Settings) -> bool:
     """A checkpoint would not keep the exponentials, and the backward pass cannot name a size that depends on data."""
+    features, classes = map(hint, fake(operands_of(product)[1]).shape)
+    if fake(product).dtype == torch.float16 and classes < _CLASSES_PER_FEATURE * features and not settings.force:
+        return False
     has_sizes = all(has_hint(size) for operand in operands_of(product) for size in fake(operand).shape)
     return "recompute" not in product.meta and has_sizes and is_large_head(fake(product), settings)
 
