@@ -137,6 +137,20 @@ def test_logits_with_a_gradient_cost_nothing_until_they_are_used(bias, is_frozen
         assert len(record.graphs) == graphs
 
 
+def test_returned_logits_keep_their_gradient_if_the_graph_ends_without_gradients():
+    def function(x, w, labels):
+        logits = F.linear(x, w)
+        value = loss(logits, labels)
+        torch.set_grad_enabled(False)
+        return value, logits
+
+    x, w, labels, _ = operands()
+    with torch.enable_grad():
+        _, logits = torch.compile(function, backend="epifuse", options={"epifuse.force": True})(x, w, labels)
+    (gradient,) = torch.autograd.grad(logits.sum(), x)
+    torch.testing.assert_close(gradient, w.sum(0).expand_as(x))
+
+
 @pytest.mark.parametrize("written", ["input", "logits", "nothing, but a view is returned"])
 def test_logits_that_are_no_linear_layer_in_the_end_stay_in_the_graph(written):
     def function(x, w, labels, weights):

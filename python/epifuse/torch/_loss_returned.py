@@ -77,7 +77,8 @@ def detach_logits(module: GraphModule, settings: Settings) -> Callable[[Any], An
 def _with_logits_attached(index: int, places: list[int], compiled: Callable[..., Any]) -> Callable[..., Any]:
     def run(*arguments: Any) -> Any:
         *results, x = compiled(*arguments)
-        results[index] = _Logits.apply([results[index]], x, *(arguments[place] for place in places))
+        with torch.enable_grad():  # the graph may have turned it on for the logits, or off after them
+            results[index] = _Logits.apply([results[index]], x, *(arguments[place] for place in places))
         return results
 
     return run
