@@ -40,7 +40,7 @@ class Task(nn.Module):
 
     def forward(self, inputs: Tensor, labels: Tensor | None = None) -> tuple[Tensor, ...]:
         output = self.model(inputs, labels=labels)
-        return (output.logits,) if labels is None else (output.loss, output.logits.detach())
+        return (output.logits,) if labels is None else (output.loss, output.logits)
 
     def compiled(self, **settings: Any) -> Callable:
         return torch.compile(self, **settings)

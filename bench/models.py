@@ -45,7 +45,8 @@ def stepper(forward: Callable, model: Task, phase: str) -> Callable:
 
     def train(inputs: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
         loss, logits = forward(inputs, labels)
-        return loss.detach(), logits, *torch.autograd.grad(loss, [x for x in model.parameters() if x.requires_grad])
+        gradients = torch.autograd.grad(loss, [x for x in model.parameters() if x.requires_grad])
+        return loss.detach(), logits.detach(), *gradients
 
     return infer if phase == "infer" else train
 
