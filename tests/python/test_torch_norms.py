@@ -198,6 +198,20 @@ def test_a_layer_norm_is_as_accurate_as_eagers_for_any_mean(codegen, device):
         assert ours <= 1.15 * theirs, rows
 
 
+def test_a_layer_norms_bias_may_cancel_a_large_channel():
+    def function(a, w, residual, gain, out, bias):
+        return F.layer_norm(residual + a @ w, [WIDTH], gain, bias) @ out
+
+    arguments = rows_around(0, 1)
+    arguments[2][:, 1] = 3000
+    arguments.append(-(F.layer_norm(arguments[2].float(), [WIDTH]) * arguments[3]).mean(0).bfloat16())
+    record = plan(function, *arguments)
+    assert "rsqrt" not in work_left(record.graphs[0])
+    exact = function(*(x.double() for x in arguments))
+    ours, theirs = ((each(*arguments) - exact).abs().mean() for each in (record.compiled, function))
+    assert ours <= 1.15 * theirs
+
+
 def test_only_hard_rows_run_the_later_op_again():
     (graph,) = plan(normed_product, *rows_around(0, 1)).graphs
     flag = ops_of(graph)[-1].args[1][-1]

@@ -25,6 +25,7 @@ from epifuse.torch._region import WIDEST_WINDOW, Fallback
 aten = torch.ops.aten
 _LARGEST_MEAN = 16  # deviations; it costs the variance 8 of its 24 bits
 _LARGEST_VARIANCE = 2.0**100  # the unscaled product must not overflow
+_FLAT = 1 - 2.0**-10  # the share of `eps` in `variance + eps`
 
 
 @dataclass(frozen=True)
@@ -87,9 +88,9 @@ def _moved(written: _Written, normed: Node, matmuls: list[Node]) -> Norm:
     terms, checked = {}, [add(aten.reshape.default, scale, [-1])]
     for node in matmuls:
         add = Spares(node)
-        weight, sums, bias = _folded(add, operands_of(node)[1], vectors)
+        weight, sums, biases = _folded(add, operands_of(node)[1], vectors)
         term = (matmul(_load(x), _load(weight)) - _load(mean) * _load(sums)) * _load(scale)
-        terms[node] = term + _load(bias) if bias else term
+        terms[node] = term + _bias(biases, _load(scale), written.eps) if biases else term
         checked.append(add(aten.mul.Tensor, sums, 0))  # NaN for a weight that is not finite
     flag = add(aten.any.default, add(aten.isnan.default, add(aten.cat.default, checked)))
     return Norm(matmuls, x, scale, terms, Fallback(flag, _as_written(written, _load(x), _load(mean))))
@@ -111,22 +112,34 @@ def _statistics(add: Spares, x: Node, eps: float) -> tuple[Node, Node]:
     return mean, add(aten.where.self, fits, scale, add.full(torch.nan))
 
 
-def _folded(add: Spares, weight: Node, vectors: list[tuple[str, Node]]) -> tuple[Node, Node, Node | None]:
-    """`v`, its sums, and `bias @ w` if there is a bias."""
-    wide = add.cast(weight, torch.float32)
-    scaled, bias = wide, None
+def _folded(add: Spares, weight: Node, vectors: list[tuple[str, Node]]) -> tuple[Node, Node, list[Node]]:
+    """`v`, its sums, and if there is a bias, `bias @ w`: with `w` as it is, and then as rounded in `v`."""
+    gain = bias = None
     for op, vector in vectors:
         column = add.cast(vector, torch.float32)
         if op == "mul":
-            scaled, bias = add(aten.mul.Tensor, scaled, column), bias and add(aten.mul.Tensor, bias, column)
+            gain = add(aten.mul.Tensor, gain, column) if gain else column
+            bias = bias and add(aten.mul.Tensor, bias, column)
         else:
             bias = add(aten.add.Tensor, bias, column) if bias else column
-    folded = weight if scaled is wide else add.cast(scaled, torch.bfloat16)
-    # The mean cancels only against the sums of the rounded weights, and Inductor may skip a cast.
-    bits = add(aten.mul.Tensor, add.cast(add(aten.view.dtype, folded, torch.int16), torch.int32), 1 << 16)
+    folded, rounded = weight, (wide := add.cast(weight, torch.float32))
+    forms = [wide]
+    if gain:
+        folded = add.cast(add(aten.mul.Tensor, wide, gain), torch.bfloat16)
+        # The mean cancels only against the sums of the rounded weights, and Inductor may skip a cast.
+        bits = add(aten.mul.Tensor, add.cast(add(aten.view.dtype, folded, torch.int16), torch.int32), 1 << 16)
+        rounded = add(aten.view.dtype, bits, torch.float32)
+        has_digits = add(aten.ge.Scalar, add(aten.abs.default, rounded), torch.finfo(torch.bfloat16).tiny)
+        forms.append(add(aten.where.self, has_digits, add(aten.div.Tensor, rounded, gain), wide))
     total = functools.partial(add, aten.sum.dim_IntList)
-    sums = total(add(aten.view.dtype, bits, torch.float32), [0])
-    return folded, sums, bias and total(add(aten.mul.Tensor, wide, bias), [0])
+    return folded, total(rounded, [0]), [total(add(aten.mul.Tensor, form, bias), [0]) for form in forms if bias]
+
+
+def _bias(forms: list[Node], scale: Expr, eps: float) -> Expr:
+    """A bias may cancel a large channel, so it must meet `v`'s rounding. But a flat row's result is the bias alone."""
+    if len(forms) == 1:
+        return _load(forms[0])
+    return apply("where", apply("gt", scale * scale * eps, _FLAT), *map(_load, forms))
 
 
 def _as_written(written: _Written, x: Expr, mean: Expr) -> Expr:
