@@ -7,6 +7,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 from torch_helpers import (
     FORCE,
     QUICK_CPP,
@@ -35,6 +36,7 @@ HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=s
 @pytest.fixture(autouse=True)
 def _no_logits_are_used(monkeypatch):
     monkeypatch.setattr(_loss_returned, "are_logits_used", False)
+    monkeypatch.setattr(_loss_returned, "may_be_recomputed", False)
 
 
 def operands(scale=1.0, dtype=torch.bfloat16, length=12, device="cpu"):
@@ -135,6 +137,20 @@ def test_logits_with_a_gradient_cost_nothing_until_they_are_used(bias, is_frozen
     for graphs in (2, 4, 4):  # the first use is right too, and after it the graph is compiled as it is written
         assert_as_good_as_eager(step(compiled, (x, labels), head), head, (x, labels))
         assert len(record.graphs) == graphs
+
+
+def test_a_checkpoint_recomputes_the_graph_whose_logits_it_differentiates():
+    def twice(head):
+        return lambda x, labels: sum(
+            value + logits.float().square().mean()
+            for value, logits in (checkpoint(head, each, labels, use_reentrant=False) for each in (x, x * 2))
+        )
+
+    head, (x, _, labels, _) = Head(32, CLASSES, False).bfloat16(), operands()
+    torch.compiler.reset()
+    compiled = torch.compile(head, backend=DryRun(options=FORCE), fullgraph=True)
+    got, wanted = (torch.autograd.grad(twice(each)(x, labels), (x, head.weight)) for each in (compiled, head))
+    torch.testing.assert_close(got, wanted, rtol=0.02, atol=1e-3)
 
 
 def test_returned_logits_keep_their_gradient_if_the_graph_ends_without_gradients():

@@ -25,6 +25,8 @@ _LOSSES = ("cross_entropy", "cross_entropy_loss", "log_softmax", "logsumexp")
 
 are_logits_used = False
 """Whether such a node has run. It costs two more matmuls, so graphs are then compiled again, as they were written."""
+may_be_recomputed = False
+"""Whether a call was inside a checkpoint, which must recompute the same graph. Graphs then stay as they are."""
 
 
 class _Logits(torch.autograd.Function):
@@ -41,7 +43,7 @@ class _Logits(torch.autograd.Function):
         if gradient is None:  # DDP may pass all of a model's results through one node
             return (None,) * len(ctx.needs_input_grad)
         global are_logits_used
-        are_logits_used = True
+        are_logits_used |= not may_be_recomputed
         (x, weight), rows = ctx.saved_tensors, gradient.flatten(0, -2)
         _, of_x, of_weight, *of_bias = ctx.needs_input_grad
         return (
@@ -76,6 +78,8 @@ def detach_logits(module: GraphModule, settings: Settings) -> Callable[[Any], An
 
 def _with_logits_attached(index: int, places: list[int], compiled: Callable[..., Any]) -> Callable[..., Any]:
     def run(*arguments: Any) -> Any:
+        global may_be_recomputed
+        may_be_recomputed |= torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
         *results, x = compiled(*arguments)
         with torch.enable_grad():  # the graph may have turned it on for the logits, or off after them
             results[index] = _Logits.apply([results[index]], x, *(arguments[place] for place in places))
