@@ -167,7 +167,7 @@ def test_infinities_do_not_meet_the_zeros_of_a_split_weight():
     x[1, 2], x[2, 3], weight[5, 1], weight[6, 2] = torch.inf, torch.nan, -torch.inf, 0
     record = plan(lambda x, weight: x.float() @ weight, x, weight)
     assert record.results[0][1, 0] == torch.inf
-    assert "bfloat16" in record.decisions[0].matmul
+    assert "cat" in work_left(record.graphs[0])
 
 
 def test_layers_that_each_convert_one_input_share_it():
