@@ -1,22 +1,9 @@
-"""A norm between two matmuls: the first gives its sums, and the second applies its scale."""
+"""An RMSNorm between two matmuls: the first sums its squares, and the second applies its scale."""
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch_helpers import (
-    FORCE,
-    QUICK_CPP,
-    assert_whole,
-    empty,
-    no_warnings,
-    normal,
-    ops_of,
-    plan,
-    plan_for_h100,
-    programs,
-    step,
-    work_left,
-)
+from torch_helpers import FORCE, assert_whole, empty, normal, plan, plan_for_h100, programs, step, work_left
 
 ROWS, WIDTH = 24, 320
 
@@ -134,114 +121,6 @@ def test_the_estimate_moves_the_scale_in_a_prefill():
     assert_whole(record, ops=2)
     assert "rsqrt" in programs(record)
     assert all(decision.saved > 0 for decision in record.decisions)
-
-
-def test_a_norm_that_a_tile_finishes_stays_there():
-    shapes = (65536, 1024), (128, 1024), (65536, 128), (128,), (1024, 128), (1024, 128), (1024,)
-    record = plan_for_h100(block(llama_norm), *(empty(*shape) for shape in shapes))
-    assert_whole(record, ops=2)
-    assert not any("norm's work" in decision.reason for decision in record.decisions)
-
-
-def layer_norm(x, gain, eps):
-    return F.layer_norm(x, x.shape[-1:], gain, gain.flip(0), eps)
-
-
-def bare_layer_norm(x, gain, eps):
-    return F.layer_norm(x, x.shape[-1:], eps=eps)
-
-
-def modulated_norm(x, gain, eps):
-    return bare_layer_norm(x, gain, eps) * (1 + gain[None, None]) + gain.flip(0)
-
-
-@pytest.mark.parametrize(("norm", "dynamic"), [(layer_norm, True), (bare_layer_norm, False), (modulated_norm, False)])
-def test_a_layer_norm_leaves_only_work_on_weights_and_vectors(norm, dynamic):
-    arguments = operands()
-    for x in arguments[0:3:2] * dynamic:
-        torch._dynamo.maybe_mark_dynamic(x, 1)
-    record = plan(block(norm), *arguments, dynamic=None)
-    assert len(ops_of(record.graphs[0])) == 3
-    assert "rsqrt" not in work_left(record.graphs[0])
-
-
-def normed_product(a, w, residual, gain, out):
-    return layer_norm(residual + a @ w, gain, 1e-6) @ out
-
-
-def rows_around(mean, deviation, device="cpu"):
-    """Arguments for `normed_product`. Its weights have a mean too, and a third of its gains are 0."""
-    residual, gain = (
-        (mean + deviation * torch.randn(64, WIDTH)).bfloat16(),
-        normal(WIDTH) * (torch.arange(WIDTH) % 3 > 0),
-    )
-    return [x.to(device) for x in (normal(64, 16, scale=0), normal(16, WIDTH), residual, gain, normal(WIDTH, 256) + 1)]
-
-
-ORDINARY_ROWS = [(0, 0), (0, 1), (12, 1), (0, 1e-20), (1e13, 1e13)]
-HARD_ROWS = [(30, 1), (1000, 1), (1500, 1), (1e4, 0), (1e-25, 1e-28), (0, 1e17)]
-
-
-@pytest.mark.parametrize("codegen", [False, True])
-def test_a_layer_norm_is_as_accurate_as_eagers_for_any_mean(codegen, device):
-    torch.compiler.reset()
-    if codegen:
-        compiled = torch.compile(normed_product, backend="epifuse", options=FORCE | QUICK_CPP)
-    else:
-        compiled = plan(normed_product, *rows_around(0, 1, device)).compiled
-    for rows in ORDINARY_ROWS + HARD_ROWS:
-        arguments = rows_around(*rows, device)
-        with no_warnings(), torch.no_grad():
-            got = compiled(*arguments)
-        exact = normed_product(*(x.double() for x in arguments))
-        ours, theirs = ((x - exact).abs().mean() for x in (got, normed_product(*arguments)))
-        assert ours <= 1.15 * theirs, rows
-
-
-def test_a_layer_norms_bias_may_cancel_a_large_channel():
-    def function(a, w, residual, gain, out, bias):
-        return F.layer_norm(residual + a @ w, [WIDTH], gain, bias) @ out
-
-    arguments = rows_around(0, 1)
-    arguments[2][:, 1] = 3000
-    arguments.append(-(F.layer_norm(arguments[2].float(), [WIDTH]) * arguments[3]).mean(0).bfloat16())
-    record = plan(function, *arguments)
-    assert "rsqrt" not in work_left(record.graphs[0])
-    exact = function(*(x.double() for x in arguments))
-    ours, theirs = ((each(*arguments) - exact).abs().mean() for each in (record.compiled, function))
-    assert ours <= 1.15 * theirs
-
-
-def test_only_hard_rows_run_the_later_op_again():
-    (graph,) = plan(normed_product, *rows_around(0, 1)).graphs
-    flag = ops_of(graph)[-1].args[1][-1]
-    for rows in ORDINARY_ROWS + HARD_ROWS:
-        run = torch.fx.Interpreter(graph, garbage_collect_values=False)
-        run.run(*rows_around(*rows))
-        assert run.env[flag] == (rows in HARD_ROWS), rows
-
-
-def test_a_layer_norm_of_rows_and_weights_at_the_ends_of_the_range(device):
-    arguments = rows_around(0, 1, device)
-    compiled = plan(normed_product, *arguments).compiled
-    arguments[4][1, 0] = torch.inf
-    with torch.no_grad():
-        assert compiled(*arguments)[:, 0].isinf().all()
-        arguments[2][0], arguments[2][1, 0] = arguments[2][0].abs() * 3e37, torch.inf
-        got = compiled(*arguments)[:, 1:]
-    torch.testing.assert_close(got[0], arguments[3].flip(0) @ arguments[4][:, 1:])
-    assert got[1].isnan().all() and got[2:].isfinite().all()
-
-
-def test_float16_keeps_its_layer_norm():
-    assert "rsqrt" in work_left(plan(block(layer_norm), *operands(torch.float16)).graphs[0])
-
-
-@pytest.mark.parametrize(("rows", "pays"), [(65536, True), (8192, False)])
-def test_the_estimate_moves_a_layer_norm_for_many_rows(rows, pays):
-    shapes = (rows, 3072), (3072, 768), (rows, 768), (768,)
-    record = plan_for_h100(normed_product, *(empty(*shape) for shape in shapes), empty(2304, 768).T)
-    assert ("rsqrt" not in work_left(record.graphs[0])) == pays
 
 
 def mlp(norm, eps=1e-6):

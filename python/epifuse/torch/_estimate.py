@@ -33,7 +33,6 @@ _LAUNCH = 2.0  # microseconds
 _GROUPED_SETUP = 5.0  # the library's grouped matmul first describes each group, in a kernel of its own
 _LONG_PRODUCT = 1000  # microseconds; beyond that ours were from 2% behind cuBLAS to 8% ahead, at the power cap
 _ROW_SUMS = 8.0  # for an earlier epilogue to take them, with its finishing kernel
-_FALLBACK = 20.0  # twice the launches that find its flag and return at once, since they have not been timed
 _DEPENDENT_LAUNCH = 3.0  # an op starts up while the one before it ends, which the library's kernels do not
 # The bytes of codes that PyTorch's int8 kernel reads at best, anew for each row, and that a tuned sum does.
 _WOQ_BYTES_IN_A_MICROSECOND = 0.8e6
@@ -75,15 +74,6 @@ def _written_to_caches(region: Region) -> list[Value]:
 def time_of_pass(value: Value) -> float:
     """Of a kernel of Inductor's that reads so many bytes, and writes as many."""
     return _LAUNCH + 2 * value.bytes / _BYTES_IN_A_MICROSECOND
-
-
-def time_of_folding(matmuls: Sequence[Node]) -> float:
-    """Of a moved LayerNorm's short kernels. Weights that are contiguous along N take Inductor three passes."""
-    weights = [operands_of(node)[1] for node in matmuls]
-    passes = [_LAUNCH + 2 * stored_bytes(x) / _BYTES_IN_A_MICROSECOND for x in weights]
-    return _FALLBACK + sum(
-        time * (1 if hint(fake(x).stride(0)) == 1 else 3) for x, time in zip(weights, passes, strict=True)
-    )
 
 
 def saving_by_norms_gradient(matmuls: Sequence[Node], target: Target) -> float:

@@ -33,8 +33,6 @@ class Fusion:
     outputs: list[Node]
     target: Target
     is_cutlass: bool
-    fallback: Fusion | None = None
-    """The op that follows it, and may write over its results."""
 
     def check(self) -> None:
         """Raises what running the op would, short of compiling it."""
@@ -54,8 +52,6 @@ class Fusion:
         """Into the kernel cache, where the first call finds it. nvcc builds CUTLASS's kernels at that call."""
         if not self.is_cutlass:
             launcher(self.spec).fused._program.compiler_logs(*self._call(), self.target.arch)
-        if self.fallback:
-            self.fallback.compile()
 
     def _call(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments at the sizes that are being compiled, with layouts for tensors."""
@@ -83,21 +79,14 @@ def _given_for(leaf: Expr) -> torch.Tensor:
 
 
 def apply_fusions(graph: Graph, fusions: Sequence[Fusion]) -> None:
-    sizes = Sizes(graph)
-    replacements: dict[Node, Node] = {}
+    sizes, replacements = Sizes(graph), {}
     for fusion in fusions:
-        results = _add_op(fusion, sizes, {})
-        replacements |= _add_op(fusion.fallback, sizes, results) if fusion.fallback else results
+        tensors = [_argument_for(leaf, fusion.origin, sizes) for leaf in fusion.printed.tensors]
+        dynamic = [sizes.node_for(size, fusion.origin) for size in fusion.printed.sizes]
+        op = add_call(graph, fusion.origin, GEMM, fusion.spec, tensors, dynamic)
+        for index, output in enumerate(fusion.outputs):
+            replacements[output] = add_call(graph, fusion.origin, operator.getitem, op, index)
     replace(graph, replacements)
-
-
-def _add_op(fusion: Fusion, sizes: Sizes, instead: Mapping[Node, Node]) -> dict[Node, Node]:
-    """Gives the new node for each output."""
-    graph, origin = fusion.origin.graph, fusion.origin
-    tensors = [instead.get(leaf.node) or _argument_for(leaf, origin, sizes) for leaf in fusion.printed.tensors]
-    dynamic = [sizes.node_for(size, origin) for size in fusion.printed.sizes]
-    op = add_call(graph, origin, GEMM, fusion.spec, tensors, dynamic)
-    return {x: add_call(graph, origin, operator.getitem, op, index) for index, x in enumerate(fusion.outputs)}
 
 
 def _argument_for(leaf: Expr, origin: Node, sizes: Sizes) -> Node:

@@ -11,7 +11,7 @@ where the normed value does not.
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,12 +23,11 @@ from epifuse.torch._flow import SPARE, Flow, Value
 from epifuse.torch._graph_edits import add_call
 from epifuse.torch._matmuls import operands_of
 from epifuse.torch._nodes import RESHAPES, fake, is_by_rows, is_tensor, op_name, same_shape, static
-from epifuse.torch._region import Fallback
 
 aten, prims = torch.ops.aten, torch.ops.prims
-CAST = "convert_element_type"
-WIDE_RANGE = (torch.bfloat16, torch.float32)
-_STEPS_OF_A_MEAN = ("add", "clamp_min", "div", "mul", "mean", "sum", "unsqueeze", CAST)
+_CAST = "convert_element_type"
+_WIDE_RANGE = (torch.bfloat16, torch.float32)
+_STEPS_OF_A_MEAN = ("add", "clamp_min", "div", "mul", "mean", "sum", "unsqueeze", _CAST)
 _SQUARE_OVERFLOWS = 2.0**64
 _LIFT = 2.0**10  # keeps `x * gain` clear of the denormals, which `r` would have raised it from
 
@@ -41,35 +40,10 @@ class Norm:
     """Their new A."""
     scale: Node
     """A column."""
-    terms: Mapping[Node, Expr] | None = None
-    """What takes the place of each matmul's bare product, if not just the new one times the scale."""
-    fallback: Fallback | None = None
 
 
-class Spares:
-    """Adds nodes before `origin` that stay dead code unless an op comes to read them."""
-
-    def __init__(self, origin: Node) -> None:
-        self._origin = origin
-
-    def __call__(self, target: torch._ops.OpOverload, *arguments: object, **keywords: object) -> Node:
-        node = add_call(self._origin.graph, self._origin, target, *arguments, **keywords)
-        node.meta[SPARE] = True
-        return node
-
-    def cast(self, x: Node, dtype: torch.dtype) -> Node:
-        return x if fake(x).dtype == dtype else self(prims.convert_element_type.default, x, dtype)
-
-    def full(self, value: float) -> Node:
-        return self(aten.full.default, [], value, dtype=torch.float32, device=fake(self._origin).device)
-
-
-def find_rms_norms(graph: Graph) -> list[Norm]:
-    return [norm for normed, matmuls in left_operands(graph).items() if (norm := _norm(normed, matmuls))]
-
-
-def left_operands(graph: Graph) -> dict[Node, list[Node]]:
-    """The values whose rows matmuls alone read, each with those matmuls."""
+def find_norms(graph: Graph) -> list[Norm]:
+    """Adds spare nodes, which stay dead code unless an op comes to read them."""
     readers: dict[Node, list[Node]] = {}
     for node in graph.nodes:
         if op_name(node) in ("mm", "addmm") and len(set(operands_of(node))) == 2:
@@ -77,36 +51,42 @@ def left_operands(graph: Graph) -> dict[Node, list[Node]]:
             while op_name(a) in RESHAPES:
                 a = a.all_input_nodes[0]
             readers.setdefault(a, []).append(node)
-    return {a: matmuls for a, matmuls in readers.items() if _is_only_their_a(a, matmuls) and _keep_rows(a, matmuls)}
-
-
-def _keep_rows(a: Node, matmuls: list[Node]) -> bool:
-    width = fake(a).dim() and static(fake(a).shape[-1])
-    return bool(width) and all(static(fake(operands_of(x)[0]).shape[-1]) == width for x in matmuls)
+    return [norm for normed, matmuls in readers.items() if (norm := _norm(normed, matmuls))]
 
 
 def _norm(normed: Node, matmuls: list[Node]) -> Norm | None:
     shape = fake(normed).shape
-    if op_name(normed) not in ("mul", CAST):
+    if op_name(normed) not in ("mul", _CAST) or not _is_only_their_a(normed, matmuls):
+        return None
+    if not (width := static(shape[-1])) or any(static(fake(operands_of(x)[0]).shape[-1]) != width for x in matmuls):
         return None
     factors = list(_factors(normed))
     scales = [x for x in factors if op_name(x) == "rsqrt" and same_shape(fake(x).shape, [*shape[:-1], 1])]
-    if len(scales) != 1 or any(fake(x).dtype not in WIDE_RANGE for x in (normed, *factors)):
+    if len(scales) != 1 or any(fake(x).dtype not in _WIDE_RANGE for x in (normed, *factors)):
         return None
     squared, gains = _squared_by(scales[0]), [x for x in factors if x not in scales]
-    x = next((x for x in gains if uncast(x) is squared), None)
+    x = next((x for x in gains if _uncast(x) is squared), None)
     if x is None or not same_shape(fake(x).shape, shape):
         return None
     gains.remove(x)
 
-    add = Spares(normed)
-    times = functools.partial(add, aten.mul.Tensor)
-    gain = functools.reduce(times, (add.cast(gain, torch.float32) for gain in gains), add.full(_LIFT))
+    def add(target: torch._ops.OpOverload, *arguments: object, **keywords: object) -> Node:
+        node = add_call(normed.graph, normed, target, *arguments, **keywords)
+        node.meta[SPARE] = True
+        return node
+
+    def cast(x: Node, dtype: torch.dtype) -> Node:
+        return x if fake(x).dtype == dtype else add(prims.convert_element_type.default, x, dtype)
+
     # An element whose square overflows makes `r` 0. It counts as `x * 0` at once, or its products could overflow.
-    x = add.cast(x, torch.float32)
+    x = cast(x, torch.float32)
     fits = add(aten.lt.Scalar, add(aten.abs.default, x), _SQUARE_OVERFLOWS)
-    unscaled = times(x, add(aten.where.self, fits, gain, add.full(0.0)))
-    rows = add(aten.reshape.default, add.cast(unscaled, fake(normed).dtype), [-1, static(shape[-1])])
+    times = functools.partial(add, aten.mul.Tensor)
+    lift = add(aten.full.default, [], _LIFT, dtype=torch.float32, device=fake(x).device)
+    gain = functools.reduce(times, (cast(gain, torch.float32) for gain in gains), lift)
+    zero = add(aten.full.default, [], 0.0, dtype=torch.float32, device=fake(x).device)
+    unscaled = times(x, add(aten.where.self, fits, gain, zero))
+    rows = add(aten.reshape.default, cast(unscaled, fake(normed).dtype), [-1, width])
     return Norm(matmuls, rows, add(aten.reshape.default, times(scales[0], 1 / _LIFT), [-1, 1]))
 
 
@@ -118,11 +98,11 @@ def _squared_by(scale: Node) -> Node | None:
             return None
         node = node.all_input_nodes[0]
     is_square = (op_name(node) == "pow" and node.args[1] == 2) or (op_name(node) == "mul" and len(set(node.args)) == 1)
-    return uncast(node.all_input_nodes[0]) if is_square else None
+    return _uncast(node.all_input_nodes[0]) if is_square else None
 
 
-def uncast(node: Node) -> Node:
-    while op_name(node) == CAST and fake(node.all_input_nodes[0]).dtype in WIDE_RANGE:
+def _uncast(node: Node) -> Node:
+    while op_name(node) == _CAST and fake(node.all_input_nodes[0]).dtype in _WIDE_RANGE:
         node = node.all_input_nodes[0]
     return node
 
@@ -139,7 +119,7 @@ def _is_only_their_a(node: Node, matmuls: list[Node]) -> bool:
 def _factors(node: Node) -> Iterator[Node]:
     """Of a product of tensors, through the steps that nothing else reads."""
     operands: Sequence[Any] = node.args[: 1 + (op_name(node) == "mul")]
-    if op_name(node) not in ("mul", CAST) or not all(is_tensor(x) and fake(x).dtype in WIDE_RANGE for x in operands):
+    if op_name(node) not in ("mul", _CAST) or not all(is_tensor(x) and fake(x).dtype in _WIDE_RANGE for x in operands):
         yield node
         return
     for operand in operands:
@@ -156,8 +136,6 @@ def scaled_afterwards(norm: Norm, flow: Flow) -> dict[Value, Expr]:
         (a, b), (term, *others) = product.term.operands, product.computes.find(Kind.PRODUCT)
         if others or a.op != "load" or a.node is not operands_of(product.node)[0]:
             return {}
-        if norm.fallback and (b.op != "load" or flow.values[norm.fallback.flag].turn >= product.turn):
-            return {}
         scaled = matmul(read(norm.unscaled, "load"), b) * read(norm.scale, "load")
-        expressions[product] = product.computes.with_part(term, norm.terms[product.node] if norm.terms else scaled)
+        expressions[product] = product.computes.with_part(term, scaled)
     return expressions

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 import torch
@@ -18,7 +17,6 @@ from epifuse.torch._estimate import (
     pays_to_reduce,
     saving,
     time_of_cache_writes,
-    time_of_folding,
     time_of_pass,
 )
 from epifuse.torch._experts import interleave_scatters, read_gathers_in_place
@@ -26,10 +24,9 @@ from epifuse.torch._expressions import Expr, Kind, Unsupported
 from epifuse.torch._flow import Flow, Value
 from epifuse.torch._fusion import Fusion, make_fusion
 from epifuse.torch._inputs import make_region
-from epifuse.torch._layer_norms import find_layer_norms
 from epifuse.torch._matmuls import operands_of
 from epifuse.torch._nodes import fake
-from epifuse.torch._norms import Norm, find_rms_norms, scaled_afterwards
+from epifuse.torch._norms import Norm, find_norms, scaled_afterwards
 from epifuse.torch._op import first_line, log
 from epifuse.torch._printer import Printed, print_region
 from epifuse.torch._products import read_cats_in_parts, undo_padding, undo_sparse_padding
@@ -58,9 +55,7 @@ class Planner:
         self._norm_credits: dict[Hashable, float | None] = {}  # a model's layers are alike
         self.verdicts: list[Verdict] = []
         option = unmet_option()
-        norms = [] if option or config.emulate_precision_casts else [*find_rms_norms(graph), *find_layer_norms(graph)]
-        self._fallbacks = {norm.unscaled: norm.fallback for norm in norms}
-        """By the A of the products that would need one."""
+        norms = [] if option or config.emulate_precision_casts else find_norms(graph)
         self._flow = flow = Flow(graph)
         for value in flow.values.values():
             if value.matmuls and (option or not value.expression):
@@ -143,19 +138,14 @@ class Planner:
         if self._flow.values[operands_of(norm.matmuls[0])[0]].whole in apart.region.body:
             return None  # a tile finishes so narrow a norm, and there is no kernel to save
         slower = joined.fusion.estimate().microseconds - apart.fusion.estimate().microseconds
-        saved = (
-            (apart.saved or 0)
-            + time_of_pass(results[0])
-            - slower
-            - (time_of_folding(norm.matmuls) if norm.fallback else 0)
-        )
+        saved = (apart.saved or 0) + time_of_pass(results[0]) - slower
         lost -= sum(verdict.gain for verdict in verdicts)
         return saved - joined.gain if saved - lost - apart.gain > _LEAST_SAVING else None
 
     def _writing_caches(self, verdict: Verdict) -> Verdict:
         """The verdict with the writes of its results into caches, if they pay."""
         region = with_cache_writes(verdict.region, self._flow) if verdict.region and verdict.fusion else None
-        if region is None or verdict.fusion is None or verdict.fusion.fallback:
+        if region is None or verdict.fusion is None:
             return verdict
         try:
             fusion, estimate = self._checked(region, print_region(region, self._views_of_a(verdict.products)))
@@ -263,11 +253,6 @@ class Planner:
         options = {"fast_accum": first.uses_fast_accum, "tf32": target.uses_tf32, **self._settings.program_options()}
         fusion = make_fusion(first.node, printed, [value.node for value in region.outputs], options, target)
         fusion.check()
-        a = first.term.operands[0]
-        if a.op == "load" and (fallback := self._fallbacks.get(a.node)):
-            again = make_fusion(first.node, print_region(region, {}, fallback), fusion.outputs, options, target)
-            again.check()
-            fusion = dataclasses.replace(fusion, fallback=again)
         estimate = fusion.estimate() if target.is_gpu else None
         if estimate and not self._settings.force and is_slow_route(region, estimate):
             raise Unsupported("it would run by a slow route")

@@ -10,13 +10,12 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from epifuse.torch._expressions import HALVES, Expr, Kind, read
+from epifuse.torch._expressions import HALVES, Expr, Kind
 from epifuse.torch._flow import Value
-from epifuse.torch._matmuls import import_matmul, operands_of
 from epifuse.torch._nodes import Size, fake, identity, static
 from epifuse.torch._op import Layout
 from epifuse.torch._outputs import stored_strides
-from epifuse.torch._region import Fallback, Region
+from epifuse.torch._region import Region
 from epifuse.torch._rounding import values_to_round
 
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "floor_divide": "//", "remainder": "%", "matmul": "@"}
@@ -42,32 +41,23 @@ class Printed:
     """What each line computes."""
 
 
-def print_region(region: Region, same_as: Mapping[Node, Node], fallback: Fallback | None = None) -> Printed:
-    """`same_as` names the views of one A, which must be one parameter for products to share it.
-
-    A fallback's program writes over the results of the region's own, which are among its parameters.
-    """
+def print_region(region: Region, same_as: Mapping[Node, Node]) -> Printed:
+    """`same_as` names the views of one A, which must be one parameter for products to share it."""
     printer = Printer(same_as)
-    written = {product: import_matmul(product.node) for product in region.reach.products if fallback}
-    if fallback:
-        printer.define_operand([operands_of(product.node)[0] for product in written], fallback.operand)
     rounded = values_to_round(region)
     lines: dict[int, Value] = {}
     for value in region.body:
-        printer.define(value.node, written.get(value, value.computes), is_rounded=value in rounded)
+        printer.define(value.node, value.computes, is_rounded=value in rounded)
         lines.setdefault(len(printer.statements) + 1, value)
     ops = dict.fromkeys(part.op for value in region.body for part in value.computes.walk() if part.op in _NAMING)
-    places = {x: printer.place_of(read(x.node, "load")) for x in region.outputs if fallback}
-    places |= {x: printer.place_of(x.computes.operands[0]) for x in region.outputs if x.computes.op == "index_copy"}
-    name = "gemm_again" if fallback else "_".join(["gemm", *list(ops)[:3]])
-    text = printer.finish(name, [value.node for value in region.outputs], fallback.flag if fallback else None)
+    text = printer.finish("_".join(["gemm", *list(ops)[:3]]), [value.node for value in region.outputs])
     size_parameters = len(printer.sizes)
     layouts = tuple(
         Layout(
             str(fake(value.node).dtype).removeprefix("torch."),
             list(map(printer.size, fake(value.node).shape)),
             list(map(printer.size, stored_strides(value))),
-            places.get(value),
+            printer.tensors.index(value.computes.operands[0]) if value.computes.op == "index_copy" else None,
         )
         for value in region.outputs
     )
@@ -92,27 +82,14 @@ class Printer:
             text = f"x{len(self.statements) - 1}"
         self._defined[node] = text
 
-    def define_operand(self, nodes: Iterable[Node], expression: Expr) -> None:
-        """Products will take this value where they would load one of those nodes."""
-        self.statements.append(f"a = {self._factor(expression)}")
-        self._parameters |= dict.fromkeys(nodes, "a")
-
-    def finish(self, name: str, outputs: Iterable[Node], only_if: Node | None = None) -> str:
-        parameters = [f"in{i}" for i in range(len(self.tensors))]
-        if only_if:
-            parameters.append("_only_if")
-            self.tensors.append(read(only_if, "load"))
-        parameters += [f"s{i}" for i in range(len(self.sizes))]
+    def finish(self, name: str, outputs: Iterable[Node]) -> str:
+        parameters = [f"in{i}" for i in range(len(self.tensors))] + [f"s{i}" for i in range(len(self.sizes))]
         result = f"return {', '.join(self._defined[node] for node in outputs)}"
         return "\n    ".join([f"def {name}({', '.join(parameters)}):", *self.statements, result]) + "\n"
 
     def name_of(self, leaf: Expr) -> str:
         """Of a value that is defined, or else of a parameter."""
         return self._leaf(leaf)
-
-    def place_of(self, leaf: Expr) -> int:
-        """Among the tensors."""
-        return int(self._leaf(leaf).removeprefix("in"))
 
     def size(self, size: Size) -> int | str:
         if (known := static(size)) is not None:

@@ -8,8 +8,6 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from torch.fx import Node
-
 from epifuse.torch._expressions import Expr, Kind
 from epifuse.torch._flow import Value
 from epifuse.torch._nodes import fake, same, static
@@ -46,15 +44,6 @@ class Region:
     @property
     def work(self) -> list[Value]:
         return [value for value in self.body if not value.is_product and not value.is_view]
-
-
-@dataclass(frozen=True)
-class Fallback:
-    """For a rewrite that suits only some data: an op runs again, with its matmuls as written, if a flag is set."""
-
-    flag: Node
-    operand: Expr
-    """Their A, which is in no memory."""
 
 
 def grow(products: Sequence[Value], banned: Mapping[Value, str], most: int) -> Reach:

@@ -376,7 +376,7 @@ def _first_product(builder):
         return builder.extend(templates.DECODED_PRODUCTS, builder.input(DATA[builder.data][0], shape, builder.dtype))
     if 0.3 < route < 0.42:
         return builder.extend(templates.LAYERS, builder.input(DATA[builder.data][0], shape, builder.dtype))
-    if 0.42 < route < 0.435:  # a LayerNorm is moved only in bfloat16 inference
+    if 0.42 < route < 0.435:  # norms are moved only in bfloat16 inference
         builder.grad, builder.dtype = False, "bfloat16"
         return builder.extend(templates.WIDE_LAYER_NORMS, builder.input(DATA[builder.data][0], shape, builder.dtype))
     if draw.random() < 0.1:  # a transposed operand

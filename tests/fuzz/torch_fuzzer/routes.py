@@ -218,8 +218,7 @@ class Route(Float64):
     def _as_around_a_norm(self, step, arguments):
         """A bfloat16 operand may be rounded before a norm's scale, and so even where the normed value is exact."""
         op, views = step.op.overloadpacket, [x for x in step.arguments if isinstance(x, _View)]
-        is_step = op in (aten.mul, aten._to_copy) or (op is aten.add and any(len(x.geometry[0]) == 1 for x in views))
-        if op is aten.rsqrt or (is_step and any(x.storage in self._normed for x in views)):
+        if op is aten.rsqrt or (op in (aten.mul, aten._to_copy) and any(x.storage in self._normed for x in views)):
             self._normed.update(view.storage for view in step.results)
         if op is aten.mm and views[0].storage in self._normed and views[0].dtype == torch.bfloat16 and self._rounds():
             return self._noisy(arguments[0], 2.0**-8), *arguments[1:]
