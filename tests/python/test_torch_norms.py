@@ -123,6 +123,13 @@ def test_the_estimate_moves_the_scale_in_a_prefill():
     assert all(decision.saved > 0 for decision in record.decisions)
 
 
+def test_a_norm_that_a_tile_finishes_stays_there():
+    shapes = (65536, 1024), (128, 1024), (65536, 128), (128,), (1024, 128), (1024, 128), (1024,)
+    record = plan_for_h100(block(llama_norm), *(empty(*shape) for shape in shapes))
+    assert_whole(record, ops=2)
+    assert not any("norm's work" in decision.reason for decision in record.decisions)
+
+
 def mlp(norm, eps=1e-6):
     def fn(x, gain, gate, up, down):
         h = norm(x, gain, eps)
