@@ -163,6 +163,10 @@ class Writer:
         body = "".join(f"    {line}\n" for line in [*self.lines, f"return {', '.join(results)},"])
         return f"def products({', '.join(self.inputs)}):\n{body}"
 
+    def reference(self, text):
+        """What PyTorch runs, on widened arguments."""
+        return text
+
 
 def build(spec, device):
     """Around its elements lie bytes of 0xFF, a NaN in each floating type."""
@@ -186,7 +190,7 @@ def check(seed, device="cpu", backend="auto", writer_type=Writer):
     text = writer.program()
     arguments = [build(spec, device) for spec in writer.inputs.values()]
     scope = {"torch": torch, "F": F, "relu": torch.relu, **writer.functions}
-    exec(text, scope)
+    exec(writer.reference(text), scope)
     wanted = scope["products"](*(reference.widen(x) if isinstance(x, torch.Tensor) else x for x in arguments))
 
     fused = epifuse.fuse(text, backend=backend, **writer.options)

@@ -25,11 +25,7 @@ FOUR_BIT_FLOATS = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12]
 
 
 class Writer(random_products.Writer):
-    # The reference's weights have the type that the text casts them to, and its other operands are float64.
-    functions = {  # noqa: RUF012
-        "matmul": lambda a, b: a @ b.double(),
-        "grouped_mm": lambda a, b, offs: random_groups.grouped_mm(a, b.double(), offs),
-    }
+    functions = {"matmul": torch.matmul, "grouped_mm": random_groups.grouped_mm}  # noqa: RUF012
 
     def __init__(self, seed):
         super().__init__(seed)
@@ -143,6 +139,11 @@ class Writer(random_products.Writer):
             results.append(self.result(y, n))
         body = "".join(f"    {line}\n" for line in [*self.lines, f"return {', '.join(results)},"])
         return f"def products({', '.join(self.inputs)}):\n{body}"
+
+    def reference(self, text):
+        """Only a cast rounds in the language, where PyTorch would also round a difference of two 16-bit values."""
+        cast = f".to({self.kind.dtype})"
+        return text.replace(cast, f"{cast}.double()")
 
     def result(self, x, n):
         # A sum over a row of such products would not be exact.

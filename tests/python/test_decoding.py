@@ -272,7 +272,7 @@ def test_random_programs_on_the_twin(seed, on_twin):
     on_twin(random_products.check, seed, "cpu", "hopper", random_quantised.writer)
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", [*range(30), 67, 175, 188])  # in the last three, a code less its zero needs 9 bits
 def test_random_programs_on_the_cpu(seed):
     random_products.check(seed, writer_type=random_quantised.writer)
 
