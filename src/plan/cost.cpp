@@ -139,6 +139,7 @@ class GemmCost {
         config_(config),
         schedule_(make_schedule(analysis, layout, config)),
         sms_(analysis.sms),
+        epilogue_bytes_(layout.epilogue_bytes - (1 - kRereadByte) * reread_bytes(layout)),
         real_rows_(std::min<double>(config.loaded_rows, real(layout.rows.inner_count))),
         blocks_at_once_(
             std::min<double>(config.blocks_per_sm, std::ceil(crowding(analysis) * real(schedule_.items) / sms_))) {
@@ -155,7 +156,7 @@ class GemmCost {
   /// Time on the busiest SM, memory and energy each bound it, and blend where they are close. Nothing overlaps adding
   /// up the splits.
   [[nodiscard]] double nanoseconds() const {
-    const double bytes = schedule_.operand_bytes + layout_.epilogue_bytes - (1 - kRereadByte) * reread_bytes(layout_);
+    const double bytes = schedule_.operand_bytes + epilogue_bytes_;
     const auto cube = [](double value) { return value * value * value; };
     const double work =
         std::cbrt(cube(critical_path()) + cube(bytes / kMemoryBytesPerNanosecond) + cube(energy(bytes)));
@@ -305,8 +306,7 @@ class GemmCost {
   /// The last wave's epilogues all run at once, with nothing to hide them, so large tiles then wait for memory.
   [[nodiscard]] double draining() const {
     const double tiles = real(layout_.rows.outer_count * schedule_.row_tiles * schedule_.column_tiles);
-    const double bytes = layout_.epilogue_bytes - (1 - kRereadByte) * reread_bytes(layout_);
-    return std::max(0.0, bytes * std::min(1.0, sms_ / tiles) / kMemoryBytesPerNanosecond - epilogue_);
+    return std::max(0.0, epilogue_bytes_ * std::min(1.0, sms_ / tiles) / kMemoryBytesPerNanosecond - epilogue_);
   }
 
   [[nodiscard]] double gathering() const {
@@ -335,6 +335,8 @@ class GemmCost {
   const Config& config_;
   Schedule schedule_;
   double sms_;
+  /// What all the epilogues move, with the rereads of tables at their discount.
+  double epilogue_bytes_;
   /// The rows of a tile that A has.
   double real_rows_;
   double blocks_at_once_;
