@@ -105,7 +105,7 @@ def _refit(
     flags, rows = is_missed.flatten().sort(descending=True, stable=True)
     (a, *rest), start, end = tensors, 0, _FIRST_CHUNK
     a = a.index_select(0, sources[rows])
-    while start < len(rows) and (flags.is_cuda or flags[start]):  # on a GPU, a kernel reads its flag
+    while start < len(rows):  # a call whose flag is not set does nothing
         launcher(spec)(a[start:end], *rest, rows[start:end], greatest, unit, powers, flags[start], out=(powers,))
         start, end = end, 4 * end
     return unit.clone()

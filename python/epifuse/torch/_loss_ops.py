@@ -130,9 +130,8 @@ def _exponentials(spec: str, tensors: list[Tensor], labels: Tensor) -> list[Tens
         sample = slice(0, step * _SAMPLED_COLUMNS, step)
         guess(*(x[..., sample] if cut else x for x, cut in zip(tensors, fields.by_column, strict=True)), out=(guessed,))
     program(*tensors, labels, guessed, flags[0, 0], out=(flags[1, 0], shift, *results))
-    # The same kernel gives the same logits, to the bit. On a GPU it returns at once unless the first run set the flag.
-    if shift.is_cuda or flags[1, 0]:
-        program(*tensors, labels, shift, flags[1, 0], out=(flags[0, 0], guessed, *results))
+    # The same kernel gives the same logits, to the bit. It returns at once unless the first run set the flag.
+    program(*tensors, labels, shift, flags[1, 0], out=(flags[0, 0], guessed, *results))
     return results
 
 
