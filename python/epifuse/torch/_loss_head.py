@@ -36,7 +36,7 @@ from epifuse.torch._loss_ops import (
     spec_of,
 )
 from epifuse.torch._loss_rows import Cut, Cuts, Rows
-from epifuse.torch._loss_terms import CAST, MOVES, Algebra, Basis, Term, Terms, is_along_rows, source_of
+from epifuse.torch._loss_terms import CAST, MOVES, Algebra, Basis, Term, Terms, source_of
 from epifuse.torch._matmuls import import_matmul, operands_of
 from epifuse.torch._nodes import (
     arguments,
@@ -44,6 +44,7 @@ from epifuse.torch._nodes import (
     fake,
     has_hint,
     hint,
+    is_along_rows,
     is_pointwise,
     is_tensor,
     op_name,

@@ -18,7 +18,7 @@ from torch.fx import Node
 
 from epifuse.torch._expressions import Unsupported
 from epifuse.torch._loss_rows import Cut, Cuts, Rows
-from epifuse.torch._nodes import RESHAPES, arguments, fake, is_tensor, op_name, same, same_shape
+from epifuse.torch._nodes import RESHAPES, arguments, fake, is_along_rows, is_tensor, op_name, same, same_shape
 
 aten = torch.ops.aten
 
@@ -45,12 +45,6 @@ class Term:
 
 
 Terms: TypeAlias = tuple[Term, ...]
-
-
-def is_along_rows(node: Node) -> bool:
-    """Of a reduction, a gather or a scatter: whether its only dim is the last."""
-    dims, rank = arguments(node).get("dim"), fake(node.all_input_nodes[0]).dim()
-    return rank > 0 and [dim % rank for dim in ([dims] if isinstance(dims, int) else dims or ())] == [rank - 1]
 
 
 class Algebra:

@@ -99,9 +99,10 @@ def arguments(node: Node) -> dict[str, Any]:
     return named
 
 
-def is_by_rows(reduction: Node) -> bool:
-    """Whether it is over the last dim alone."""
-    return arguments(reduction).get("dim") in ([-1], [fake(reduction.all_input_nodes[0]).dim() - 1])
+def is_along_rows(node: Node) -> bool:
+    """Of a reduction, a gather or a scatter: whether its only dim is the last."""
+    dims, rank = arguments(node).get("dim"), fake(node.all_input_nodes[0]).dim()
+    return rank > 0 and [dim % rank for dim in ([dims] if isinstance(dims, int) else dims or ())] == [rank - 1]
 
 
 def has_hint(size: Size) -> bool:

@@ -20,7 +20,17 @@ from torch.fx import Graph, Node
 
 from epifuse.torch._estimate import saving_by_norms_gradient
 from epifuse.torch._graph_edits import add_traced, replace
-from epifuse.torch._nodes import RESHAPES, arguments, fake, is_by_rows, is_looped, is_tensor, op_name, same, same_shape
+from epifuse.torch._nodes import (
+    RESHAPES,
+    arguments,
+    fake,
+    is_along_rows,
+    is_looped,
+    is_tensor,
+    op_name,
+    same,
+    same_shape,
+)
 from epifuse.torch._settings import Settings
 from epifuse.torch._target import has_fast_kernels, target_of
 
@@ -37,7 +47,12 @@ def sum_before_the_matmuls(graph: Graph, settings: Settings) -> None:
     for total in graph.find_nodes(op="call_function", target=aten.sum.dim_IntList):
         terms = total.all_input_nodes[0]
         is_wanted = fake(total).dtype == torch.float32 and has_fast_kernels(fake(total).device, settings)
-        if fake(terms).dim() > 1 and is_by_rows(total) and is_wanted and (earlier := _earlier(total, terms, settings)):
+        if (
+            fake(terms).dim() > 1
+            and is_along_rows(total)
+            and is_wanted
+            and (earlier := _earlier(total, terms, settings))
+        ):
             replacements[total] = earlier
     replace(graph, replacements)
 

@@ -22,7 +22,7 @@ from epifuse.torch._expressions import Expr, Kind, matmul, read
 from epifuse.torch._flow import SPARE, Flow, Value
 from epifuse.torch._graph_edits import add_call
 from epifuse.torch._matmuls import operands_of
-from epifuse.torch._nodes import RESHAPES, fake, is_by_rows, is_tensor, op_name, same_shape, static
+from epifuse.torch._nodes import RESHAPES, fake, is_along_rows, is_tensor, op_name, same_shape, static
 
 aten, prims = torch.ops.aten, torch.ops.prims
 _CAST = "convert_element_type"
@@ -94,7 +94,7 @@ def _squared_by(scale: Node) -> Node | None:
     """The `x` of `rsqrt(mean(x * x) + eps)`, however the mean and `eps` are spelled."""
     node = scale.all_input_nodes[0]
     while op_name(node) in _STEPS_OF_A_MEAN and is_tensor(node.args[0]) and not any(map(is_tensor, node.args[1:])):
-        if op_name(node) in ("mean", "sum") and not is_by_rows(node):
+        if op_name(node) in ("mean", "sum") and not is_along_rows(node):
             return None
         node = node.all_input_nodes[0]
     is_square = (op_name(node) == "pow" and node.args[1] == 2) or (op_name(node) == "mul" and len(set(node.args)) == 1)
