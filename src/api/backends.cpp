@@ -7,7 +7,6 @@
 #include "api/cutlass.h"
 #include "api/operands.h"
 #include "cpu/interpreter.h"
-#include "emit/kernel_frame.h"
 #include "runtime/choice.h"
 #include "runtime/cutlass_runner.h"
 #include "runtime/gpu_runner.h"

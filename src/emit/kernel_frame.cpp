@@ -22,13 +22,6 @@ void assemble(KernelLaunch& launch, const std::string& preamble, const Code& dec
   launch.source = inline_device_headers(preamble) + code.indented();
 }
 
-std::optional<int> only_if_input(const Problem& problem) {
-  const auto index = std::ranges::find(problem.input_names, "_only_if") - problem.input_names.begin();
-  const Tensor* flag = index < std::ssize(problem.input_names) ? std::get_if<Tensor>(&problem.inputs[index]) : nullptr;
-  if (flag == nullptr || flag->dtype != DType::Bool || element_count(flag->shape) != 1) return std::nullopt;
-  return static_cast<int>(index);
-}
-
 Code begin_body(const Problem& problem, Parameters& parameters) {
   Code body;
   if (const std::optional<int> flag = only_if_input(problem)) {

@@ -16,10 +16,6 @@ namespace epifuse {
 void assemble(KernelLaunch& launch, const std::string& preamble, const Code& declarations,
               const std::string& attributes, const Code& body);
 
-/// The place of the bool tensor named `_only_if`, if the program has one. A call does nothing while that is false. So
-/// the device can decide whether a call that repeats an earlier one, into the same outputs, is needed.
-std::optional<int> only_if_input(const Problem& problem);
-
 /// The start of a kernel's body, which returns there if `_only_if` is false.
 Code begin_body(const Problem& problem, Parameters& parameters);
 

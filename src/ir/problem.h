@@ -1,6 +1,7 @@
 // A program together with the memory that it runs on.
 #pragma once
 
+#include <optional>
 #include <set>
 #include <vector>
 
@@ -30,5 +31,9 @@ struct Problem {
   /// One for each of `inputs`.
   std::vector<std::string> input_names;
 };
+
+/// The place of the bool tensor named `_only_if`, if the program has one. A call does nothing while that is false. So
+/// the device can decide whether a call that repeats an earlier one, into the same outputs, is needed.
+std::optional<int> only_if_input(const Problem& problem);
 
 }  // namespace epifuse
