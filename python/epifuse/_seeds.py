@@ -10,6 +10,7 @@ import tokenize
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from epifuse._adapters import adapter_for
 from epifuse._errors import OperandError
 
 SEED = "dropout_seed"
@@ -22,20 +23,12 @@ def draw_seed(arguments: Sequence[Any]) -> Any:
     devices = [x.device for x in arguments if torch and isinstance(x, torch.Tensor) and x.ndim > 0]
     if torch and devices:
         return torch.randint(_SEEDS, (), device=devices[0])
-    if any(map(_is_being_captured, arguments)):
+    if any(adapter_for(type(x)).is_being_captured(x) for x in arguments):
         raise OperandError(
-            f"each replay of this CUDA graph would repeat one dropout mask: pass {SEED}= an int64 array of one element "
-            "that the graph changes"
+            "each replay of this CUDA graph would repeat one dropout mask: write dropout(x, p, seed=s), and pass for s "
+            "an int64 array of one element that the graph changes"
         )
     return random.randrange(_SEEDS)
-
-
-def _is_being_captured(argument: Any) -> bool:
-    cupy = sys.modules.get("cupy")
-    if not (cupy and isinstance(argument, cupy.ndarray)):
-        return False
-    with argument.device:
-        return bool(cupy.cuda.get_current_stream().is_capturing())
 
 
 def with_seeds(text: str) -> str:

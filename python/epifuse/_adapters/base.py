@@ -59,6 +59,10 @@ class Adapter:
         """Blocks until the current stream has done its work. A stream that is being captured has none."""
         raise NotImplementedError
 
+    def is_being_captured(self, value: Any) -> bool:
+        """Whether work on `value` is known to go into a CUDA graph."""
+        return False
+
     def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: int, device: int) -> Any:
         """A new tensor from the framework's allocator. `strides` are the contiguous ones."""
         raise NotImplementedError

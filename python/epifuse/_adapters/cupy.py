@@ -37,6 +37,10 @@ class CupyAdapter(Adapter):
             if not (stream := cupy.cuda.get_current_stream()).is_capturing():
                 stream.synchronize()
 
+    def is_being_captured(self, value: Any) -> bool:
+        with value.device:
+            return bool(cupy.cuda.get_current_stream().is_capturing())
+
     def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: int, device: int) -> Any:
         with cupy.cuda.Device(device):
             return cupy.empty(shape, numpy_dtype(dtype))

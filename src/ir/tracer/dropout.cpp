@@ -65,7 +65,8 @@ double probability(const Call& call) {
 Traced mask(const Call& call, const Shape& shape, std::size_t seed_slot) {
   Builder& b = call.builder();
   const Traced seed = call.tensor(seed_slot);
-  if (is_floating(seed.dtype) || element_count(seed.shape) != 1) call.refuse(seed_slot, "one integer");
+  if (is_floating(seed.dtype) || element_count(seed.shape) != 1)
+    call.refuse(seed_slot, "an integer, or an integer tensor of one element");
   const Traced words = Hash(b).words(b.reshape(b.convert(seed, DType::Int64), {}), shape);
   Scalars& scalars = b.scalars();
   const Scalar dropped = scalars.apply(Op::Trunc, {scalars.apply(Op::Mul, {call.scalar(1), {0x1p32}})});
