@@ -47,7 +47,8 @@ void print_constants(Code& code, const Plan& plan, const GemmPlan& gemm) {
             config.is_ping_pong, config.splits > 1);
   code.line("static constexpr int kClusterRows = {}, kClusterColumns = {};", config.cluster_rows,
             config.cluster_columns);
-  code.line("static constexpr bool kSlotsUseTma = {};", gemm.staging.uses_tma);
+  code.line("static constexpr bool kSlotsUseTma = {}, kHasPolicyForB = {};", gemm.staging.uses_tma,
+            has_policy_for_b(analysis, layout, config));
   code.line("static constexpr bool kLetsNextKernelStart = {};", !analysis.leaves_sms_free());
   code.line("static constexpr int kStepK = {}, kProducerRegisters = {}, kConsumerRegisters = {};", analysis.step_k,
             gemm.producer_registers, gemm.consumer_registers);
@@ -80,6 +81,8 @@ void add_schedule(Parameters& parameters, const Plan& plan, const GemmPlan& gemm
   parameters.count("items", schedule.items);
   parameters.count("whole_items", schedule.whole_items);
   parameters.count("splits", plan.config.splits);
+  if (has_policy_for_b(*plan.analysis, *gemm.layout, plan.config))
+    parameters.count("b_streams", schedule.b_streams ? 1 : 0);
   if (plan.analysis->ragged() != Ragged::None) add_groups(parameters, plan, gemm);
   parameters.count("split_items",
                    std::max<std::int64_t>((schedule.items - schedule.whole_items) / plan.config.splits, 1));

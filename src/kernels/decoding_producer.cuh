@@ -33,7 +33,7 @@ struct DecodingProducer {
         const int k = tile.first_k + step * Kernel::kStepK;
         ring.await_empty();
         barrier_expect(ring.full(ring.stage), kBoxes * a.bytes + b.bytes);
-        b.load(ring.b(), {k / kPacking, 0}, ring.full(ring.stage));
+        load_b(p, b, {k / kPacking, 0}, ring);
 #pragma unroll
         for (int box = 0; box < kBoxes; ++box) {
           a.load(ring.a() + box * Kernel::kLoadedRows * kSwizzleBytes, {k + box * kBoxK, 0}, ring.full(ring.stage));

@@ -239,6 +239,15 @@ EPIFUSE_DEVICE void tma_load(u32 destination, const TensorMap& map, BoxOrigin at
       : "memory");
 }
 
+/// `policy` is from `cache_policy`.
+EPIFUSE_DEVICE void tma_load(u32 destination, const TensorMap& map, BoxOrigin at, u32 barrier, u64 policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(destination),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier), "l"(policy)
+      : "memory");
+}
+
 /// Delivers the box, and its count of bytes, to the same addresses in each block of the cluster that `blocks` has a bit
 /// for.
 EPIFUSE_DEVICE void tma_load_multicast(u32 destination, const TensorMap& map, BoxOrigin at, u32 barrier, u16 blocks) {

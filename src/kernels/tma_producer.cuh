@@ -27,7 +27,9 @@ struct OperandLoader {
     if constexpr (Operand::kTrimsBoxes) bytes = Operand::loaded_mn(p, tile) * kStepBytes;
   }
 
-  EPIFUSE_DEVICE void load(u32 destination, StepOrigin step, u32 barrier) const {
+  /// A cache policy is optional, and only for boxes that are not shared.
+  template <class... Policy>
+  EPIFUSE_DEVICE void load(u32 destination, StepOrigin step, u32 barrier, Policy... policy) const {
 #pragma unroll
     for (int i = 0; i < kOwnBoxes; ++i) {
       const int index = first + i * kSharers;
@@ -39,11 +41,22 @@ struct OperandLoader {
       if constexpr (kSharers > 1) {
         tma_load_multicast(destination + index * kBoxBytes, *map, at, barrier, 0b11);
       } else {
-        tma_load(destination + index * kBoxBytes, *map, at, barrier);
+        tma_load(destination + index * kBoxBytes, *map, at, barrier, policy...);
       }
     }
   }
 };
+
+/// Loads a step of B into the ring's current stage.
+template <class Kernel, class Loader>
+EPIFUSE_DEVICE void load_b(const typename Kernel::Params& p, const Loader& b, StepOrigin step,
+                           const Ring<Kernel>& ring) {
+  if constexpr (Kernel::kHasPolicyForB) {
+    b.load(ring.b(), step, ring.full(ring.stage), cache_policy(p.b_streams));
+  } else {
+    b.load(ring.b(), step, ring.full(ring.stage));
+  }
+}
 
 template <class Kernel>
 struct TmaProducer {
@@ -75,7 +88,7 @@ struct TmaProducer {
           ring.await_empty();
           barrier_expect(ring.full(ring.stage), a.bytes + b.bytes);
           a.load(ring.a(), k, ring.full(ring.stage));
-          b.load(ring.b(), k, ring.full(ring.stage));
+          load_b(p, b, k, ring);
         }
       });
     }

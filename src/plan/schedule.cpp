@@ -72,6 +72,7 @@ void choose_order(const Analysis& analysis, const GemmLayout& layout, const Conf
   schedule.supertile_width = schedule.supertiles_of_rows ? by_rows.width : by_columns.width;
   schedule.operand_bytes = std::min(by_rows.bytes, by_columns.bytes) * static_cast<double>(batches);
   schedule.share_of_a = a.all_bytes() / (a.all_bytes() + b.all_bytes());
+  schedule.b_streams = b.all_bytes() > l2_bytes / 2;
   schedule.epilogue_streams = layout.epilogue_bytes > std::max(l2_bytes, schedule.operand_bytes);
 
   // Neighbours should have in common the operand of which a cluster reads more. Across a supertile, that is the
@@ -92,6 +93,11 @@ void choose_order(const Analysis& analysis, const GemmLayout& layout, const Conf
 }
 
 }  // namespace
+
+bool has_policy_for_b(const Analysis& analysis, const GemmLayout& layout, const Config& config) {
+  const bool has_few_rows = config.loaded_rows < kAtomRows && analysis.ragged() == Ragged::None;
+  return has_few_rows && layout.rows.outer.empty() && layout.b.packing == 1 && !analysis.is_sparse();
+}
 
 Schedule make_schedule(const Analysis& analysis, const GemmLayout& layout, const Config& config) {
   Schedule schedule;

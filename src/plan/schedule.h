@@ -33,6 +33,8 @@ struct Schedule {
 
   /// Whether the epilogue's tensors should leave L2 first, lest they push out the supertile.
   bool epilogue_streams = false;
+  /// The same for a B that is read just once: whether it is too large for the next call to find it there.
+  bool b_streams = false;
 
   /// Each of the first `whole_items` is a cluster's tiles, and each later one a split of their K.
   std::int64_t items = 0;
@@ -44,6 +46,11 @@ struct Schedule {
   /// A's size over that of both operands.
   double share_of_a = 0;
 };
+
+/// Whether the loads of B carry a cache policy, which only a tile that has all of the rows can afford. It keeps the
+/// rest of a decoding step in L2. 4-bit codes are read so slowly that half of each promoted line would leave before its
+/// turn.
+bool has_policy_for_b(const Analysis& analysis, const GemmLayout& layout, const Config& config);
 
 Schedule make_schedule(const Analysis& analysis, const GemmLayout& layout, const Config& config);
 

@@ -173,7 +173,7 @@ struct BoxOrigin {
 
 inline void prefetch_map(const TensorMap& map) { twin::check_map(&map); }
 
-inline void tma_load(u32 destination, const TensorMap& map, BoxOrigin at, u32 barrier) {
+inline void tma_load(u32 destination, const TensorMap& map, BoxOrigin at, u32 barrier, u64 /*policy*/ = 0) {
   twin::tma_load(destination, {&map, {at.x, at.y, at.z}}, barrier, -1);
 }
 
