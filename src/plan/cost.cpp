@@ -27,6 +27,8 @@ constexpr double kPerL2Line = 1.4;
 /// of A with zeros takes longer than loading it.
 constexpr double kPerDeliveredLine = 0.47;
 constexpr double kPerZeroedLine = 0.91;
+/// What a line past the end of B costs beyond a loaded one.
+constexpr double kPerZeroedColumn = 0.3;
 constexpr double kLoadLatency = 875;
 constexpr double kShortestStep = 112;
 /// A ring whose loads run only this far ahead costs this share of the time, and one twice as deep a quarter of that.
@@ -236,7 +238,8 @@ class GemmCost {
     // Blocks get a TPC each while there are enough, but those of a cluster share one.
     const double blocks_in_tpc = config_.cluster() > 1 || 2 * real(schedule_.items) > sms_ ? 2 : 1;
     const double lines = real_rows_ * depth(layout_.a) + config_.columns * depth(layout_.b);
-    return blocks_in_tpc * (kPerDeliveredLine * lines + kPerZeroedLine * zeroed_lines());
+    return blocks_in_tpc *
+           (kPerDeliveredLine * lines + kPerZeroedLine * zeroed_lines() + kPerZeroedColumn * zeroed_columns());
   }
 
   /// In a mean step of the busiest SM.
@@ -244,10 +247,17 @@ class GemmCost {
     if (analysis_.trims_a(layout_) || gathers_a(analysis_)) return 0;
     // A group's last box runs on into the next group's rows, for as long as there are any.
     if (layout_.rows.is_ragged) return std::max(0.0, config_.loaded_rows - real(layout_.rows.inner_count) / 2);
-    const std::int64_t covered = schedule_.cluster_rows * config_.cluster_rows * config_.loaded_rows;
+    return padding(layout_.rows.inner_count, config_.loaded_rows, config_.cluster_rows);
+  }
+  [[nodiscard]] double zeroed_columns() const {
+    const bool is_plain = layout_.columns.size() == 1 && layout_.lowered->segments[0].taps.size() == 1;
+    return is_plain ? padding(layout_.columns[0].length(), config_.columns, config_.cluster_columns) : 0;
+  }
+  /// By how much tiles of `side`, in clusters of `together`, stick out past `length` in such a step.
+  [[nodiscard]] double padding(std::int64_t length, std::int64_t side, int together) const {
     const std::int64_t waves = ceil_div(schedule_.items, schedule_.workers);
-    return real(std::min<std::int64_t>(covered - layout_.rows.inner_count, config_.loaded_rows)) /
-           real(std::min(waves, schedule_.row_tiles));
+    return real(std::min(round_up(length, side * together) - length, side)) /
+           real(std::min(waves, ceil_div(length, side)));
   }
 
   /// Loads run beside the multiplications.

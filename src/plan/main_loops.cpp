@@ -18,9 +18,9 @@ bool needs_promotion(DType dtype, const Options& options) { return is_fp8(dtype)
 // Warpgroups, atoms, columns, ping-pong, blocks on one SM.
 constexpr auto kWgmmaTiles = std::to_array<TileShape>({
     {2, 2, 192, true}, {2, 2, 160, true}, {2, 2, 128, true}, {2, 2, 64, true}, {2, 1, 256, true}, {2, 1, 128, true},
-    {2, 2, 192}, {2, 2, 160}, {2, 2, 128}, {3, 1, 192}, {3, 1, 160}, {3, 1, 128},
-    {2, 1, 256}, {2, 1, 224}, {2, 1, 192}, {2, 1, 160}, {2, 1, 128}, {2, 1, 96}, {2, 1, 64}, {2, 1, 32},
-    {1, 1, 256}, {1, 1, 224}, {1, 1, 128}, {1, 1, 64}, {1, 1, 32},
+    {2, 2, 192}, {2, 2, 160}, {2, 2, 128}, {3, 1, 192}, {3, 1, 160}, {3, 1, 128}, {3, 1, 112}, {3, 1, 96},
+    {2, 1, 256}, {2, 1, 224}, {2, 1, 192}, {2, 1, 160}, {2, 1, 144}, {2, 1, 128}, {2, 1, 96}, {2, 1, 64}, {2, 1, 32},
+    {1, 1, 256}, {1, 1, 224}, {1, 1, 128}, {1, 1, 96}, {1, 1, 64}, {1, 1, 32},
     {1, 1, 128, false, 2}, {1, 1, 64, false, 2}, {1, 1, 32, false, 2},
 });
 // Promotion needs a second set of accumulators, and a second warpgroup in the main loop to hide it.
