@@ -157,7 +157,18 @@ std::vector<Config> with_clusters(const Analysis& analysis, Config config) {
   return configs;
 }
 
+/// Halving changes a kernel only if its tiles need more than half of the room.
+bool is_worth_halving(const Analysis& analysis, const Config& config) {
+  if (!can_spare_half(analysis) || config.blocks_per_sm < 4 || config.splits > 1) return false;
+  const Schedule whole = make_schedule(analysis, analysis.gemms[0], config);
+  return 2 * whole.items > whole.workers;
+}
+
 }  // namespace
+
+bool can_spare_half(const Analysis& analysis) {
+  return analysis.decodes() && analysis.decodings[0].bits_per_weight() > 4 && analysis.ragged() == Ragged::None;
+}
 
 std::string label_of(const Analysis& analysis, const Config& config) {
   const char* schedule = config.is_ping_pong ? "pingpong" : "coop";
@@ -165,6 +176,7 @@ std::string label_of(const Analysis& analysis, const Config& config) {
                                   analysis.skeleton().is_warp_specialised ? schedule : analysis.skeleton().name);
   if (config.team_warpgroups() > 1) label += "-parts";
   if (config.blocks_per_sm > 1) label += fmt::format("-b{}", config.blocks_per_sm);
+  if (config.is_halved) label += "-half";
   label += fmt::format("-s{}", config.stages);
   if (config.cluster() > 1)
     label += fmt::format("-share{}{}", config.cluster_columns > 1 ? "A" : "", config.cluster_rows > 1 ? "B" : "");
@@ -194,6 +206,7 @@ std::vector<Config> offered_configs(const Analysis& analysis) {
         for (const int count : stages) {
           config.stages = count;
           configs.push_back(config);
+          if (is_worth_halving(analysis, config)) configs.emplace_back(config).is_halved = true;
         }
       }
     }

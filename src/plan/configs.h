@@ -26,9 +26,16 @@ struct Config : TileShape {
   int cluster_columns = 1;
   /// How many ways K is split for the tiles that do not fill a wave.
   int splits = 1;
+  /// Whether each SM gets only half of the blocks that fit on it. The next kernel then starts up beside this one.
+  bool is_halved = false;
 
+  [[nodiscard]] int own_blocks_per_sm() const { return is_halved ? blocks_per_sm / 2 : blocks_per_sm; }
   [[nodiscard]] int cluster() const { return cluster_rows * cluster_columns; }
 };
+
+/// Whether the main loop decodes, and is bound by memory even on half of each SM. That of 4-bit weights is bound by its
+/// instructions: after a kernel that fills the GPU, its few blocks would crowd onto the first free SMs.
+bool can_spare_half(const Analysis& analysis);
 
 /// "128x192-pingpong-s4-shareB". Tuning records hold these, so a label must keep its meaning.
 std::string label_of(const Analysis& analysis, const Config& config);

@@ -36,10 +36,12 @@ constexpr double kShortLead = 580;
 constexpr double kShortLeadLoss = 0.05;
 /// The same if no epilogue runs beside the main loop, to delay its loads.
 constexpr double kShortLeadLossAlone = 0.015;
+/// Blocks that decode on one SM cover each other's waits, unless they have only two stages.
+constexpr double kTwoStagesLoss = 0.1;
 /// What is left of the L2 reads that neighbouring blocks have in common, and what lines cost that start off a sector.
 constexpr double kMergedLine = 0.5;
 constexpr double kMisalignedLine = 2.44;
-/// Lines on their way from memory are slower still, so a cluster should share the operand of which more comes. This
+/// Lines of the larger operand are slower still, even if L2 has them already, so a cluster should share that one. This
 /// limit shows before it binds: it blends with the others by a norm of this order.
 constexpr double kPerStreamedLineOfA = 2.0;
 constexpr double kPerStreamedLineOfB = 2.7;
@@ -48,6 +50,8 @@ constexpr double kSharpness = 6;
 // A main loop that decodes its weights. A scheduler issues this share of its slots with one warp, and with many.
 constexpr double kIssueRateAlone = 0.54;
 constexpr double kBestIssueRate = 0.8;
+/// A lone warpgroup's second 64 columns count as this share of another warp.
+constexpr double kSecondPart = 0.25;
 /// Beside the decoding itself: the reads of codes and parameters, and a share of a multiplication.
 constexpr double kSlotsAroundAPair = 2;
 /// Warpgroups that wait for the same stages stall together.
@@ -106,6 +110,8 @@ constexpr double kLaunch = 1210;
 constexpr double kClusterLaunch = 300;
 /// Blocks that leave room for the next kernel's let it start early.
 constexpr double kEarlyStart = 500;
+/// The same if all of the next kernel's blocks fit.
+constexpr double kWholeEarlyStart = 1400;
 
 bool is_misaligned(const OperandPlan& operand) {
   const auto size = [](const std::vector<BoxView>& sources) {
@@ -129,9 +135,20 @@ double reread_bytes(const GemmLayout& layout) {
   return bytes;
 }
 
-/// Blocks start on whichever SMs the kernel before leaves first, so some SMs get more than their share. That costs time
-/// if an SM is the limit, as it is in decoding.
-double crowding(const Analysis& analysis) { return analysis.decodes() ? 2 : 1; }
+/// Whether a main loop that decodes takes at most half of each SM. The next kernel's blocks then start early, and
+/// evenly.
+bool decodes_in_half(const Analysis& analysis, const Config& config, const Schedule& schedule) {
+  if (!can_spare_half(analysis) || config.blocks_per_sm % 2 != 0) return false;
+  return 2 * std::min(schedule.items, schedule.workers) <= std::int64_t{analysis.sms} * config.blocks_per_sm;
+}
+
+/// On the busiest SM. Blocks start on whichever SMs the kernel before leaves first, so some SMs get more than their
+/// share. That costs time if an SM is the limit, as it is in decoding.
+double blocks_at_once(const Analysis& analysis, const Config& config, const Schedule& schedule) {
+  const int room = config.blocks_per_sm / (decodes_in_half(analysis, config, schedule) ? 2 : 1);
+  const double crowding = analysis.decodes() ? 2 : 1;
+  return std::min<double>(room, std::ceil(crowding * real(schedule.items) / analysis.sms));
+}
 
 class GemmCost {
  public:
@@ -143,8 +160,7 @@ class GemmCost {
         sms_(analysis.sms),
         epilogue_bytes_(layout.epilogue_bytes - (1 - kRereadByte) * reread_bytes(layout)),
         real_rows_(std::min<double>(config.loaded_rows, real(layout.rows.inner_count))),
-        blocks_at_once_(
-            std::min<double>(config.blocks_per_sm, std::ceil(crowding(analysis) * real(schedule_.items) / sms_))) {
+        blocks_at_once_(blocks_at_once(analysis, config, schedule_)) {
     if (analysis.main_loop->swaps()) epilogue_ = kPerTransposedSum * config.loaded_rows * config.columns;
     if (analysis.decodes()) pair_cost_ = pair_cost(analysis.decodings[0], analysis.recipe);
     if (analysis.main_loop->scales_blocks && columns_in_a_run(analysis, config) == 1) scaling_slowness_ = kColumnScales;
@@ -164,7 +180,7 @@ class GemmCost {
         std::cbrt(cube(critical_path()) + cube(bytes / kMemoryBytesPerNanosecond) + cube(energy(bytes)));
     const double tail = layout_.rows.is_ragged ? kRaggedTail * real(analysis_.steps) * step() : 0;
     return work * (1 + stalls()) + tail + draining() + gathering() + kLaunch +
-           (config_.cluster() > 1 ? kClusterLaunch : 0) - (blocks_at_once_ < config_.blocks_per_sm ? kEarlyStart : 0);
+           (config_.cluster() > 1 ? kClusterLaunch : 0) - early_start();
   }
 
  private:
@@ -194,10 +210,16 @@ class GemmCost {
     issues_ += share * issues;
   }
 
+  [[nodiscard]] double early_start() const {
+    if (decodes_in_half(analysis_, config_, schedule_)) return kWholeEarlyStart;
+    return blocks_at_once_ < config_.blocks_per_sm ? kEarlyStart : 0;
+  }
+
   /// The wgmmas of a step, if the main loop decodes.
   [[nodiscard]] double decoded_wgmmas() const { return real(config_.columns / kAtomRows) * analysis_.step_k / kSliceK; }
   [[nodiscard]] double decoding_clocks() const {
-    const double streams = real(config_.columns / kAtomRows) * blocks_at_once_;
+    const double parts = real(config_.columns / kAtomRows);
+    const double streams = (config_.warpgroups == 1 ? std::lerp(1.0, parts, kSecondPart) : parts) * blocks_at_once_;
     const double rate = std::lerp(kBestIssueRate, kIssueRateAlone, 1 / streams);
     return decoded_wgmmas() * 4 * (pair_cost_ + kSlotsAroundAPair) / rate *
            (config_.warpgroups > 1 ? kTeamSlowness : 1);
@@ -295,6 +317,7 @@ class GemmCost {
   /// Of a ring's stages one is being multiplied, and one is not yet released.
   [[nodiscard]] double stalls() const {
     if (analysis_.steps * schedule_.items <= schedule_.workers * 2 * config_.stages) return 0;
+    if (analysis_.decodes() && config_.blocks_per_sm > 1) return config_.stages == 2 ? kTwoStagesLoss : 0;
     const double lead = std::max(kShortLead, (config_.stages - 2) * step());
     const bool is_alone =
         analysis_.skeleton().is_warp_specialised && !config_.is_ping_pong && !analysis_.main_loop->swaps();

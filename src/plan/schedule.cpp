@@ -112,7 +112,7 @@ Schedule make_schedule(const Analysis& analysis, const GemmLayout& layout, const
   if (layout.rows.is_ragged) count_ragged_tiles(analysis.problem->product, config, schedule);
   const std::int64_t rows = layout.rows.outer_count * schedule.cluster_rows;
   const std::int64_t columns = ceil_div(schedule.column_tiles, config.cluster_columns);
-  schedule.workers = analysis.sms * config.blocks_per_sm / config.cluster();
+  schedule.workers = analysis.sms * config.own_blocks_per_sm() / config.cluster();
   choose_order(analysis, layout, config, rows, columns, schedule);
   if (layout.rows.is_ragged) order_ragged_tiles(analysis, layout, config, schedule);
 

@@ -1,5 +1,9 @@
 """Narrow weights, which the Hopper kernel decodes in its main loop."""
 
+import os
+import re
+import unittest.mock
+
 import pytest
 import random_products
 import random_quantised
@@ -239,6 +243,21 @@ def test_two_weights_with_split_k(on_hopper):
     on_hopper(splits_k)
 
 
+def takes_tiles_in_turn(device):
+    """Each block has several tiles, the last of which is not full."""
+    features = 64 * (700 if device == "cuda" else 70) + 8
+    arguments = {"x": ints(3, 384), "w": codes(features, 384, dtype=torch.int8)}
+    function = fused("return F.linear(x, w.to(x.dtype))", arguments, out_dtype=torch.float32)
+    moved = on(device, arguments)
+    label = next(label for label in function._program.configurations((), moved, "") if "-half" in label)
+    with unittest.mock.patch.dict(os.environ, EPIFUSE_CONFIG=label):
+        assert torch.equal(function(**moved).cpu(), F.linear(*(value.float() for value in arguments.values())))
+
+
+def test_blocks_that_leave_half_of_each_sm_free(on_hopper):
+    on_hopper(takes_tiles_in_turn)
+
+
 def keeps_constants_apart(device, first, second):
     arguments = {"x": ints(2, 64), "q": codes(32, 64, dtype=torch.int8), "p": codes(32, 64, dtype=torch.int8)}
     weights = f"(q.float() {first}).to(x.dtype).T", f"(p.float() {second}).to(x.dtype).T"
@@ -288,6 +307,21 @@ def llama(name, rows):
 def test_kernels_keep_their_speed(name, rows):
     function, arguments = llama(name, rows)
     assert_clean(function._program.compiler_logs((), arguments, "sm_90a"))
+
+
+@pytest.mark.parametrize(("name", "leaves_room"), [("int8", True), ("int4_with_zeros", False)])
+def test_one_token_leaves_room_for_the_next_kernel_unless_decoding_bounds_it(name, leaves_room):
+    function, arguments = llama(name, 1)
+    assert ("-half" in function._program.configurations((), arguments, "sm_90a")[0]) == leaves_room
+
+
+def test_4_bit_weights_fill_the_gpu_so_that_no_sm_is_crowded():
+    with torch.device("meta"):
+        function, arguments = linear("int4_with_zeros", 1, 4096, 14336)
+    blocks, splits = re.search(
+        r"-b(\d)-s\d+-k(\d+)", function._program.configurations((), arguments, "sm_90a")[0]
+    ).groups()
+    assert 4096 // 64 * int(splits) > 0.9 * 132 * int(blocks)
 
 
 def test_a_costly_decoding_runs_once_for_many_rows():
