@@ -285,7 +285,7 @@ struct Pacer {
   static constexpr u32 kLeadSteps = 6;
   static constexpr u32 kLongestInterval = 4;
   /// A main loop with fewer steps than this for each chunk has no bandwidth to spare for bringing them into L2.
-  static constexpr u32 kStepsToPrefetch = 3;
+  static constexpr u32 kStepsToPrefetch = 2;
 
   const Slots<Kernel>& slots;
   const Feed& feed;

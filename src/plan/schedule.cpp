@@ -12,6 +12,10 @@ namespace {
 /// Each half of a Hopper's L2 keeps its own copy of what all SMs read, and the other operand streams
 /// through too. An epilogue's tensors take up to half of what is left.
 constexpr double kSupertileShareOfL2 = 0.34;
+/// Tensors this many times the operands' size flood L2, and leave a supertile less still. Reading the streamed operand
+/// more often costs little beside them.
+constexpr double kFlood = 12;
+constexpr double kLeftByAFlood = 0.6;
 /// About the clusters that sit close enough for L2 to serve their reads of the same cache lines as one.
 constexpr std::int64_t kNeighbours = 8;
 constexpr std::int64_t kLongestStripe = 32;
@@ -62,8 +66,10 @@ void choose_order(const Analysis& analysis, const GemmLayout& layout, const Conf
   const Side a{rows / batches, static_cast<double>(a_rows * analysis.steps * analysis.step_bytes(layout.a))};
   const Side b{columns, static_cast<double>(b_columns * analysis.steps * analysis.step_bytes(layout.b))};
   const auto l2_bytes = static_cast<double>(analysis.gpu.l2_bytes);
-  const double room =
-      kSupertileShareOfL2 * l2_bytes / (1 + std::min(1.0, layout.epilogue_bytes / (kSupertileShareOfL2 * l2_bytes)));
+  double room = kSupertileShareOfL2 * l2_bytes;
+  room /= 1 + std::min(1.0, layout.epilogue_bytes / room);
+  if (layout.epilogue_bytes > kFlood * (a.all_bytes() + b.all_bytes()) * static_cast<double>(batches))
+    room *= kLeftByAFlood;
   const Supertiling by_rows = make_supertiles(room, schedule.workers, a, b);
   const Supertiling by_columns = make_supertiles(room, schedule.workers, b, a);
   schedule.supertiles_of_rows = kWorthwhileColumns * by_rows.bytes <= by_columns.bytes;
