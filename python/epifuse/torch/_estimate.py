@@ -32,6 +32,7 @@ _ELEMENTS_OF_A_BLOCK_IN_A_MICROSECOND = 4500
 _LAUNCH = 2.0  # microseconds
 _GROUPED_SETUP = 5.0  # the library's grouped matmul first describes each group, in a kernel of its own
 _LONG_PRODUCT = 1000  # microseconds; beyond that ours were from 2% behind cuBLAS to 8% ahead, at the power cap
+_FEW_ROWS = 128  # up to these a product is bound by its weights' bytes, whoever runs it
 _ROW_SUMS = 8.0  # for an earlier epilogue to take them, with its finishing kernel
 _DEPENDENT_LAUNCH = 3.0  # an op starts up while the one before it ends, which the library's kernels do not
 # The bytes of codes that PyTorch's int8 kernel reads at best, anew for each row, and that a tuned sum does.
@@ -108,7 +109,7 @@ def _has_fast_kernel(matmul: Node, target: Target) -> bool:
 
 
 def _library_time(matmul: Node, term: Expr, target: Target) -> float:
-    """That of our own bare product, less a margin."""
+    """That of our own bare product, or of its transpose, less a margin."""
     if is_hidden_matmul(matmul):
         return 0  # its decoding's time is all
     if sparse_operands(matmul):
@@ -116,8 +117,13 @@ def _library_time(matmul: Node, term: Expr, target: Target) -> float:
     options = {"tf32": target.uses_tf32, "fast_accum": arguments(matmul).get("use_fast_accum", False)}
     result, offsets = fake(matmul), arguments(matmul).get("offs")
     operands = tuple(layout_of(fake(x), target.device) for x in [*operands_of(matmul), *filter(None, [offsets])])
-    program = _bare_product(bool(offsets), result.dtype if result.is_floating_point() else None, **options)
-    bare = program._program.estimate(operands, {}, target.arch)
+    texts = ["def f(a, b, ends): return torch._grouped_mm(a, b, ends)" if offsets else "def f(a, b): return a @ b"]
+    # Our tiles fit the columns more closely than the rows, and the library's fit either.
+    if not offsets and hint(result.shape[-2]) > _FEW_ROWS:
+        texts.append("def f(a, b): return b.mT @ a.mT")
+    programs = [_bare_product(text, result.dtype if result.is_floating_point() else None, **options) for text in texts]
+    estimates = [program._program.estimate(operands, {}, target.arch) for program in programs]
+    bare = min(estimates, key=operator.attrgetter("product_microseconds"))
     margin = _margin(matmul, bare, target)
     if term.op == "scaled_mm" and target.is_hopper:
         _, b, _, scale_b = term.operands
@@ -138,12 +144,13 @@ def _margin(matmul: Node, bare: _core.Estimate, target: Target) -> float:
         return 0.33
     if arguments(matmul).get("offs"):  # the library pads each group to 256 rows
         return -0.2
-    rows = hint(fake(matmul).shape[-2])
-    # It has more kernels for shapes that fill no GPU, and for a few hundred rows that our last tile would pad.
-    if bare.tiles < 0.7 * bare.sms or (256 < rows < 896 and 0 < rows % 128 <= 96):
-        return 0.1
-    is_long = bare.product_microseconds > _LONG_PRODUCT and fake(operands_of(matmul)[0]).element_size() == 2
-    return -0.01 if is_long else 0.015
+    a = fake(operands_of(matmul)[0])
+    if a.element_size() != 2:
+        return 0.015
+    # One wave of small tiles with a deep K is bound by L2, which the library's larger clusters spare.
+    if bare.tiles <= bare.sms and hint(a.shape[-2]) > _FEW_ROWS and hint(a.shape[-1]) > 2048:
+        return 0.08
+    return -0.01 if bare.product_microseconds > _LONG_PRODUCT else 0.015
 
 
 def _sparse_library_time(matmul: Node, target: Target) -> float:
@@ -162,8 +169,7 @@ def _bare_sparse_product() -> epifuse.Fused:
 
 
 @functools.cache
-def _bare_product(is_grouped: bool, out_dtype: torch.dtype | None, tf32: bool, fast_accum: bool) -> epifuse.Fused:
-    text = "def f(a, b, ends): return torch._grouped_mm(a, b, ends)" if is_grouped else "def f(a, b): return a @ b"
+def _bare_product(text: str, out_dtype: torch.dtype | None, tf32: bool, fast_accum: bool) -> epifuse.Fused:
     return epifuse.fuse(text, out_dtype=out_dtype, tf32=tf32, fast_accum=fast_accum)
 
 
