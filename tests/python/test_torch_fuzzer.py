@@ -10,6 +10,7 @@ import torch
 from manual import ROOT
 from torch_fuzzer import oracle, shrink
 from torch_fuzzer.model import Input, Model
+from torch_fuzzer.routes import Route, Tape
 from torch_fuzzer.runs import run_eager
 
 
@@ -71,6 +72,16 @@ def judge_as(monkeypatch, right, wrong):
 def test_the_oracle_tells_faults_from_other_roundings(monkeypatch, right, wrong, kind):
     _, fault = judge_as(monkeypatch, right, wrong)
     assert (fault and fault.kind) == kind
+
+
+@pytest.mark.parametrize(("device", "sums"), [("cpu", {258}), ("cuda", {256, 258})])
+def test_only_a_gpus_routes_round_each_atomic_addition(device, sums):
+    """In bfloat16, 256 + 1 is 256. So 256, 1 and 1 give 258 only if the ones come first, or are added in float32."""
+    addends = Input("x0", "torch.tensor([256, 1, 1], dtype=bfloat16)")
+    model = Model((addends,), ("v0 = x0.new_zeros(1).index_add(0, torch.zeros(3, dtype=int64), x0)",), ("v0",), (1,))
+    tape = Tape(model)
+    replays = (tape.replay(Route(number, device)) for number in range(0, 60, 3))
+    assert {x.item() for tensors in replays for x in tensors.values() if x.numel() == 1} == sums
 
 
 def test_a_failure_is_shrunk_to_a_script(monkeypatch):

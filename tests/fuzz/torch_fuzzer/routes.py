@@ -213,7 +213,18 @@ class Route(Float64):
             magnitude = step.op(*tree_map_only(torch.Tensor, torch.abs, arguments), **keywords)
             if op in _MEANS or not torch.equal(magnitude.float().double().nan_to_num(), magnitude.nan_to_num()):
                 arguments = tree_map_only(torch.Tensor, lambda x: self._noisy(x.double()), arguments)
+        is_atomic = self._on_gpu and op in (aten.scatter_add, aten.index_add)
+        if is_atomic and step.results[0].dtype in (torch.bfloat16, torch.float16) and self._rounds():
+            return self._added_atomically(step, *arguments, **keywords)
         return step.op(*arguments, **keywords)
+
+    def _added_atomically(self, step, total, dim, index, source, **keywords):
+        """As in eager mode on a GPU: in any order, and rounded after each addition."""
+        for i in torch.randperm(source.shape[dim], generator=self._generator).tolist():
+            place = index.narrow(min(dim, index.dim() - 1), i, 1)
+            total = step.op(total, dim, place, source.narrow(dim, i, 1), **keywords)
+            total = total.to(step.results[0].dtype).to(total.dtype)
+        return total
 
     def _as_around_a_norm(self, step, arguments):
         """A bfloat16 operand may be rounded before a norm's scale, and so even where the normed value is exact."""
