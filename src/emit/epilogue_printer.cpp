@@ -138,6 +138,7 @@ class EpiloguePrinter {
     partials_.begin_span(code);
     code.open_loop("atom", "kAtoms");
     code.line("[[maybe_unused]] const int top = place.first_row(atom);");
+    print_row_values(code);
     print_window_walks(code);
     const bool has_chunks = staging_.span_columns > staging_.chunk_columns;
     if (has_chunks) code.open_loop("chunk_start", "kSpan", "kChunk");
@@ -215,14 +216,14 @@ class EpiloguePrinter {
     for (std::size_t i = 0; i < walks.size(); ++i) print_window_walk(code, walks[i], i >= kRecomputedWalks);
   }
 
-  /// The values that are computed for the addends of `windows`, and that later code needs too.
+  /// The values that are computed for each row's addends of `windows`, and that later code needs too.
   [[nodiscard]] std::vector<CellId> needed_later(const std::vector<CellId>& windows,
                                                  const std::vector<CellId>& addends) const {
     std::set<CellId> computed;
     for (const CellId id : cone_of(body_, addends, [&](CellId cell) { return is_at_hand(cell); })) {
       const CellKind kind = body_.cells[id].kind;
-      if (!is_at_hand(id) && (kind == CellKind::Pointwise || kind == CellKind::Cast || kind == CellKind::Window))
-        computed.insert(id);
+      if (is_at_hand(id) || !scope_.traffic().variation[id].rows) continue;
+      if (kind == CellKind::Pointwise || kind == CellKind::Cast || kind == CellKind::Window) computed.insert(id);
     }
     std::vector<CellId> needed = cone_of(body_, results_of(scope_.segment()), [&](CellId id) {
       return is_at_hand(id) || computed.contains(id) || std::ranges::count(windows, id) > 0;
@@ -281,6 +282,42 @@ class EpiloguePrinter {
                 cuda_type(accumulator_type(body_.cells[id].dtype)), cells_.name(id));
       in_cells_[id] = cells_.name(id) + "_windows[own_row(i)]";
     }
+    print_row_values(code);
+  }
+
+  /// For each cell, whether it is the same all along a span's row, and follows from what is at hand.
+  [[nodiscard]] std::vector<bool> find_row_values() const {
+    std::vector<bool> is_row_value(body_.cells.size());
+    for (CellId id = 0; id < std::ssize(body_.cells); ++id) {
+      const Cell& cell = body_.cells[id];
+      if (cell.kind == CellKind::Pointwise || cell.kind == CellKind::Cast) {
+        is_row_value[id] = std::ranges::all_of(cell.operands, [&](CellId operand) { return is_row_value[operand]; });
+      } else if (cell.kind == CellKind::Load || cell.across_window) {
+        is_row_value[id] = in_cells_.contains(id);
+      } else {
+        is_row_value[id] = cell.kind == CellKind::Constant || cell.kind == CellKind::Number;
+      }
+    }
+    return is_row_value;
+  }
+
+  /// Computes values such as a norm's scale once for each of a thread's rows. NVRTC would keep a copy of their inline
+  /// PTX for each cell, which is slow to compile, and ptxas merges only some of those.
+  void print_row_values(Code& code) {
+    const std::vector<bool> is_row_value = find_row_values();
+    std::vector<CellId> wanted =
+        cone_of(body_, results_of(scope_.segment()), [&](CellId id) { return is_row_value[id] || is_at_hand(id); });
+    std::erase_if(
+        wanted, [&](CellId id) { return !is_row_value[id] || is_at_hand(id) || !scope_.traffic().variation[id].rows; });
+    if (wanted.empty()) return;
+    for (const CellId id : wanted) code.line("{} {}_by_row[2];", cuda_type(body_.cells[id].dtype), cells_.name(id));
+    code.open_loop("i", "4", "2");  // cells 0 and 2 are in different rows
+    const std::vector<std::string> values = cells_.print(code, wanted, in_cells_);
+    for (std::size_t i = 0; i < wanted.size(); ++i) {
+      in_cells_[wanted[i]] = cells_.name(wanted[i]) + "_by_row[own_row(i)]";
+      code.line("{} = {};", in_cells_[wanted[i]], values[i]);
+    }
+    code.close();
   }
 
   /// ptxas moves no read of shared memory above a write to it, so the reads for a later fragment are printed first.

@@ -80,6 +80,12 @@ def test_code_grows_linearly_with_a_chain_of_reductions():
     assert size(90) - size(50) < 1.1 * (size(50) - size(10))
 
 
+def test_a_norms_scale_is_computed_for_rows_and_not_for_cells():
+    text = "def f(accum):\n    y = accum.view(1024, 8, 128)\n    return y * rsqrt((y * y).mean(-1, keepdim=True))"
+    # A thread has at most 192 sums, and 32 of them are of one row of a head.
+    assert 0 < emitted(text, _core.Target.ptx).count("rsqrt.approx") <= 192 // 32
+
+
 # One for each main loop, and an epilogue that reduces.
 SAMPLES = [
     *[(name, "hopper", "sm_90a") for name in ("plain_4k", "vit_mlp_backward", "decode_down", "fp8_flux_up_exact")],
