@@ -229,7 +229,8 @@ std::optional<Number> as_number(nb::handle value, nb::handle name) {
   if (!PyLong_CheckExact(value.ptr())) return std::nullopt;
   int overflow = 0;
   const std::int64_t integer = PyLong_AsLongLongAndOverflow(value.ptr(), &overflow);
-  if (overflow) refuse(name, "is an integer that does not fit in int64; pass it as a float");
+  if (overflow)
+    refuse(name, "is an integer that does not fit in int64; pass a smaller one, or a float where one will do");
   return integer;
 }
 
