@@ -126,7 +126,8 @@ def test_work_that_merges_into_a_norm_is_left_to_it():
 
 
 @pytest.mark.parametrize(
-    ("m", "n", "k", "pays"), [(3000, 3000, 1024, True), (3000, 3000, 1000, False), (256, 256, 32768, False)]
+    ("m", "n", "k", "pays"),
+    [(3000, 3000, 1024, True), (3000, 3000, 1000, False), (256, 256, 32768, False), (8192, 768, 3072, True)],
 )
 def test_a_residual_does_not_pay_for_a_slower_product(m, n, k, pays):
     def fn(a, b, x):

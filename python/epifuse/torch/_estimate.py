@@ -33,6 +33,7 @@ _LAUNCH = 2.0  # microseconds
 _GROUPED_SETUP = 5.0  # the library's grouped matmul first describes each group, in a kernel of its own
 _LONG_PRODUCT = 1000  # microseconds; beyond that ours were from 2% behind cuBLAS to 8% ahead, at the power cap
 _FEW_ROWS = 128  # up to these a product is bound by its weights' bytes, whoever runs it
+_SMALL_TILE = 128 * 128  # elements; a larger tile's step takes the tensor cores longer than it takes L2
 _ROW_SUMS = 8.0  # for an earlier epilogue to take them, with its finishing kernel
 _DEPENDENT_LAUNCH = 3.0  # an op starts up while the one before it ends, which the library's kernels do not
 # The bytes of codes that PyTorch's int8 kernel reads at best, anew for each row, and that a tuned sum does.
@@ -145,12 +146,14 @@ def _margin(matmul: Node, bare: _core.Estimate, target: Target) -> float:
     if arguments(matmul).get("offs"):  # the library pads each group to 256 rows
         return -0.2
     a = fake(operands_of(matmul)[0])
-    if a.element_size() != 2:
-        return 0.015
-    # One wave of small tiles with a deep K is bound by L2, which the library's larger clusters spare.
-    if bare.tiles <= bare.sms and hint(a.shape[-2]) > _FEW_ROWS and hint(a.shape[-1]) > 2048:
-        return 0.08
-    return -0.01 if bare.product_microseconds > _LONG_PRODUCT else 0.015
+    if a.element_size() == 2:
+        # One wave of small tiles with a deep K is bound by L2, which the library's larger clusters spare.
+        is_small = bare.tiles <= bare.sms and count(matmul) <= bare.tiles * _SMALL_TILE
+        if is_small and hint(a.shape[-2]) > _FEW_ROWS and hint(a.shape[-1]) > 2048:
+            return 0.08
+        if bare.product_microseconds > _LONG_PRODUCT:
+            return -0.01
+    return 0.015
 
 
 def _sparse_library_time(matmul: Node, target: Target) -> float:
