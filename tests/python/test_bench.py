@@ -1,5 +1,6 @@
 """The races of bench/ need a GPU to time anything, but their workloads and checks can be tried without one."""
 
+import compile_time
 import layer_workloads
 import layers
 import peers
@@ -39,3 +40,8 @@ def test_peers_get_operands_of_the_workloads_shapes(name):
 def test_layers_runs_a_workload_in_a_process_of_its_own():
     flags = "--device cpu --tiny --contestants eager --only int8_m16".split()
     assert "int8_m16          right" in commands.run(commands.EPIFUSE[0], layers.__file__, *flags).stdout
+
+
+def test_compile_time_finds_each_op_of_a_layer():
+    fn, inputs = next((fn, inputs) for name, fn, inputs in compile_time.calls() if name == "int8_m1")
+    assert len(compile_time.seconds_for_each_op(fn, inputs)) == 2
