@@ -13,6 +13,7 @@ import torch.nn.functional as F
 import workloads
 from torch_helpers import (
     FORCE,
+    assert_equals_eager,
     empty,
     no_warnings,
     normal,
@@ -21,6 +22,7 @@ from torch_helpers import (
     plan_for_h100,
     programs,
     scaled_mm_on_cpu,
+    whole_numbers,
     work_left,
 )
 
@@ -75,6 +77,24 @@ def test_work_is_pushed_through_a_cat_with_a_dynamic_last_part():
     record = plan(fn, *arguments, dynamic=None)
     assert all("*" in decision.program for decision in record.decisions)
     assert "mul" not in work_left(record.graphs[0])
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda x, order: x[order],
+        lambda x, order: x[order[:3] - 4].float().sum(0),
+        lambda x, order: x.flatten()[order] * 2,
+        lambda x, order: x.argmax(keepdim=True),
+    ],
+    ids=["shuffle", "sum of some rows", "elements", "argmax of all"],
+)
+def test_work_that_mixes_the_parts_of_a_cat_is_not_done_part_by_part(work, dim):
+    def fn(a, b, c, order):
+        return work(torch.cat([a @ b, c @ b], dim), order)
+
+    assert_equals_eager(fn, *(whole_numbers(8, 8) for _ in range(3)), torch.randperm(16 if dim == 0 else 8))
 
 
 def test_work_after_a_cat_is_not_done_both_whole_and_in_parts():

@@ -72,8 +72,7 @@ def _is_overwritten(cache: Node, write: Node) -> bool:
 
 def _arithmetic(value: Value, write: Value, depth: int) -> Iterator[Value]:
     """The steps that make the positions, which would otherwise take a kernel of their own."""
-    is_simple = value.kind in (Kind.POINTWISE, Kind.RESHAPE) and value.computes.op != "index"
-    if depth and is_simple and value.epoch == write.epoch:
+    if depth and value.kind in (Kind.POINTWISE, Kind.RESHAPE) and value.epoch == write.epoch:
         tensors = [fake(x.node) for x in (value, *value.operands)]
         if all(x.dtype == torch.int64 and x.device == fake(write.node).device for x in tensors):
             yield value

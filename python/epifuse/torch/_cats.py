@@ -131,7 +131,7 @@ class _Push:
             along = arguments(node)["dim"] % fake(source).dim()
             return None if along == dim else dim - (name in ("unbind", "select") and along < dim)
         value = self._flow.values[node]
-        if value.kind in (None, Kind.EXPAND, Kind.PRODUCT) or not value.operands:
+        if value.kind is None or not value.operands:
             return None
         if name == "permute":
             return value.computes.parameters.index(dim)
@@ -142,9 +142,13 @@ class _Push:
             return (
                 dim if value.computes.parameters != (dim,) and all(self.dims.get(x) == dim for x in operands) else None
             )
-        if value.kind is not Kind.REDUCTION:
+        if value.kind in (Kind.POINTWISE, Kind.COPY):
             return self._pointwise_dim(node, operands)
+        if value.kind is not Kind.REDUCTION:
+            return None
         reduction = value.computes.find(Kind.REDUCTION)[0]
+        if len(reduction.shape) != fake(source).dim():  # an argmax over all dims flattens them first
+            return None
         if dim not in reduction.parameters:
             return dim if is_windowed(reduction) else None
         if name in _JOIN and (name != "sum" or fake(node).dtype not in HALVES):  # else each part's sum is rounded

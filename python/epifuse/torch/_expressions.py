@@ -38,6 +38,7 @@ class Kind(enum.Enum):
     CAT = enum.auto()
     REDUCTION = enum.auto()  # over `parameters`, the dims, which stay with size 1
     PRODUCT = enum.auto()
+    INDEX = enum.auto()  # rows of a table
     GATHER = enum.auto()  # the language lacks it, but a rewrite may remove it
 
 
@@ -98,7 +99,7 @@ OPS = {
     **_ops("matmul scaled_mm grouped_mm scaled_grouped_mm", Op(Kind.PRODUCT, is_exact=False)),
     # A, and the values and the metadata of a 2:4 sparse weight, with its steps, if any, as `parameters`.
     "sparse_mm": Op(Kind.PRODUCT, is_exact=False),
-    "index": Op(Kind.POINTWISE, 1),  # rows of a table
+    "index": Op(Kind.INDEX, 1),
     "gather": Op(Kind.GATHER, is_exact=False),
 }
 

@@ -123,7 +123,7 @@ class _Hoist:
             return Kind.REDUCTION if name != "getitem" and all(0 not in x.parameters for x in reductions) else None
         if expression.op == "reshape":
             return Kind.RESHAPE
-        if expression.kind not in (Kind.POINTWISE, Kind.COPY) or name == "index":
+        if expression.kind not in (Kind.POINTWISE, Kind.COPY):
             return None
         for operand in filter(is_tensor, node.all_input_nodes):
             has_the_rows = fake(operand).dim() == len(shape) and not same(fake(operand).shape[0], 1)

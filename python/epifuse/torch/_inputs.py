@@ -77,7 +77,7 @@ class _Inliner:
             return None
         if depth == 0 or value.epoch != self._product.epoch:
             return None
-        if value.computes.op == "index":  # plain loads are slow, and worth it only for each expert's bias
+        if value.kind is Kind.INDEX:  # plain loads are slow, and worth it only for each expert's bias
             is_bias = "grouped" in self._product.term.op and fake(value.operands[0].node).dim() == 2
             return set(value.operands) if is_bias else None
         sources: set[Value] = set()
@@ -91,5 +91,6 @@ class _Inliner:
         if 4 * count(value.node) <= count(self._product.node):
             return sum(OPS[part.op].cost for part in value.computes.walk()) <= _CHEAP
         # If another loop computes it too, then storing it there costs one write.
-        is_shared = any(x.depth < self._product.depth and x.kind is not Kind.POINTWISE for x in value.readers())
+        earlier = (x for x in value.readers() if x.depth < self._product.depth)
+        is_shared = any(x.kind not in (Kind.POINTWISE, Kind.INDEX) for x in earlier)
         return sum(stored_bytes(source.node) for source in sources) <= (1.5 if is_shared else 4) * value.bytes

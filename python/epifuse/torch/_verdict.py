@@ -90,7 +90,7 @@ def _words(region: Region) -> Iterator[str]:
     for value in region.body:
         for part in reversed(list(value.computes.walk())):
             is_work = part.kind in (Kind.POINTWISE, Kind.REDUCTION, Kind.CAT) and part.op not in _SILENT
-            is_work |= part.op == "index_copy"
+            is_work |= part.op in ("index", "index_copy")
             if is_work and (not value.is_product or part.find(Kind.PRODUCT) or part.op == "decoded"):
                 yield "bias" if _is_bias(part) else _WORDS.get(part.op, part.op)
 
