@@ -350,6 +350,9 @@ class Fields(dict):
     def rows(self):
         return self.input(f"torch.arange(0, {self.shape[0]}, 2)[:2]", [], "int64")
 
+    def any_rows(self):
+        return self.input(_DRAW(0, self.shape[0]), self.shape[:1], "int64")
+
     def every_row(self):
         return self.input(f"torch.arange({self.shape[0]})", self.shape[:1], "int64")
 
@@ -379,6 +382,8 @@ def _first_product(builder):
     if 0.42 < route < 0.435:  # norms are moved only in bfloat16 inference
         builder.grad, builder.dtype = False, "bfloat16"
         return builder.extend(templates.WIDE_LAYER_NORMS, builder.input(DATA[builder.data][0], shape, builder.dtype))
+    if 0.435 < route < 0.5:
+        return builder.extend(templates.JOINED_PRODUCTS, builder.input(DATA[builder.data][0], shape, builder.dtype))
     if draw.random() < 0.1:  # a transposed operand
         stored = builder.input(DATA[builder.data][0], [*shape[:-2], shape[-1], shape[-2]], builder.dtype)
         return builder.extend(templates.PRODUCTS, builder.extend([(1, ["{v}.mT"])], stored))

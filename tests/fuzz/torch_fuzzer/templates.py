@@ -60,6 +60,17 @@ PRODUCTS = _families(
     ),
 )
 
+# The pass moves the work that follows these to each product.
+JOINED_PRODUCTS = _families(
+    (
+        1,
+        """
+        {a} = {v} @ {kn}; {b} = {left} @ {kn2}; torch.cat([{a}, {b}], {dim})
+        {a} = {v} @ {kn}; {b} = {left}[..., 1:, :] @ {kn2}; torch.cat([{a}.relu(), {b}], -2)
+        """,
+    )
+)
+
 # Weights, [N, K], from narrow codes: `{a}` is the codes, and `{b}` the weight.
 _DECODINGS = """
     {a} = {int8_codes}.to({type}); {b} = {a} * {feature_scales}
@@ -231,6 +242,17 @@ _VIEWS = """
     {v}.clone()
     {v}.flip({dim})
     F.pad({v}, (0, 3))
+    """
+
+_PICKS = """
+    {v}[{any_rows}]
+    {v}[{rows}]
+    {v}[{rows}].float().sum(0)
+    {v}[{every_row}.flip(0) - {v}.shape[0]]
+    {v}.index_select(0, {any_rows})
+    {v}.mT[{rows}]
+    {v}.roll(1, {dim})
+    {v}.argmax(keepdim=True)
     """
 
 _CATS = """
@@ -451,6 +473,7 @@ OF_FLOATS = _families(
         """,
     ),
     (6, _VIEWS),
+    (4, _PICKS),
     (7, _CATS),
     (6, _WRITES),
 )
