@@ -15,7 +15,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from epifuse.torch._hidden_matmuls import is_woq_int8
 from epifuse.torch._import import IMPORTED
 from epifuse.torch._matmuls import MATMULS
-from epifuse.torch._nodes import SPLITS, is_looped, op_name
+from epifuse.torch._nodes import SPLITS, fake, hint, is_looped, is_tensor, op_name
 from epifuse.torch._op import GEMM
 
 _PURE = {
@@ -69,10 +69,17 @@ def add_traced(graph: Graph, origin: Node, function: Callable[..., Any], *inputs
 def replace(graph: Graph, replacements: dict[Node, Node]) -> None:
     """The one step that changes what a graph computes. Until it is taken, new nodes are dead code."""
     for old, new in replacements.items():
+        if is_tensor(old) and _type_of(old) != _type_of(new):
+            raise AssertionError(f"{old} is {_type_of(old)}, and its replacement {_type_of(new)}")
+    for old, new in replacements.items():
         old.replace_all_uses_with(new)
     if replacements:
         stable_topological_sort(graph)
     remove_dead_work(graph)
+
+
+def _type_of(node: Node) -> tuple[torch.dtype, list[int]]:
+    return fake(node).dtype, list(map(hint, fake(node).shape))
 
 
 def remove_dead_work(graph: Graph) -> None:
