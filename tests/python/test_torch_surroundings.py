@@ -67,6 +67,12 @@ def test_heads_that_are_tiled_are_not_taken_as_shared():
     assert [x["key"].meta["val"].shape[1] for x in kernels_of(plan(fn, *attention_operands(True)))] == [4, 4]
 
 
+def test_heads_that_are_tiled_by_way_of_a_batch_of_one_are_not_taken_as_shared():
+    fn = attention(lambda places, x: None, lambda x: x[:, :, None].expand(2, -1, -1, -1, -1).reshape(1, 4, -1, HEAD))
+    x, *weights = attention_operands(False)
+    assert [x["key"].meta["val"].shape[1] for x in kernels_of(plan(fn, x[:1], *weights))] == [4]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("name", "backend"), [("causal", "CUDNN"), ("window", "CUDNN"), ("all", "CUDNN"), ("causal", "EFFICIENT")]

@@ -167,11 +167,10 @@ def _unrepeated(node: Node) -> Node | None:
             return None
         repeated, node = fake(node), node.all_input_nodes[0]
     source = fake(node)
-    if (
-        source.dim() != 5
-        or may_be_overwritten(node)
-        or not same_shape(source.shape, [shape[0], repeated.shape[1], 1, *shape[2:]])
-    ):
+    if source.dim() != 5 or repeated.dim() != 5 or may_be_overwritten(node):
+        return None
+    (batch, _, *rest), (heads, repeats) = shape, repeated.shape[1:3]
+    if not all(same_shape(x.shape, [batch, heads, size, *rest]) for x, size in ((source, 1), (repeated, repeats))):
         return None
     *steps, last = (stride for size, stride in zip(source.shape, source.stride(), strict=True) if not same(size, 1))
     is_aligned = all(same(x % _ALIGNMENT, 0) for x in (*steps, source.storage_offset()))
