@@ -219,8 +219,9 @@ def test_a_dropped_token_that_is_not_finite_spoils_only_the_weights_gradient():
         lambda x, w, labels, weights: loss(logits := (x @ w.T).float() + 1e3 * weights, logits.argmax(-1)),
         lambda x, w, labels, weights: loss(3 * torch.tanh(x @ w.T / 3), labels, label_smoothing=0.1),
         lambda x, w, labels, weights: loss(x @ w.T * x[..., :1], labels),
+        lambda x, w, labels, weights: loss((logits := x[0] @ w.T)[:, None] + logits, labels[0].repeat(12)),
     ],
-    ids=["logits_with_a_gradient", "penalty", "two_labels", "own_labels", "smoothed_cap", "scale_by_row"],
+    ids=["logits_with_a_gradient", "penalty", "two_labels", "own_labels", "smoothed_cap", "scale_by_row", "pairs"],
 )
 def test_other_heads_keep_their_logits(function):
     assert "gemm_loss_gradient" not in programs(plan(function, *operands()))
@@ -334,6 +335,18 @@ def test_through_generated_code(device, dtype):
         given = operands(scale, dtype, device=device)
         with no_warnings():
             assert_as_good_as_eager(step(compiled, given), function, given)
+
+
+@HALVES
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_saved_tensors_may_come_back_as_contiguous_copies(device, dtype, dynamic):
+    """As they do from `save_on_cpu(pin_memory=True)`."""
+    torch.compiler.reset()
+    function, given = HEADS["plain"], operands(dtype=dtype, device=device)
+    compiled = torch.compile(function, backend="epifuse", options=FORCE | QUICK_CPP, dynamic=dynamic)
+    with no_warnings(), torch.autograd.graph.saved_tensors_hooks(lambda x: x.contiguous(), lambda x: x):
+        results = step(compiled, given)
+    assert_as_good_as_eager(results, function, given)
 
 
 @pytest.mark.parametrize(

@@ -99,7 +99,7 @@ def _refit(
 ) -> Tensor:
     """Gives the units. `sources` has the row of the first tensor that each row of the matrix comes from."""
     # The matrix and its units change together, and only this op reads those, so the backward pass can run again.
-    (low, high), powers, unit = bounds, powers.data, unit.data
+    (low, high), powers, unit = bounds, powers.data[:, : tensors[1].shape[-1]], unit.data
     is_missed = unit.clamp(low, high) != unit
     torch.where(is_missed, high, unit, out=unit)
     flags, rows = is_missed.flatten().sort(descending=True, stable=True)

@@ -216,7 +216,8 @@ class _Head:
         operands = [x for x in node.all_input_nodes if x in self._cuts]
         if not operands:
             return
-        if not (_keeps_rows(node) and fake(node).dim() > 0 and same(fake(node).shape[-1], self._width)):
+        is_spread = is_pointwise(node) and not all(same(fake(x).numel(), fake(node).numel()) for x in operands)
+        if is_spread or not (_keeps_rows(node) and fake(node).dim() > 0 and same(fake(node).shape[-1], self._width)):
             self._readers += [(node, operand) for operand in operands]
             return
         first, cuts = operands[0], self._cuts[operands[0]]
@@ -343,6 +344,7 @@ class _Head:
         target = target_of(fake(self._product).device, self._settings.arch)
         given: Any = torch.fx.map_arg(op.args[1:], fake)
         results: Any = op.meta["val"]
+        results = [results[0], results[1].as_strided(fake(self._product).shape, results[1].stride()), *results[2:]]
         flag = results[0].new_empty((), dtype=torch.bool)
         layouts = functools.partial(map, functools.partial(layout_of, device=target.device))
         call = (
@@ -407,7 +409,7 @@ class _Head:
         # The weight's gradient goes first, so that its scaled operand is gone before the input's gradient is made.
         after = [] if multiplication.sums_over_rows else list(self._sums_over_rows)
         result = self._rows.call(
-            GRADIENT_PRODUCT, str(spec), powers, self._labels, self._packed(stored), tensors, after
+            GRADIENT_PRODUCT, str(spec), powers, self._width, self._labels, self._packed(stored), tensors, after
         )
         if not multiplication.sums_over_rows:
             result = self._unpacked(result)

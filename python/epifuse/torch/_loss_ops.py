@@ -110,10 +110,13 @@ def _read_exponentials(spec: str) -> tuple[Exponentials, Launcher, Launcher]:
 
 
 def _allocate_exponentials(spec: str, tensors: list[Tensor], labels: Tensor) -> list[Tensor]:
-    """The unit, exp(maximum - shift), then the matrix, the maximum, the sum of exp(logit - maximum), and the rest."""
+    """The unit, exp(maximum - shift), then the matrix, the maximum, the sum of exp(logit - maximum), and the rest.
+
+    The matrix comes with its padding, since a hook on saved tensors may give back a contiguous copy.
+    """
     fields, (a, b, *_) = _read_exponentials(spec)[0], tensors
     shape = a.shape[0], b.shape[-1]
-    powers = a.new_empty_strided(shape, ((shape[1] + _PITCH - 1) // _PITCH * _PITCH, 1))
+    powers = a.new_empty((shape[0], (shape[1] + _PITCH - 1) // _PITCH * _PITCH))
     unit, *vectors = (a.new_empty((shape[0], 1), dtype=torch.float32) for _ in range(3 + fields.statistics))
     return [unit, powers, *vectors, *(a.new_empty(shape, dtype=getattr(torch, dtype)) for dtype in fields.kept)]
 
@@ -121,6 +124,7 @@ def _allocate_exponentials(spec: str, tensors: list[Tensor], labels: Tensor) -> 
 def _exponentials(spec: str, tensors: list[Tensor], labels: Tensor) -> list[Tensor]:
     fields, guess, program = _read_exponentials(spec)
     results = _allocate_exponentials(spec, tensors, labels)
+    out = results[0], results[1][:, : tensors[1].shape[-1]], *results[2:]
     guessed, shift = torch.empty_like(results[0]), torch.empty_like(results[0])
     flags = shift.new_ones(2, 16, dtype=torch.bool)  # each on 16 bytes
     if tensors[0].dtype == torch.float16:
@@ -129,9 +133,9 @@ def _exponentials(spec: str, tensors: list[Tensor], labels: Tensor) -> list[Tens
         step = max(tensors[1].shape[-1] // _SAMPLED_COLUMNS, 1)
         sample = slice(0, step * _SAMPLED_COLUMNS, step)
         guess(*(x[..., sample] if cut else x for x, cut in zip(tensors, fields.by_column, strict=True)), out=(guessed,))
-    program(*tensors, labels, guessed, flags[0, 0], out=(flags[1, 0], shift, *results))
+    program(*tensors, labels, guessed, flags[0, 0], out=(flags[1, 0], shift, *out))
     # The same kernel gives the same logits, to the bit. It returns at once unless the first run set the flag.
-    program(*tensors, labels, shift, flags[1, 0], out=(flags[0, 0], guessed, *results))
+    program(*tensors, labels, shift, flags[1, 0], out=(flags[0, 0], guessed, *out))
     return results
 
 
@@ -165,8 +169,10 @@ class GradientProduct:
         result += " + column * row" * ("row" in self.parameters)
         return f"def gemm_loss_gradient({', '.join(['powers', 'other', *self.parameters])}):\n    return {result}\n"
 
-    def operands(self, powers: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
-        gradient = powers.t() if self.is_transposed else powers
+    def operands(self, powers: Tensor, classes: int, other: Tensor) -> tuple[Tensor, Tensor]:
+        """For their shapes."""
+        matrix = powers[:, :1].expand(-1, classes)  # a slice would add a guard
+        gradient = matrix.t() if self.is_transposed else matrix
         return (gradient, other) if self.is_left else (other, gradient)
 
 
@@ -177,21 +183,33 @@ def _read_product(spec: str) -> tuple[GradientProduct, Launcher]:
 
 
 def _allocate_product(
-    spec: str, powers: Tensor, labels: Tensor, at_labels: Tensor, tensors: list[Tensor], after: list[Tensor]
+    spec: str,
+    powers: Tensor,
+    classes: int,
+    labels: Tensor,
+    at_labels: Tensor,
+    tensors: list[Tensor],
+    after: list[Tensor],
 ) -> Tensor:
     fields = _read_product(spec)[0]
-    a, b = fields.operands(powers, tensors[0])
+    a, b = fields.operands(powers, classes, tensors[0])
     return powers.new_empty((a.shape[0], b.shape[1]), dtype=getattr(torch, fields.dtype))
 
 
 def _gradient_product(
-    spec: str, powers: Tensor, labels: Tensor, at_labels: Tensor, tensors: list[Tensor], after: list[Tensor]
+    spec: str,
+    powers: Tensor,
+    classes: int,
+    labels: Tensor,
+    at_labels: Tensor,
+    tensors: list[Tensor],
+    after: list[Tensor],
 ) -> Tensor:
     """It does not read `after`, which only come before it."""
     # Every reader of the matrix writes the labels' elements first, so the write is seen by no one, autograd included.
-    powers.data.scatter_(1, labels, at_labels)
-    result = _allocate_product(spec, powers, labels, at_labels, tensors, after)
-    _read_product(spec)[1](powers, *tensors, out=(result,))
+    matrix = powers.data[:, :classes].scatter_(1, labels, at_labels)
+    result = _allocate_product(spec, powers, classes, labels, at_labels, tensors, after)
+    _read_product(spec)[1](matrix, *tensors, out=(result,))
     return result
 
 
@@ -200,7 +218,8 @@ torch.library.impl("epifuse::exponentials", ("cpu", "cuda"), _exponentials)
 torch.library.register_fake("epifuse::exponentials", _allocate_exponentials)
 torch.library.define(
     "epifuse::gradient_product",
-    "(str spec, Tensor powers, Tensor labels, Tensor at_labels, Tensor[] tensors, Tensor[] after) -> Tensor",
+    "(str spec, Tensor powers, SymInt classes, Tensor labels, Tensor at_labels, Tensor[] tensors, Tensor[] after)"
+    " -> Tensor",
 )
 torch.library.impl("epifuse::gradient_product", ("cpu", "cuda"), _gradient_product)
 torch.library.register_fake("epifuse::gradient_product", _allocate_product)
@@ -216,7 +235,8 @@ def loss_decision(node: Node) -> Decision | None:
         a, b = map(fake, arguments[1][:2])
     elif node.target is GRADIENT_PRODUCT:
         fields, work = _read_product(arguments[0])[0], "cross-entropy'"
-        program, (a, b) = fields.program, fields.operands(fake(arguments[1]), fake(arguments[4][0]))
+        _, powers, classes, _, _, (other, *_), _ = torch.fx.map_arg(arguments, lambda x: x.meta["val"])
+        program, (a, b) = fields.program, fields.operands(powers, classes, other)
     else:
         return None
     shape, reason = shape_of(a, b), "as part of a loss head, which saves the passes over its logits"
