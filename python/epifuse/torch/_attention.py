@@ -17,8 +17,8 @@ import torch.nn.functional as F
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._python_dispatch import _disable_current_modes
 
+from epifuse.torch._aliases import may_be_overwritten
 from epifuse.torch._graph_edits import add_call, add_traced, is_pure, replace
-from epifuse.torch._joint import may_be_overwritten
 from epifuse.torch._nodes import RESHAPES, arguments, fake, is_tensor, op_name, same, same_shape, static
 from epifuse.torch._repeats import first_equals
 from epifuse.torch._settings import Settings
@@ -89,7 +89,9 @@ def _with_arguments(node: Node, **changes: Any) -> tuple[tuple[Any, ...], dict[s
 def _drop_mask(node: Node, name: str, mask: _Mask) -> None:
     given = arguments(node)
     is_square = same(fake(given["query"]).shape[-2], fake(given["key"]).shape[-2])
-    if mask is _Mask.NOTHING or (mask is _Mask.CAUSAL and is_square):
+    # A causal kernel may scale its scores after it has set the hidden ones to -inf.
+    is_positive = given["scale"] is None or (isinstance(given["scale"], int | float) and given["scale"] > 0)
+    if mask is _Mask.NOTHING or (mask is _Mask.CAUSAL and is_square and is_positive):
         node.args, node.kwargs = _with_arguments(
             node, is_causal=given["is_causal"] or mask is _Mask.CAUSAL, **{name: None}
         )

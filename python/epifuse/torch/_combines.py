@@ -12,11 +12,12 @@ import torch
 from torch._inductor import config, lowering
 from torch.fx import Graph, Node
 
+from epifuse.torch._aliases import may_be_overwritten, may_be_returned
 from epifuse.torch._expressions import FLOATS
 from epifuse.torch._graph_edits import ADDED, add_call, remove_dead_work, replace
 from epifuse.torch._nodes import Size, arguments, fake, has_hint, hint, is_tensor, op_name, same, same_shape, static
 from epifuse.torch._routing import Rows, inverted_by, is_sorted, origin_of, rows_of, slots_of
-from epifuse.torch._saving import save_operands_instead
+from epifuse.torch._saving import save, save_operands_instead
 
 aten, prims = torch.ops.aten, torch.ops.prims
 _UNROLLED = range(8, 33)  # experts for each token; Inductor unrolls fewer by itself
@@ -30,7 +31,10 @@ def replace_scatters(graph: Graph) -> None:
     gathers = []
     for node in list(graph.nodes):
         if new := _Replacer(node, inverses).replacement():
-            gathers += [new] * (op_name(new) == "index")
+            if op_name(new) == "index":
+                gathers.append(new)
+            elif any(map(may_be_overwritten, filter(is_tensor, node.all_input_nodes))):
+                save(new)  # the backward pass might compute a sum again, as it would not a scatter
             node.replace_all_uses_with(new)
             graph.erase_node(node)
     save_operands_instead(graph, gathers)
@@ -47,7 +51,8 @@ class _Replacer:
         if not is_tensor(node) or op_name(node) in ("index", "gather"):
             return None
         if order := inverted_by(node):
-            return self._cast(self._inverse(order), fake(node).dtype)
+            # The user may write to a result, so it must not be the inverse that others share.
+            return None if may_be_returned(node) else self._cast(self._inverse(order), fake(node).dtype)
         if not (rows := rows_of(node)) or fake(node).dtype not in FLOATS or not fake(node).is_contiguous():
             return None
         given = arguments(node)
@@ -88,6 +93,8 @@ class _Replacer:
         if not (count and 2 * count <= _MOST_GROUPS and is_aligned and fake(values).dtype == torch.bfloat16):
             return None
         if not (_is_zeros(table) and is_sorted(ids) and op_name(self._node) == "index_put" and _is_checked(ids, count)):
+            return None
+        if same(fake(ids).shape[0], 1):  # Inductor would fold the ones into a column that is not aligned
             return None
         # A negative id counts from the end, so each row of the result has two groups.
         like = {"dtype": fake(ids).dtype, "device": fake(ids).device, "requires_grad": False}

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch.fx import Graph, Node
 
+from epifuse.torch._aliases import has_backward_pass
 from epifuse.torch._expressions import HALVES, Unsupported
 from epifuse.torch._graph_edits import add_call
 from epifuse.torch._import import import_node
@@ -19,56 +20,10 @@ _CAST = "convert_element_type"
 
 
 def prepare_joint_graph(graph: Graph) -> None:
-    if _has_backward_pass(graph):
+    if has_backward_pass(graph):
         _pin_recomputed_work(graph)
     else:
         keep_stored_casts(graph)
-
-
-def may_be_overwritten(node: Node) -> bool:
-    """Whether it may lie in an input or a result of the forward pass, which can be written to before the backward pass.
-
-    A rewrite must not have that pass read one in the place of a copy.
-    """
-    if not _has_backward_pass(node.graph):
-        return False
-    while _may_share_memory(node):
-        node = node.all_input_nodes[0]
-    is_seen, waiting = node.op != "call_function", [node]
-    while waiting and not is_seen:
-        users = waiting.pop().users
-        is_seen = any(user.op == "output" for user in users)
-        waiting += filter(_may_share_memory, users)
-    return is_seen and not _is_gradient(node)
-
-
-def _may_share_memory(node: Node) -> bool:
-    """With its operand: a view, or an op that Inductor may find to change nothing."""
-    name = op_name(node)
-    if name in ("mul", "div", "add", "sub", "pow"):
-        numbers = [x for x in node.args if isinstance(x, int | float)]
-        return len(node.all_input_nodes) == 1 and numbers == [name not in ("add", "sub")]
-    if name == _CAST:
-        return fake(node).dtype == fake(node.all_input_nodes[0]).dtype
-    return name in (*VIEW_OPS, "getitem", "clone")
-
-
-def _is_gradient(node: Node) -> bool:
-    seen, waiting = {node}, [node]
-    while waiting:
-        if _is_tangent(source := waiting.pop()):
-            return True
-        waiting += [operand for operand in source.all_input_nodes if operand not in seen]
-        seen.update(source.all_input_nodes)
-    return False
-
-
-def _has_backward_pass(graph: Graph) -> bool:
-    return any(map(_is_tangent, graph.find_nodes(op="placeholder")))
-
-
-def _is_tangent(node: Node) -> bool:
-    return node.op == "placeholder" and "tangents" in str(node.target)
 
 
 def _pin_recomputed_work(graph: Graph) -> None:

@@ -20,6 +20,7 @@ from torch._inductor import config
 from torch.fx import Graph, Node
 
 from epifuse import Error
+from epifuse.torch._aliases import backward_nodes
 from epifuse.torch._expressions import HALVES, Expr, Kind, Unsupported, read
 from epifuse.torch._fusion import layout_of
 from epifuse.torch._graph_edits import add_traced, remove_dead_work, replace
@@ -53,6 +54,7 @@ from epifuse.torch._nodes import (
 )
 from epifuse.torch._op import first_line, log
 from epifuse.torch._printer import Printer
+from epifuse.torch._saving import lasting
 from epifuse.torch._settings import Settings
 from epifuse.torch._sizes import read_sizes_from_inputs
 from epifuse.torch._target import has_fast_kernels, target_of
@@ -153,6 +155,7 @@ class _Head:
         self._product, self._settings, self._width = product, settings, fake(product).shape[-1]
         self._dtype, self._is_float16 = fake(product).dtype, fake(product).dtype == torch.float16
         self._forward = set(product.graph.nodes) - descendants(tangents)
+        self._backward = backward_nodes(product.graph)
         self._late = descendants([product, *tangents])
         self._packing: Packing | None = None
         self._sums_over_rows: list[Node] = []
@@ -205,6 +208,10 @@ class _Head:
                 scaled[terms] = self._label_and_scale(terms, at_labels[terms], stored)
             replacements[multiplication.node] = self._multiply(multiplication, *scaled[terms], stored.powers)
         return replacements | self._algebra.replacements
+
+    def _lasting(self, x: Node) -> Node:
+        """In float16 the backward pass computes some logits again."""
+        return lasting(x, self._product, self._backward) if self._is_float16 else x
 
     def _packed(self, x: Node, dim: int = 0) -> Node:
         return self._rows.call(aten.index.Tensor, x, [*[None] * dim, self._packing.order]) if self._packing else x
@@ -267,7 +274,7 @@ class _Head:
     def _exponentials(self, form: Term) -> tuple[dict[Node, Node], _Stored]:
         """First, the replacements for the statistics and the kept values."""
         algebra, printer = self._algebra, Printer({})
-        a, b = operands = operands_of(self._product)
+        a, b = operands = list(map(self._lasting, operands_of(self._product)))
         if self._packing or self._is_float16:
             ends = self._packing.ends if self._packing else self._rows.full(fake(a).shape[0], [1], torch.int32)
             operands = [self._packed(a), self._rows.call(aten.unsqueeze.default, b, 0), ends]
@@ -304,7 +311,7 @@ class _Head:
             len(algebra.picks) + len(algebra.sums) + has_largest,
             [str(fake(node).dtype).removeprefix("torch.") for node in self._kept],
         )
-        tensors = [*operands, *(self._rows.reshape(side, [-1]) for side in sides)]
+        tensors = [*operands, *(self._rows.reshape(self._lasting(side), [-1]) for side in sides)]
         op = self._rows.call(EXPONENTIALS, str(spec), tensors, self._labels)
         self._compile(spec, op)
         unit, powers, *rest = (self._rows.call(operator.getitem, op, i) for i in range(len(op.meta["val"])))

@@ -183,13 +183,7 @@ def _read_product(spec: str) -> tuple[GradientProduct, Launcher]:
 
 
 def _allocate_product(
-    spec: str,
-    powers: Tensor,
-    classes: int,
-    labels: Tensor,
-    at_labels: Tensor,
-    tensors: list[Tensor],
-    after: list[Tensor],
+    spec: str, powers: Tensor, classes: int, labels: Tensor, at_labels: Tensor, tensors: list[Tensor], *_: Any
 ) -> Tensor:
     fields = _read_product(spec)[0]
     a, b = fields.operands(powers, classes, tensors[0])
@@ -208,7 +202,7 @@ def _gradient_product(
     """It does not read `after`, which only come before it."""
     # Every reader of the matrix writes the labels' elements first, so the write is seen by no one, autograd included.
     matrix = powers.data[:, :classes].scatter_(1, labels, at_labels)
-    result = _allocate_product(spec, powers, classes, labels, at_labels, tensors, after)
+    result = _allocate_product(spec, powers, classes, labels, at_labels, tensors)
     _read_product(spec)[1](matrix, *tensors, out=(result,))
     return result
 

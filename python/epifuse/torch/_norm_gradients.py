@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from epifuse.torch._aliases import may_be_overwritten
 from epifuse.torch._estimate import saving_by_norms_gradient
 from epifuse.torch._graph_edits import add_traced, replace
 from epifuse.torch._nodes import (
@@ -70,6 +71,8 @@ def _earlier(total: Node, terms: Node, settings: Settings) -> Node | None:
             continue
         is_scaled = rest == of_normed
         if not ((is_scaled or rest + Counter(scales) == of_normed) and _are_at_hand(found)):
+            continue
+        if any(may_be_overwritten(z) for _, z in found):
             continue
         target = target_of(fake(total).device, settings.arch)
         if settings.force or saving_by_norms_gradient(_addends(gradient), target) > 0:

@@ -9,8 +9,8 @@ from torch._inductor import lowering
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
+from epifuse.torch._aliases import backward_nodes, may_be_overwritten
 from epifuse.torch._graph_edits import add_call
-from epifuse.torch._joint import may_be_overwritten
 from epifuse.torch._nodes import VIEW_OPS, is_tensor, op_name
 
 _POLICY = "recompute"
@@ -29,26 +29,36 @@ def save_base_instead(view: Node) -> None:
 
 def save_operands_instead(graph: Graph, gathers: list[Node]) -> None:
     """The backward pass picks those rows again, rather than keeping their copy."""
-    backward = {node for node in graph.find_nodes(op="placeholder") if "tangents" in str(node.target)}
-    for node in graph.nodes if backward else ():
-        if node.op != "output" and not backward.isdisjoint(node.all_input_nodes):
-            backward.add(node)
-
-    def is_kept(node: Node) -> bool:
-        return any(not backward.isdisjoint(view.users) for view in _with_views(node))
-
+    backward = backward_nodes(graph)
     for gather in gathers:
-        if gather in backward or _POLICY in gather.meta or not is_kept(gather):
+        if gather in backward or _POLICY in gather.meta or not _is_kept(gather, backward):
             continue
         for operand in filter(is_tensor, gather.all_input_nodes):
-            base = operand
-            while op_name(base) in _SAME_MEMORY:
-                base = base.all_input_nodes[0]
             if not may_be_overwritten(operand):
-                save(base)  # or it might be computed again from an input
-            elif not is_kept(base):  # so nothing forbids `x += layer(x)`
-                gather.replace_input_with(operand, add_call(graph, gather, torch.ops.epifuse.snapshot.default, operand))
+                save(_base(operand))  # or it might be computed again from an input
+            elif (copy := lasting(operand, gather, backward)) is not operand:
+                gather.replace_input_with(operand, copy)
         save_base_instead(gather)
+
+
+def lasting(node: Node, origin: Node, backward: set[Node]) -> Node:
+    """The node, or a copy if nothing forbids the user to overwrite it, as `x += layer(x)` does.
+
+    The forward pass must read the copy too, or it may be made only in the backward pass.
+    """
+    if not may_be_overwritten(node) or _is_kept(_base(node), backward):
+        return node
+    return add_call(node.graph, origin, torch.ops.epifuse.snapshot.default, node)
+
+
+def _base(node: Node) -> Node:
+    while op_name(node) in _SAME_MEMORY:
+        node = node.all_input_nodes[0]
+    return node
+
+
+def _is_kept(node: Node, backward: set[Node]) -> bool:
+    return any(not backward.isdisjoint(view.users) for view in _with_views(node))
 
 
 def _with_views(node: Node) -> Iterator[Node]:

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from epifuse.torch._aliases import may_be_overwritten
 from epifuse.torch._graph_edits import add_call, add_traced, replace
-from epifuse.torch._joint import may_be_overwritten
 from epifuse.torch._matmuls import operands_of
 from epifuse.torch._nodes import RESHAPES, count, fake, has_hint, op_name, static
 from epifuse.torch._settings import Settings
@@ -53,7 +53,7 @@ def multiply_unwidened(graph: Graph, settings: Settings) -> None:
 def _widened(node: Node) -> _Widened | None:
     views: list[Node] = []
     factor = 1.0
-    while op_name(node) != "convert_element_type":
+    while fake(node).dtype == torch.float32 and op_name(node) != "convert_element_type":
         number = node.args[1] if op_name(node) == "mul" else None
         if isinstance(number, int | float) and 2**-20 < abs(factor * number) < 2**20:
             factor *= number
@@ -62,6 +62,8 @@ def _widened(node: Node) -> _Widened | None:
         else:
             return None
         node = node.all_input_nodes[0]
+    if fake(node).dtype != torch.float32:  # a product with a Python float promotes integers by itself
+        return None
     source = node.all_input_nodes[0]
     is_sized = all(has_hint(size) and static(size) != 0 for size in fake(source).shape)
     is_narrow = fake(source).dtype == torch.bfloat16 and not may_be_overwritten(source)
