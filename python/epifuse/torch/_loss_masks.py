@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from epifuse.torch._graph_edits import add_traced
 from epifuse.torch._loss_rows import Cuts, Rows
-from epifuse.torch._loss_terms import CAST, MOVES, Term, is_zero, structure_of
+from epifuse.torch._loss_terms import CAST, MOVES, Term, is_elementwise, is_zero, structure_of
 from epifuse.torch._nodes import fake, is_pointwise, is_tensor, op_name, same
 
 aten = torch.ops.aten
@@ -89,7 +89,17 @@ def _choices_after(
                 choices.append((condition, user.args[1] is node))
             else:
                 reached.append(user)
-    return choices
+    return choices if all(_has_no_pole(node, reached) for node in reached[1:]) else None
+
+
+def _has_no_pole(node: Node, reached: Collection[Node]) -> bool:
+    """A skipped row has the statistics of a row of zeros, at which a gradient of 0 must not meet an infinite slope."""
+    name = op_name(node)
+    if name == "log":
+        return op_name(total := node.all_input_nodes[0]) == "sum" and op_name(total.all_input_nodes[0]) == "exp"
+    if name == "pow":
+        return isinstance(exponent := node.args[1], int | float) and exponent >= 1 and exponent % 1 == 0
+    return node.args[1] not in reached if name == "div" else name in _WITHOUT_POLES
 
 
 def _key(condition: Node, is_kept: bool) -> Hashable:
@@ -99,7 +109,7 @@ def _key(condition: Node, is_kept: bool) -> Hashable:
         return _key(operands[0], is_kept != (name == "bitwise_not"))
     if name == "slice_scatter" and is_kept and is_zero(operands[0]):
         return _key(operands[1], is_kept)
-    if name in ("eq", "ne"):
+    if name in ("eq", "ne") and is_elementwise(condition):
         return tuple(map(structure_of, condition.args)), is_kept == (name == "eq")
     return structure_of(condition), is_kept
 
@@ -121,4 +131,5 @@ def _are_masked(gradients: Iterable[Term], key: Hashable, replacements: Mapping[
     return all(term.rows is not None and is_masked(term.rows) for term in gradients)
 
 
+_WITHOUT_POLES = (*MOVES, CAST, *"select add sub neg mul exp abs eq ne where clamp_min clamp_max".split())
 _KEEP_ZEROS = (*MOVES, CAST, *"expand slice neg div mul add sub where slice_scatter select_scatter".split())

@@ -71,6 +71,8 @@ class Algebra:
         """Finds the replacement for a maximum, a sum, a mean or a gather along the rows."""
         if node in self.replacements:
             return
+        if not fake(node).is_floating_point():
+            raise Unsupported(f"{node} gives integers")
         operand, name = node.all_input_nodes[0], op_name(node)
         if name == "amax":
             if self._chain.get(operand) != cuts or source_of(operand) is not self._logits:
@@ -302,10 +304,14 @@ def structure_of(node: object) -> Hashable:
         return node
     if op_name(node) in MOVES and fake(node).dtype == fake(node.all_input_nodes[0]).dtype:
         return structure_of(node.args[0])
-    is_elementwise = all(
+    if op_name(node) in ("where", "ne", "eq", "scalar_tensor") and is_elementwise(node):
+        return node.target, fake(node).dtype, *map(structure_of, node.args)
+    return node
+
+
+def is_elementwise(node: Node) -> bool:
+    """Whether it broadcasts nothing but single numbers, so that its operands' shapes make no difference."""
+    return all(
         is_tensor(x) and (same(fake(x).numel(), 1) or same(fake(x).numel(), fake(node).numel()))
         for x in node.all_input_nodes
     )
-    if op_name(node) in ("where", "ne", "eq", "scalar_tensor") and is_elementwise:
-        return node.target, fake(node).dtype, *map(structure_of, node.args)
-    return node
