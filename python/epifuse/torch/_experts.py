@@ -160,7 +160,8 @@ def _scattered(scatter: Value, total: Value) -> tuple[int | None, Node]:
         return None, scatter.node
     given, zeros, whole = arguments(scatter.node), scatter.operands[0].expression, total.computes
     source = fake(given["src"])
-    is_half = source.dtype == whole.dtype and same_shape([*source.shape[:-1], 2 * source.shape[-1]], whole.shape)
+    is_uncast = source.dtype == fake(scatter.node).dtype == whole.dtype
+    is_half = is_uncast and same_shape([*source.shape[:-1], 2 * source.shape[-1]], whole.shape)
     is_alternate = given["dim"] % source.dim() == source.dim() - 1 and static(given["step"]) == 2
     is_plain = is_half and is_alternate and same_shape(fake(scatter.node).shape, whole.shape)
     return static(given["start"] or 0) if is_plain and zeros and zeros.literal == 0 else None, given["src"]

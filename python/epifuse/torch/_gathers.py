@@ -9,7 +9,7 @@ from epifuse.torch._expressions import Kind, Unsupported
 from epifuse.torch._graph_edits import add_call, replace
 from epifuse.torch._import import import_node
 from epifuse.torch._matmuls import GROUPED, operands_of
-from epifuse.torch._nodes import arguments, count, fake, is_looped, is_tensor, op_name, same, static
+from epifuse.torch._nodes import arguments, count, fake, is_looped, is_tensor, op_name, same, same_shape, static
 from epifuse.torch._routing import is_past_the_groups, origin_of, rows_of, slots_of
 from epifuse.torch._saving import save, save_operands_instead
 
@@ -70,7 +70,7 @@ def _drop_needless_mask(matmul: Node, operand: Node) -> None:
     # The ragged axis is K if both operands are matrices, and else A's rows.
     a, b = operands_of(matmul)
     has_ragged_rows = operand is masked if operand is b or fake(b).dim() == 3 else is_transposed
-    if has_ragged_rows and a is not b and same(fake(rows).shape[1], fake(masked).shape[1]):
+    if has_ragged_rows and a is not b and same_shape(fake(rows).shape, fake(masked).shape):
         plain = add_call(matmul.graph, matmul, aten.permute.default, rows, [1, 0]) if is_transposed else rows
         matmul.replace_input_with(operand, plain)
 

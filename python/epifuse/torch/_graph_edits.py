@@ -58,11 +58,16 @@ def add_traced(graph: Graph, origin: Node, function: Callable[..., Any], *inputs
     with detect_fake_mode(values) or V.fake_mode, torch.no_grad(), torch._C._DisableAutocast():
         # The tracer tells tensors apart by their identity, and one may be given twice.
         traced = fwd_only(lambda *x: function(*x), [x.detach() if torch.is_tensor(x) else x for x in values]).graph
-    made = dict(zip(traced.find_nodes(op="placeholder"), inputs, strict=True))
+    made: dict[Node, Any] = dict(zip(traced.find_nodes(op="placeholder"), inputs, strict=True))
     for node in traced.nodes:
         if node.op == "call_function":
             args, kwargs = torch.fx.map_arg((node.args, node.kwargs), made.__getitem__)
             made[node] = add_call(graph, origin, node.target, *args, **kwargs)
+            if isinstance(
+                size := made[node].meta["val"], int
+            ):  # a guard has fixed it; the partitioner takes no such node
+                graph.erase_node(made[node])
+                made[node] = size
     return torch.fx.map_arg(traced.output_node().args[0], made.__getitem__)
 
 
