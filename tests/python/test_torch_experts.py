@@ -7,6 +7,7 @@ import re
 import layer_workloads
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 from test_torch_compile import last_line, python
 from torch_helpers import (
@@ -141,7 +142,11 @@ def test_only_work_by_row_goes_before_the_gather(dim):
     assert len(amax.args[0].meta["val"]) == (6 if dim == 1 else 12)
 
 
-@pytest.mark.parametrize("work", [torch.relu, torch.clone])
+@pytest.mark.parametrize(
+    "work",
+    [torch.relu, torch.clone, lambda x: x.repeat(1, 1), lambda x: torch.zeros_like(x) + x, lambda x: F.pad(x, (0, 0))],
+    ids=["relu", "clone", "repeat", "add zeros", "pad"],
+)
 @pytest.mark.parametrize(("writer", "grad"), [("graph", False), ("graph", True), ("caller", True)])
 def test_the_tokens_may_be_overwritten_before_the_backward_pass(work, writer, grad):
     def layer(x, rows, w, ends):
@@ -177,6 +182,68 @@ def test_tokens_that_are_returned_may_be_overwritten_too():
     arguments = x, torch.randint(6, (16,)), w.requires_grad_(), torch.tensor([0, 8, 8, 16], dtype=torch.int32)
     ours, eager = (step(functools.partial(run, f), arguments) for f in (compiled(layer, "cpu"), layer))
     torch.testing.assert_close(ours, eager, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("top_k", [1, 2])
+@pytest.mark.parametrize("writer", ["graph", "caller"])
+def test_the_residual_may_be_overwritten_before_the_backward_pass(writer, top_k):
+    def layer(x, chosen, w):
+        order, y = routed(x, chosen, w)
+        y = F.silu(x.index_add(0, order // top_k, (y / 4).tanh()))
+        if writer == "graph":
+            x.add_(3)
+        return y
+
+    def run(f, *arguments):
+        y = f(tokens := x.clone(), *arguments)
+        if writer == "caller":
+            tokens.add_(3)
+        return y.sum()
+
+    x, chosen, w = small_layer(top_k=top_k)
+    arguments = chosen, w.requires_grad_()
+    ours, eager = (step(functools.partial(run, f), arguments)[1] for f in (compiled(layer, "cpu"), layer))
+    assert (ours - eager).norm() < 0.02 * eager.norm()
+
+
+def test_a_returned_inverse_is_the_users_own():
+    def layer(x, chosen, w):
+        order, y = routed(x, chosen, w)
+        return y, order, (inverse := order.argsort()), inverse.argsort()
+
+    def run(f, *arguments):
+        y, order, *inverses = f(*arguments)
+        return y, order, *(inverse.add_(100) for inverse in inverses)
+
+    x, chosen, w = small_layer()
+    arguments = x.requires_grad_(), chosen, w
+    ours, eager = (step(functools.partial(run, f), arguments) for f in (compiled(layer, "cpu"), layer))
+    torch.testing.assert_close(ours[1:], eager[1:], rtol=0.02, atol=0.1)
+
+
+def test_a_bias_trains_on_one_row():
+    def fn(x, ids, w, bias, ends):
+        return torch._grouped_mm(x, w, ends) + bias[ids.sort().values]
+
+    ends, bias = torch.tensor([0, 0, 1, 1], dtype=torch.int32), whole_numbers(4, 16).requires_grad_()
+    assert_equals_eager(fn, whole_numbers(1, 16), torch.tensor([2]), whole_numbers(4, 16, 16), bias, ends)
+
+
+def test_a_mask_that_spreads_one_token_over_the_rows_is_kept():
+    def fn(x, row, ids, w):
+        ids = ids.sort().values
+        ends, is_dropped = torch.histc(ids.float(), 4, 0, 3).cumsum(0).int(), (ids >= 4)[:, None]
+        return torch.where(is_dropped, 0, torch._grouped_mm(torch.where(is_dropped, 0, x[row]), w, ends))
+
+    assert_equals_eager(fn, whole_numbers(1, 16), torch.tensor([0]), torch.arange(8) % 5, whole_numbers(4, 16, 16))
+
+
+def test_scatters_that_cast_are_not_interleaved():
+    def fn(x, w):
+        zeros = torch.zeros_like(y := x @ w / 4)
+        return zeros.int().slice_scatter(y[:, :8], 1, 0, None, 2) + zeros.slice_scatter(y[:, 8:], 1, 1, None, 2)
+
+    assert_equals_eager(fn, whole_numbers(8, 16), whole_numbers(16, 16))
 
 
 def test_the_gradient_of_a_bias_takes_negative_ids_and_keeps_a_nan_to_its_expert():

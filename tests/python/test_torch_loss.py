@@ -319,6 +319,57 @@ def test_rows_that_anything_reads_are_not_skipped():
     assert "grouped_mm" not in found
 
 
+def two_masks(nll, logits, labels):
+    a, b = labels.flatten()[:6] % 2, labels.flatten()[6:12] % 2
+    return sum(torch.where(mask, nll.view(6, 6), 0).sum() for mask in (a[:, None] == b[None], a[None] == b[:, None]))
+
+
+@pytest.mark.parametrize(
+    "total",
+    [
+        lambda nll, logits, labels: torch.where(labels > 300, nll / logits.detach().amax(-1), 0).sum(),
+        lambda nll, logits, labels: torch.where(labels > 300, nll * logits.detach().amax(-1).log(), 0).sum(),
+        two_masks,
+    ],
+    ids=["a pole", "a logarithm", "two masks"],
+)
+def test_rows_are_not_skipped_if_a_row_of_zeros_would_show(total):
+    def function(x, w, labels, weights):
+        logits = F.linear(x, w).float()
+        return total(-logits.log_softmax(-1).gather(-1, labels[..., None])[..., 0], logits, labels)
+
+    x, w, labels, weights = operands()
+    assert "grouped_mm" not in programs(plan(function, x, w, labels.clamp(min=0), weights))
+
+
+def test_a_sum_of_the_logits_as_integers_casts_them_first():
+    def function(x, w, labels):
+        logits = F.linear(x, w).float() / 4
+        return loss(logits, labels), logits.detach().sum(-1, dtype=torch.int64)
+
+    x, w = (whole_numbers(*shape, most=1).requires_grad_() for shape in ((3, 12, 32), (CLASSES, 32)))
+    plan(function, x, w, operands()[2])
+
+
+def test_float16_logits_are_computed_again_from_what_the_user_cannot_overwrite():
+    def function(x, w, bias, labels):
+        hidden = x * 2
+        return loss(F.linear(hidden, w, bias), labels), hidden
+
+    def run(f, x, w, bias, labels):
+        result, hidden = f(x, w, bias := bias.clone(), labels)
+        hidden.zero_()
+        bias.zero_()
+        return result
+
+    torch.compiler.reset()
+    x, w, labels, weights = operands(dtype=torch.float16)
+    given, record = (x, w.detach(), weights.half(), labels), DryRun(options=FORCE)
+    results = step(functools.partial(run, torch.compile(function, backend=record)), given)
+    assert "gemm_loss_gradient" in programs(record)
+    assert_as_good_as_eager(results, functools.partial(run, function), given)
+
+
 def test_a_label_out_of_range_is_an_error():
     x, w, labels, weights = operands()
     compiled = plan(HEADS["plain"], x, w, labels, weights).compiled

@@ -1,9 +1,24 @@
 """An RMSNorm between two matmuls: the first sums its squares, and the second applies its scale."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
-from torch_helpers import FORCE, assert_whole, empty, normal, plan, plan_for_h100, programs, step, work_left
+from torch_helpers import (
+    FORCE,
+    assert_as_good_as_eager,
+    assert_whole,
+    empty,
+    normal,
+    plan,
+    plan_for_h100,
+    programs,
+    step,
+    work_left,
+)
+
+from epifuse.torch._dry_run import DryRun
 
 ROWS, WIDTH = 24, 320
 
@@ -161,6 +176,22 @@ def test_the_gradient_is_finished_by_the_matmuls_after_the_norm(norm):
             ours, theirs = (x.view(-1, 4, WIDTH).mean((0, 2)) for x in (ours, theirs))
             assert (ours <= 1.1 * theirs).all()
         assert ours.mean() <= 1.1 * theirs.mean()
+
+
+def test_a_norms_gradient_does_not_read_a_product_that_the_user_may_overwrite():
+    def fn(x, gain, up, down):
+        z = llama_norm(x, gain, 1e-6) @ up
+        return z.relu() @ down, z
+
+    def run(f, *arguments):
+        y, z = f(*arguments)
+        z.mul_(3)
+        return y
+
+    torch.compiler.reset()
+    arguments = [normal(*shape, scale=0.2, grad=True) for shape in ((ROWS, 64), (64,), (64, 64), (64, 64))]
+    results = step(functools.partial(run, torch.compile(fn, backend=DryRun(options=FORCE))), arguments)
+    assert_as_good_as_eager(results, functools.partial(run, fn), arguments)
 
 
 def test_rows_whose_squares_overflow_have_eagers_gradient():

@@ -57,6 +57,16 @@ def test_a_mask_is_dropped_only_if_it_is_known_to_be_causal_or_empty(name):
     assert [x["key"].meta["val"].shape[1] for x in kernels] == [2] * (1 + grad)
 
 
+@pytest.mark.parametrize("scale", [0.0, -0.3])
+def test_a_causal_mask_stays_unless_the_scale_is_positive(scale):
+    def fn(x, w):
+        heads, places = F.linear(x, w)[:, None], torch.arange(TOKENS)
+        return F.scaled_dot_product_attention(heads, heads, heads, places[:, None] >= places, scale=scale)
+
+    (kernel,) = kernels_of(plan(fn, *attention_operands(False)[:2]))
+    assert kernel["attn_mask"] is not None
+
+
 def test_a_mask_of_a_dynamic_size_stays():
     (kernel,) = kernels_of(plan(attention(MASKS["causal"][0]), *attention_operands(False), dynamic=True))
     assert kernel["attn_mask"] is not None
@@ -112,6 +122,16 @@ def test_a_convolution_over_patches_is_a_matmul(image, kernel, layout, dynamic):
     assert not [name for graph in record.graphs for name in work_left(graph) if "convolution" in name]
 
 
+def test_a_dynamic_image_may_be_one_patch_high():
+    def fn(x, weight, out):
+        return F.conv2d(x, weight, stride=4).flatten(2).transpose(1, 2) @ out
+
+    weights = normal(16, 3, 4, 4, scale=0.2, grad=True), normal(16, 8, grad=True)
+    record, flat = plan(fn, normal(2, 3, 8, 12), *weights, dynamic=None), (normal(5, 3, 4, 16), *weights)
+    with no_warnings():
+        assert_as_good_as_eager(step(record.compiled, flat), fn, flat)
+
+
 @pytest.mark.parametrize("settings", [{"stride": 2}, {"stride": 4, "padding": 1}, {"stride": 4, "dilation": 2}])
 def test_other_convolutions_stay(settings):
     def fn(x, weight, out):
@@ -144,6 +164,25 @@ def test_float32_adapters_keep_every_bit_of_any_weight(device):
     record = plan(lambda x, w: F.linear(x.relu().float(), w), identity, down.to(device), check=False)
     assert "cat" in work_left(record.graphs[0])
     assert torch.equal(record.results[0].cpu(), down.T)
+
+
+@pytest.mark.parametrize("cast", [torch.Tensor.long, torch.Tensor.bool, lambda x: x.float().view(torch.int32)])
+def test_only_a_cast_to_float32_is_a_widening(cast):
+    record = plan(lambda x, w: (cast(x) * 0.5) @ w, normal(24, 32, scale=3), normal(32, 8, dtype=torch.float32))
+    assert "cat" not in work_left(record.graphs[0])
+
+
+def test_gradients_do_not_read_an_input_through_any_view():
+    def fn(x, w):
+        return x.unfold(0, 32, 32).float() @ w
+
+    torch.compiler.reset()
+    x, w, gradients = normal(24 * 32), normal(32, 8, dtype=torch.float32, grad=True), []
+    for model in (fn, torch.compile(fn, backend=DryRun(options=FORCE))):
+        y = model(buffer := x.clone(), w)
+        buffer.zero_()
+        gradients.append(torch.autograd.grad(y.sum(), w))
+    torch.testing.assert_close(*gradients)
 
 
 @pytest.mark.parametrize("source", [lambda x: x, lambda x: x * 1, lambda x: x * 2], ids=["input", "no-op", "result"])
