@@ -180,6 +180,62 @@ def test_logits_that_are_no_linear_layer_in_the_end_stay_in_the_graph(written):
     assert not _loss_returned.are_logits_used
 
 
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+def reversed_result(x, w):
+    return F.linear(hidden := x.tanh(), w), Reverse.apply(hidden)
+
+
+def reversed_input(x, w):
+    return F.linear(Reverse.apply(hidden := x.tanh()), w), hidden
+
+
+def view_without_gradient(x, w):
+    with torch.no_grad():
+        view = x.view(3, 12, 32)
+    return F.linear(view, w), x * 2
+
+
+def scaled_in_a_list(x, w):
+    torch._foreach_mul_([logits := F.linear(x, w)], 3.0)
+    return logits, x * 2
+
+
+@pytest.mark.parametrize("layer", [reversed_result, reversed_input, view_without_gradient, scaled_in_a_list])
+def test_returned_logits_keep_the_gradients_around_their_layer(layer):
+    def function(x, w, labels, weights):
+        logits, other = layer(x, w)
+        return loss(logits, labels), logits, other
+
+    plan(function, *operands())
+    assert not _loss_returned.are_logits_used
+
+
+def test_autocasts_input_may_be_overwritten_before_its_logits_are_differentiated():
+    def function(x, w, labels):
+        with torch.autocast("cpu", torch.bfloat16):
+            return loss(logits := F.linear(x, w), labels), logits
+
+    def run(f, x, w, labels):
+        results = f(hidden := x * 1, w, labels)
+        hidden += 1
+        return results
+
+    torch.compiler.reset()
+    given = operands(dtype=torch.float32)[:3]
+    compiled = torch.compile(function, backend=DryRun(options=FORCE))
+    ours, eager = (step(functools.partial(run, f), given) for f in (compiled, function))
+    assert all((got - want).norm() < 0.01 * want.norm() for got, want in zip(ours, eager, strict=True))
+
+
 def test_any_logits_and_any_sizes():
     """Whole numbers make the logits exact, so that even a huge loss has gradients to compare."""
     function = HEADS["soft_cap_and_shift"]

@@ -34,7 +34,7 @@ class _Logits(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, known: list[Tensor], x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        ctx.save_for_backward(x if weight.requires_grad else None, weight)
+        ctx.save_for_backward(x if weight.requires_grad else None, weight if x.requires_grad else None)
         ctx.set_materialize_grads(False)
         return known[0].detach()
 
@@ -97,15 +97,45 @@ def _fits(logits: Node, results: Any, settings: Settings) -> bool:
     if not all(isinstance(each, torch._subclasses.FakeTensor) and each._version == 0 for each in tensors):
         return False
     value, x, weight, *bias = tensors
-    returned = [node.meta.get("example_value") for node in results if isinstance(node, Node)]
-    is_alias: Any = torch._C._is_alias_of  # type: ignore[attr-defined]
     return (
         value.requires_grad
         and x.is_contiguous()
         and weight.is_contiguous()
         and all(node.op == "placeholder" for node in operands[1:])
         and (x.dim() > 1, weight.dim(), [each.dim() for each in bias]) == (True, 2, [1] * len(bias))
-        and sum(isinstance(other, Tensor) and is_alias(other, value) for other in returned) == 1
         and is_large_head(value, settings)
-        and any(getattr(node.target, "__name__", node.target) in _LOSSES for node in descendants([logits]))
+        and any(_name_of(node) in _LOSSES for node in descendants([logits]))
+        and sum(map(results.count, _aliases(logits))) == 1
+        and _can_be_a_result(operands[0], value.dtype, results)
+        and not any(
+            _may_write(user) for node in (logits, *operands) for alias in _aliases(node) for user in alias.users
+        )
     )
+
+
+def _can_be_a_result(x: Node, dtype: torch.dtype, results: Any) -> bool:
+    """AOTAutograd makes a view of an input or of a result anew, without the hooks and custom gradients between them.
+
+    And if autocast casts `x`, eager saves that copy, so the user may overwrite the original.
+    """
+    value, held = x.meta["example_value"], [node for node in _aliases(x) if node.op == "placeholder" or node in results]
+    is_cut_off = value.requires_grad and value.grad_fn is None and x.op != "placeholder"  # a view under no_grad
+    return not is_cut_off and (not held or (held == [x] and value.dtype == dtype))
+
+
+def _aliases(node: Node) -> list[Node]:
+    """Itself too."""
+    is_alias: Any = torch._C._is_alias_of  # type: ignore[attr-defined]
+    values = {each: each.meta.get("example_value") for each in node.graph.nodes}
+    stored = (each for each, value in values.items() if isinstance(value, Tensor) and torch._C._has_storage(value))
+    return [each for each in stored if is_alias(values[each], values[node])]
+
+
+def _may_write(node: Node) -> bool:
+    """Without counting it in a fake tensor's version, as the user's own Triton kernel does."""
+    name = _name_of(node)
+    return isinstance(node.target, torch._ops.HigherOrderOperator) or ("_foreach_" in name and name.endswith("_"))
+
+
+def _name_of(node: Node) -> str:
+    return str(getattr(node.target, "__name__", node.target))
