@@ -67,6 +67,12 @@ def test_a_causal_mask_stays_unless_the_scale_is_positive(scale):
     assert kernel["attn_mask"] is not None
 
 
+def test_nans_show_in_attention_over_a_few_keys():
+    x, *weights = attention_operands(False)
+    x[0, 0, 0] = torch.nan
+    assert plan(attention(MASKS["causal"][0]), x[:, :3], *weights).results[0].isnan().any()
+
+
 def test_a_mask_of_a_dynamic_size_stays():
     (kernel,) = kernels_of(plan(attention(MASKS["causal"][0]), *attention_operands(False), dynamic=True))
     assert kernel["attn_mask"] is not None

@@ -29,6 +29,7 @@ aten = torch.ops.aten
 _MASKS = {"cudnn_attention": "attn_bias", "efficient_attention": "attn_bias", "flash_attention_for_cpu": "attn_mask"}
 _WITH_SHARED_HEADS = ("cudnn_attention", "flash_attention", "flash_attention_for_cpu")
 _ALIGNMENT = 8  # elements
+_CPU_VECTOR = 16  # with fewer keys and no mask, the CPU's kernel gives 0 for a row of NaNs
 
 
 class _Mask(enum.Enum):
@@ -88,7 +89,10 @@ def _with_arguments(node: Node, **changes: Any) -> tuple[tuple[Any, ...], dict[s
 
 def _drop_mask(node: Node, name: str, mask: _Mask) -> None:
     given = arguments(node)
-    is_square = same(fake(given["query"]).shape[-2], fake(given["key"]).shape[-2])
+    key = fake(given["key"])
+    if key.is_cpu and (static(key.shape[-2]) or 0) < _CPU_VECTOR:
+        return
+    is_square = same(fake(given["query"]).shape[-2], key.shape[-2])
     # A causal kernel may scale its scores after it has set the hidden ones to -inf.
     is_positive = given["scale"] is None or (isinstance(given["scale"], int | float) and given["scale"] > 0)
     if mask is _Mask.NOTHING or (mask is _Mask.CAUSAL and is_square and is_positive):
