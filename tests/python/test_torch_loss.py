@@ -283,6 +283,13 @@ def test_other_heads_keep_their_logits(function):
     assert "gemm_loss_gradient" not in programs(plan(function, *operands()))
 
 
+def test_a_gradient_that_is_rounded_to_fp8_is_not_rewritten():
+    def function(x, w, labels, weights):
+        return loss((x @ w.T).to(torch.float8_e4m3fn), labels, reduction="sum")
+
+    assert "gemm_loss_gradient" not in programs(plan(function, *operands(), check=False))
+
+
 def float16_logits(kind, rows=160):
     """Operands whose logits are all but exact, so that the gradient's own errors show. The weights have a mean."""
     x, w = whole_numbers(rows, 32, dtype=torch.float16) / 8, whole_numbers(CLASSES, 32, dtype=torch.float16) / 4

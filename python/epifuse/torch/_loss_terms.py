@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 import torch
 from torch.fx import Node
 
-from epifuse.torch._expressions import Unsupported
+from epifuse.torch._expressions import FP8, Unsupported
 from epifuse.torch._loss_rows import Cut, Cuts, Rows
 from epifuse.torch._nodes import RESHAPES, arguments, fake, is_along_rows, is_tensor, op_name, same, same_shape
 
@@ -114,6 +114,8 @@ class Algebra:
             return (Term(Basis.ONE, slopes=(source_of(node),)),)
         if not name or not fake(node).is_floating_point() or name == "getitem":
             raise Unsupported(f"{node} is no function of a few vectors")
+        if fake(node).dtype in FP8:
+            raise Unsupported(f"{node} is rounded to fp8")
         first, *rest = arguments(node).values()
         if name in (*MOVES, CAST, "expand"):
             return self._moved(first, node, cuts)
