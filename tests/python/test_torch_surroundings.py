@@ -69,7 +69,7 @@ def test_a_causal_mask_stays_unless_the_scale_is_positive(scale):
 
 def test_nans_show_in_attention_over_a_few_keys():
     x, *weights = attention_operands(False)
-    x[0, 0, 0] = torch.nan
+    weights[0][0, 0] = torch.nan  # only in Q, since one in V shows anyway
     assert plan(attention(MASKS["causal"][0]), x[:, :3], *weights).results[0].isnan().any()
 
 
