@@ -63,9 +63,8 @@ def add_traced(graph: Graph, origin: Node, function: Callable[..., Any], *inputs
         if node.op == "call_function":
             args, kwargs = torch.fx.map_arg((node.args, node.kwargs), made.__getitem__)
             made[node] = add_call(graph, origin, node.target, *args, **kwargs)
-            if isinstance(
-                size := made[node].meta["val"], int
-            ):  # a guard has fixed it; the partitioner takes no such node
+            # A guard may have fixed a size, and the partitioner takes no node whose value is a plain int.
+            if isinstance(size := made[node].meta["val"], int):
                 graph.erase_node(made[node])
                 made[node] = size
     return torch.fx.map_arg(traced.output_node().args[0], made.__getitem__)

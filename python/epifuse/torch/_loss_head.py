@@ -20,7 +20,7 @@ from torch._inductor import config
 from torch.fx import Graph, Node
 
 from epifuse import Error
-from epifuse.torch._aliases import backward_nodes
+from epifuse.torch._aliases import backward_nodes, has_backward_pass
 from epifuse.torch._expressions import HALVES, Expr, Kind, Unsupported, read
 from epifuse.torch._fusion import layout_of
 from epifuse.torch._graph_edits import add_traced, remove_dead_work, replace
@@ -69,15 +69,14 @@ _LONGEST_CHAIN = 32
 
 
 def rewrite_loss_heads(graph: Graph, settings: Settings) -> None:
-    tangents = [node for node in graph.find_nodes(op="placeholder") if "tangents" in str(node.target)]
-    if not tangents or config.emulate_precision_casts or settings.backend == "cutlass":
+    if not has_backward_pass(graph) or config.emulate_precision_casts or settings.backend == "cutlass":
         return
     for maximum in list(graph.find_nodes(op="call_function", target=aten.amax.default)):
         product = _product_behind(maximum) if maximum.users else None
         if product and _is_worth_it(product, settings):
             read_sizes_from_inputs(graph)
             try:
-                replace(graph, _Head(product, maximum, tangents, settings).replacements())
+                replace(graph, _Head(product, maximum, settings).replacements())
             except Unsupported as reason:
                 log.info("%s keeps its logits for the backward pass: %s", product, reason)
                 remove_dead_work(graph)
@@ -151,12 +150,12 @@ class _Stored:
 
 
 class _Head:
-    def __init__(self, product: Node, maximum: Node, tangents: list[Node], settings: Settings) -> None:
+    def __init__(self, product: Node, maximum: Node, settings: Settings) -> None:
         self._product, self._settings, self._width = product, settings, fake(product).shape[-1]
         self._dtype, self._is_float16 = fake(product).dtype, fake(product).dtype == torch.float16
-        self._forward = set(product.graph.nodes) - descendants(tangents)
         self._backward = backward_nodes(product.graph)
-        self._late = descendants([product, *tangents])
+        self._forward = set(product.graph.nodes) - self._backward - {product.graph.output_node()}
+        self._late = descendants([product]) | self._backward
         self._packing: Packing | None = None
         self._sums_over_rows: list[Node] = []
         self._cuts: dict[Node, Cuts] = {product: ()}
