@@ -1,9 +1,12 @@
-"""What all the tests share: the `gpu` marker, the `device` and `on_twin` fixtures, a seed and a cache of their own."""
+"""What all the tests share: the `gpu` marker, the `device` and `on_twin` fixtures, a seed and caches of their own."""
 
 import os
 
 import pytest
 import torch
+from torch._inductor import config
+from torch._inductor.utils import fresh_cache
+from torch_helpers import QUICK_CPP
 
 import twin
 
@@ -20,6 +23,17 @@ def pytest_collection_modifyitems(items):
 def _private_cache(tmp_path_factory):
     """Keeps the tests out of the user's cache, unless EPIFUSE_CACHE_DIR asks for a folder."""
     os.environ.setdefault("EPIFUSE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(scope="package", autouse=True)
+def _private_inductor(tmp_path_factory):
+    """One setting for every test, and no code from another run.
+
+    Inductor decides once in a process whether it vectorises, and its cache's keys leave that out: a process that does
+    not vectorise would fail to build what another one cached.
+    """
+    with config.patch(QUICK_CPP), fresh_cache(dir=tmp_path_factory.getbasetemp()):
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
-from torch_helpers import FORCE, QUICK_CPP, no_warnings, plan, plan_for_h100, programs, work_left
+from torch_helpers import FORCE, no_warnings, plan, plan_for_h100, programs, work_left
 
 import epifuse
 from epifuse._pytorch.dropout import dropout_mask
@@ -141,7 +141,7 @@ def test_inductors_loops_compute_the_mask_that_the_epilogue_did(device):
     torch.compiler.reset()
     layer = Layer()
     compiled = torch.compile(
-        lambda x, w: checkpoint(layer, x, w, use_reentrant=False), backend="epifuse", options=FORCE | QUICK_CPP
+        lambda x, w: checkpoint(layer, x, w, use_reentrant=False), backend="epifuse", options=FORCE
     )
     with no_warnings():
         assert_one_mask(compiled, *ones(device=device, grad=True))

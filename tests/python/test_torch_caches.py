@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch._inductor.utils import run_and_get_code
-from torch_helpers import FORCE, QUICK_CPP, empty, no_warnings, plan_for_h100, whole_numbers, work_left
+from torch_helpers import FORCE, empty, no_warnings, plan_for_h100, whole_numbers, work_left
 
 import epifuse
 from epifuse.torch._dry_run import DryRun
@@ -78,7 +78,7 @@ def assert_steps_are_eagers(compiled, fn, operands):
 @pytest.mark.parametrize("mode", [None, pytest.param("reduce-overhead", marks=pytest.mark.gpu)])
 def test_a_decoding_step_has_no_kernel_for_its_cache(device, mode):
     torch.compiler.reset()
-    options = FORCE | QUICK_CPP | ({"mode": mode} if mode else {})
+    options = FORCE | ({"mode": mode} if mode else {})
     compiled, operands = torch.compile(decoding_step, backend="epifuse", options=options), step_operands(device)
     for state in operands[3:]:
         torch._dynamo.mark_static_address(state)

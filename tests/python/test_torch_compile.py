@@ -45,7 +45,7 @@ def _fresh():
     torch.manual_seed(0)
     torch.compiler.reset()
     with (
-        config.patch(QUICK_CPP | {"fx_graph_cache": False}),
+        config.patch(fx_graph_cache=False),
         torch._functorch.config.patch(enable_autograd_cache=False),
         no_warnings(),
     ):

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 from torch_helpers import (
     FORCE,
-    QUICK_CPP,
     assert_as_good_as_eager,
     assert_equals_eager,
     assert_whole,
@@ -162,7 +161,7 @@ def test_returned_logits_keep_their_gradient_if_the_graph_ends_without_gradients
 
     x, w, labels, _ = operands()
     with torch.enable_grad():
-        _, logits = torch.compile(function, backend="epifuse", options={"epifuse.force": True})(x, w, labels)
+        _, logits = torch.compile(function, backend="epifuse", options=FORCE)(x, w, labels)
     (gradient,) = torch.autograd.grad(logits.sum(), x)
     torch.testing.assert_close(gradient, w.sum(0).expand_as(x))
 
@@ -444,7 +443,7 @@ def test_a_label_out_of_range_is_an_error():
 def test_through_generated_code(device, dtype):
     torch.compiler.reset()
     function = HEADS["smoothing_and_class_weights"]
-    compiled = torch.compile(function, backend="epifuse", options=FORCE | QUICK_CPP)
+    compiled = torch.compile(function, backend="epifuse", options=FORCE)
     for scale in (1.0, 50.0):  # the second is beyond the range of the first run's shift
         given = operands(scale, dtype, device=device)
         with no_warnings():
@@ -457,7 +456,7 @@ def test_saved_tensors_may_come_back_as_contiguous_copies(device, dtype, dynamic
     """As they do from `save_on_cpu(pin_memory=True)`."""
     torch.compiler.reset()
     function, given = HEADS["plain"], operands(dtype=dtype, device=device)
-    compiled = torch.compile(function, backend="epifuse", options=FORCE | QUICK_CPP, dynamic=dynamic)
+    compiled = torch.compile(function, backend="epifuse", options=FORCE, dynamic=dynamic)
     with no_warnings(), torch.autograd.graph.saved_tensors_hooks(lambda x: x.contiguous(), lambda x: x):
         results = step(compiled, given)
     assert_as_good_as_eager(results, function, given)

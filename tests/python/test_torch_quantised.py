@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from torch._inductor import decomposition
 from torch_helpers import (
     FORCE,
-    QUICK_CPP,
     assert_equals_eager,
     assert_whole,
     empty,
@@ -291,7 +290,7 @@ def test_through_code_generation(device):
     arguments = [x.to(device) for x in (whole_numbers(M, K), *first, codes(N, 8, 16), codes(N, 8) % 2 + 127)]
     torch.compiler.reset()
     with no_warnings(), torch.no_grad(), torch.profiler.profile() as profile:
-        got = torch.compile(fn, backend="epifuse", options=FORCE | QUICK_CPP)(*arguments)
+        got = torch.compile(fn, backend="epifuse", options=FORCE)(*arguments)
     assert torch.equal(got, fn(*arguments))
     assert sum(event.name.startswith("epifuse::gemm_decoded") for event in profile.events()) >= 2
 
