@@ -131,6 +131,27 @@ def test_the_back_end_takes_dropout_into_the_epilogue(is_checkpointed, dynamic):
     assert not torch.equal(results[0], results[1])
 
 
+REENTERED = {
+    "before_and_after_a_matmul": lambda x, w: F.dropout(F.dropout(x, 0.3) @ w, 0.3),
+    "a_matmul_in_the_backward_pass_alone": lambda x, w: x * (torch.rand_like(x) > 0.3) @ w,
+    "batched_only_without_gradients": lambda x, w: F.dropout(x.transpose(0, 1) @ (w * 2), 0.3),
+    "beside_other_draws": lambda x, w: F.dropout((x + torch.randn_like(x).sign()) @ w, 0.3),
+}
+
+
+@pytest.mark.parametrize("name", REENTERED)
+def test_a_reentrant_checkpoint_gets_the_same_masks_with_and_without_gradients(name, device):
+    torch.compiler.reset()
+    compiled, results = torch.compile(REENTERED[name], backend="epifuse", options=FORCE), []
+    operands = [torch.ones(shape, device=device).bfloat16().requires_grad_() for shape in ((2, 8, 16), (16, 24))]
+    for has_gradients in (False, True):
+        torch.manual_seed(1)
+        with no_warnings(), torch.set_grad_enabled(has_gradients):
+            results.append(compiled(*operands))
+    assert results[0].unique().numel() > 1
+    assert torch.equal(*results)
+
+
 @pytest.mark.parametrize("budget", [0.0, 0.3])
 def test_a_memory_budget_keeps_the_seeds(budget):
     with torch._functorch.config.patch(activation_memory_budget=budget):

@@ -180,11 +180,12 @@ def test_a_users_passes_in_a_list_and_on_the_joint_graph():
         def uuid(self):
             return "aware"
 
-    passes = {"post_grad_custom_post_pass": [Aware(), calls.append], "joint_custom_pre_pass": calls.append}
+    passes = {"post_grad_custom_post_pass": [Aware(), calls.append]}
+    passes |= dict.fromkeys(("joint_custom_pre_pass", "joint_custom_post_pass"), calls.append)
     _, (code,) = run_and_get_code(compiled(relu_of_product, **passes), *pair())
     assert "epifuse_launcher" in code
-    assert [type(call) for call in calls] == [torch.fx.Graph, bool, torch.fx.Graph]
-    assert calls[1]
+    assert [type(call) for call in calls] == [torch.fx.Graph, torch.fx.Graph, bool, torch.fx.Graph]
+    assert calls[2]
 
 
 @pytest.mark.skipif("name" not in inspect.signature(torch.compile).parameters, reason="needs a later PyTorch")

@@ -1,4 +1,4 @@
-"""The back end: Inductor, with a pass on its joint graph and one after its last."""
+"""The back end: Inductor, with passes on its joint graph and one after its last."""
 
 from __future__ import annotations
 
@@ -94,8 +94,7 @@ class _JointPass(_AfterUsersPasses):
                 multiply_unwidened(graph, self._settings)
                 if not config.emulate_precision_casts:
                     sum_before_the_matmuls(graph, self._settings)
-            with _safely(graph, "rewriting dropouts and losses"):
-                own_masks(graph, self._settings)
+            with _safely(graph, "rewriting losses"):
                 rewrite_loss_heads(graph, self._settings)
         if has_experts(graph) and not unmet_option():
             with _safely(graph, "rearranging the experts' work"):
@@ -104,6 +103,13 @@ class _JointPass(_AfterUsersPasses):
             with _safely(graph, "preparing the joint graph"):
                 save_gates_together(graph)
                 prepare_joint_graph(graph)
+
+
+class _DropoutPass(_AfterUsersPasses):
+    def run(self, graph: Graph) -> None:
+        if not unmet_option():
+            with _safely(graph, "rewriting dropouts"):
+                own_masks(graph, self._settings)
 
 
 class FusionPass(_AfterUsersPasses):
@@ -193,7 +199,8 @@ def inductor_options(
     if any(patches.get(key, getattr(config, key, False)) for key in ("cpp_wrapper", "fx_wrapper")):
         log.warning("Fusing nothing: epifuse's ops are called from Python, which this wrapper does not generate")
         return patches
-    for hook, make in {"joint_custom_pre_pass": _JointPass, "post_grad_custom_post_pass": make_pass}.items():
+    on_joint_graph = {"joint_custom_pre_pass": _JointPass, "joint_custom_post_pass": _DropoutPass}
+    for hook, make in {**on_joint_graph, "post_grad_custom_post_pass": make_pass}.items():
         patches[hook] = make(settings, patches.get(hook, getattr(config, hook)))
     if settings.force:  # padding serves cuBLAS alone, and Inductor times both ways to decide on it
         patches.setdefault("shape_padding", False)

@@ -1,4 +1,4 @@
-"""Dropout after a matmul, with the language's mask in the place of Inductor's.
+"""Dropout, with the language's mask in the place of Inductor's.
 
 That mask is a hash of a seed and of each element's place, and a fused op and Inductor's loops compute the same one. So
 the two passes, and any recomputation, agree whichever of them takes the work.
@@ -7,26 +7,22 @@ the two passes, and any recomputation, agree whichever of them takes the work.
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch._functorch import config as autograd_config
-from torch._inductor import config, inductor_prims
+from torch._inductor import inductor_prims
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from epifuse._pytorch.dropout import dropout_mask
+from epifuse.torch._expressions import HALVES
 from epifuse.torch._graph_edits import add_call, add_traced, replace
-from epifuse.torch._matmuls import MATMULS
-from epifuse.torch._nodes import VIEW_OPS, fake, is_looped, op_name
+from epifuse.torch._nodes import fake, op_name
 from epifuse.torch._settings import Settings
 from epifuse.torch._target import has_fast_kernels
 
 aten = torch.ops.aten
-
-_FURTHEST = 24  # nodes between a matmul and its dropout
-# Inductor knows attention by its batched matmuls and by its own form of the dropout between them.
-_LINEAR = MATMULS - {"bmm", "baddbmm"}
 
 
 def _mask(size: list[Any], p: float, seed: torch.Tensor) -> torch.Tensor:
@@ -40,24 +36,27 @@ _MASK = torch.ops.epifuse.dropout_mask.default
 
 
 def own_masks(graph: Graph, settings: Settings) -> None:
-    """On the joint graph. One draw from PyTorch's generator gives the seeds of all the masks on a device."""
-    if config.fallback_random or getattr(config, "align_random_eager", False):
-        return
-    by_device: dict[torch.device, list[Node]] = {}
+    """On the joint graph, once Inductor has given each draw its seed.
+
+    A reentrant checkpoint runs a graph for inference and then one for training, and needs the same masks from both.
+    Their matmuls differ, so every mask becomes ours, whether or not one is near, and keeps the seed that it has.
+    """
+    replacements, lookups = {}, []
     for mask in graph.find_nodes(op="call_function", target=aten.gt.Scalar):
-        if _is_dropout_of_a_product(mask) and has_fast_kernels(fake(mask).device, settings):
-            by_device.setdefault(fake(mask).device, []).append(mask)
-    replacements = {}
-    for device, masks in by_device.items():
-        seeds = add_call(graph, masks[0], inductor_prims.seeds, len(masks), device)
-        _keep_for_backward(seeds)
-        for index, mask in enumerate(masks):
-            seed = add_call(graph, mask, aten.select.int, seeds, 0, index)
-            replacements[mask] = add_call(graph, mask, _MASK, mask.all_input_nodes[0].args[0], mask.args[1], seed)
-    draws = [mask.all_input_nodes[0] for mask in replacements]
+        if (draw := _draw_of(mask)) and has_fast_kernels(fake(mask).device, settings):
+            size, lookup = cast(tuple[Any, Node], draw.args[:2])
+            (seeds,) = lookup.all_input_nodes
+            _keep_for_backward(seeds)
+            seed = add_call(graph, mask, aten.select.int, seeds, 0, lookup.args[1])
+            replacements[mask] = add_call(graph, mask, _MASK, size, mask.args[1], seed)
+            lookups.append(lookup)
+    if not replacements:
+        return
     replace(graph, replacements)
-    for draw in draws:
-        graph.erase_node(draw)
+    for lookup in lookups:
+        graph.erase_node(lookup)
+    for node in graph.find_nodes(op="placeholder"):  # PyTorch 2.11 marks a checkpointed draw's sizes, and then fails
+        node.meta.pop("recompute", None)
 
 
 def _keep_for_backward(seeds: Node) -> None:
@@ -67,20 +66,16 @@ def _keep_for_backward(seeds: Node) -> None:
         seeds.meta["memory_budget"] = 1e-9
 
 
-def _is_dropout_of_a_product(mask: Node) -> bool:
-    """`(rand(size) > p) * x`, as PyTorch decomposes it."""
-    draw, p = mask.args
-    if not isinstance(draw, Node) or draw.target is not aten.rand.default or len(draw.users) > 1:
-        return False
-    if not isinstance(p, float) or not 0 < p < 1:
-        return False
-    waiting = [user for user in mask.users if op_name(user) == "mul"]
-    for node, _ in zip(waiting, range(_FURTHEST), strict=False):
-        if op_name(node) in _LINEAR:
-            return True
-        if (is_looped(node) or op_name(node) in VIEW_OPS) and node is not mask:
-            waiting += [x for x in node.all_input_nodes if x not in waiting]
-    return False
+def _draw_of(mask: Node) -> Node | None:
+    """If the mask is `rand(size, dtype) > p`, as Inductor spells it, and nothing else reads those numbers."""
+    numbers, p = cast(tuple[Node, Any], mask.args)
+    is_cast = op_name(numbers) == "convert_element_type" and fake(numbers).dtype in (*HALVES, torch.float32)
+    draw = numbers.all_input_nodes[0] if is_cast else numbers
+    if draw.target is not inductor_prims.random or len(draw.users) > 1 or len(numbers.users) > 1:
+        return None
+    _, seed, distribution = cast(tuple[Any, Node, str], draw.args)
+    is_uniform = distribution == "rand" and seed.target is inductor_prims.lookup_seed
+    return draw if is_uniform and isinstance(p, float) and 0 < p < 1 else None
 
 
 def spell_out_masks(graph: Graph) -> None:
