@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch._inductor.utils import run_and_get_code
-from torch_helpers import FORCE, empty, no_warnings, plan_for_h100, whole_numbers, work_left
+from torch_helpers import FORCE, empty, no_warnings, plan_for_h100, programs, whole_numbers, work_left
 
 import epifuse
 from epifuse.torch._dry_run import DryRun
@@ -111,6 +111,17 @@ def test_a_cache_whose_old_contents_are_read_is_left_to_inductor():
     record = DryRun(options=FORCE)
     assert_steps_are_eagers(torch.compile(fn, backend=record), fn, step_operands())
     assert work_left(record.graphs[0]).count("index_put") == 1
+
+
+def test_deterministic_algorithms_leave_the_cache_to_pytorch():
+    torch.compiler.reset()
+    record = DryRun(options=FORCE)
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert_steps_are_eagers(torch.compile(decoding_step, backend=record), decoding_step, step_operands())
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert "index_copy" not in programs(record)
 
 
 def test_it_pays_in_decoding():

@@ -41,6 +41,8 @@ def _write(user: Value, source: Value, region: Region, flow: Flow) -> Value | No
     first = region.reach.first
     if op_name(user.node) != "index_put" or user.epoch != first.epoch:
         return None
+    if torch.are_deterministic_algorithms_enabled():  # stores to a repeated position would race
+        return None
     given = arguments(user.node)
     cache, (*before, positions) = given["self"], given["indices"]
     if (
