@@ -1,5 +1,7 @@
 """The rewrites of what lies around real models' matmuls: attention's masks and copies, patches, casts and repeats."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,8 +9,10 @@ from torch._inductor.utils import run_and_get_code
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch_helpers import FORCE, assert_as_good_as_eager, no_warnings, normal, ops_of, plan, step, work_left
 
+from epifuse.torch._attention import pack_masks
 from epifuse.torch._dry_run import DryRun
 from epifuse.torch._nodes import arguments, op_name
+from epifuse.torch._settings import Settings
 
 TOKENS, HEAD = 16, 16
 
@@ -55,6 +59,55 @@ def test_a_mask_is_dropped_only_if_it_is_known_to_be_causal_or_empty(name):
     kernels = kernels_of(plan(attention(mask_of), *attention_operands(grad)))
     assert [(x["attn_mask"] is None, x["is_causal"]) for x in kernels] == [(is_dropped, is_causal)] * (1 + grad)
     assert [x["key"].meta["val"].shape[1] for x in kernels] == [2] * (1 + grad)
+
+
+def hidden_afterwards(places, x):
+    mask = places >= 0
+    mask[-3:] = False
+    return mask
+
+
+ROWS = {
+    "all": lambda places, x: places >= 0,
+    "zeros": lambda places, x: (places * 0).to(x.dtype),
+    "some": lambda places, x: places < 12,
+    "additive": lambda places, x: additive(places, x)[:, 3],
+    "by input": lambda places, x: x[0, :, 0] < 100,
+    "random": lambda places, x: torch.rand(TOKENS) < 2,
+    "hidden afterwards": hidden_afterwards,
+}
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_a_mask_of_whole_rows_is_made_contiguous_only_if_it_is_known_to_hide_none(name):
+    def backend(module, inputs):
+        pack_masks(module, Settings(force=True))
+        packed.append(bool(module.graph.find_nodes(op="call_method", target="contiguous")))
+        return module
+
+    torch.compiler.reset()
+    fn = attention(lambda places, x: ROWS[name](places, x)[:, None].expand(x.shape[0], 1, -1, TOKENS))
+    packed, operands = [], attention_operands(False)
+    torch._dynamo.mark_dynamic(operands[0], 0)
+    torch.compile(fn, backend=backend, fullgraph=True)(*operands)
+    assert packed == [name in ("all", "zeros")]
+
+
+def test_the_backward_pass_does_not_read_heads_from_a_cache_that_is_written_again():
+    def layer(x, wq, wk, cache, positions):
+        q, k = (F.linear(x, w).unflatten(-1, (-1, HEAD)).transpose(1, 2) for w in (wq, wk))
+        heads = cache.index_copy_(2, positions, k).repeat_interleave(2, 1)
+        return F.scaled_dot_product_attention(q, heads, heads)
+
+    def two_chunks(f, x, wq, wk):
+        cache = x.new_zeros(2, 2, TOKENS, HEAD)
+        return [f(part, wq, wk, cache, torch.arange(8) + 8 * index) for index, part in enumerate(x.chunk(2, 1))]
+
+    torch.compiler.reset()
+    x, wq, wk, _ = attention_operands(False)
+    given, compiled = (x, wq.requires_grad_(), wk), torch.compile(layer, backend="epifuse", options=FORCE)
+    results = step(functools.partial(two_chunks, compiled), given)
+    assert_as_good_as_eager(results, functools.partial(two_chunks, layer), given)
 
 
 @pytest.mark.parametrize("scale", [0.0, -0.3])

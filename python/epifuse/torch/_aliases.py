@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-
 from torch.fx import Graph, Node
 
-from epifuse.torch._nodes import VIEW_OPS, fake, is_looped, is_tensor, op_name, same_shape
+from epifuse.torch._nodes import VIEW_OPS, fake, is_looped, is_tensor, op_name, reach, same_shape
 
 # Inductor drops these where they change nothing.
 _COPIES = {"clone", "copy", "repeat", "constant_pad_nd", "cat", "slice_scatter", "convert_element_type", "device_put"}
@@ -34,22 +32,12 @@ def may_be_overwritten(node: Node) -> bool:
     """
     if not has_backward_pass(node.graph):
         return False
-    is_seen = may_be_returned(node) or any(x.op != "call_function" for x in _reach(node, _aliases))
-    return is_seen and not any(map(_is_tangent, _reach(node, lambda x: x.all_input_nodes)))
+    is_seen = may_be_returned(node) or any(x.op != "call_function" for x in reach(node, _aliases))
+    return is_seen and not any(map(_is_tangent, reach(node, lambda x: x.all_input_nodes)))
 
 
 def may_be_returned(node: Node) -> bool:
-    return any(user.op == "output" for alias in _reach(node, _aliases) for user in alias.users)
-
-
-def _reach(start: Node, neighbours: Callable[[Node], Iterable[Node]]) -> Iterator[Node]:
-    """The nearest first."""
-    seen, order = {start}, [start]
-    for node in order:
-        yield node
-        fresh = [x for x in dict.fromkeys(neighbours(node)) if x not in seen]
-        seen.update(fresh)
-        order.extend(fresh)
+    return any(user.op == "output" for alias in reach(node, _aliases) for user in alias.users)
 
 
 def _aliases(node: Node) -> list[Node]:
@@ -61,6 +49,8 @@ def _sources(node: Node) -> list[Node]:
     name, operands = op_name(node), list(filter(is_tensor, node.all_input_nodes))
     if name in (*VIEW_OPS, "getitem") or getattr(node.target, "is_view", False):
         return node.all_input_nodes[:1]
+    if name == "copy_":  # Inductor computes what is copied into an input in that input's memory
+        return operands
     if name in _NEUTRAL_NUMBERS:
         is_neutral = all(x == _NEUTRAL_NUMBERS[name] for x in node.args if isinstance(x, int | float))
         operands = [x for x in operands if not _is_constant(x)]
@@ -72,7 +62,7 @@ def _sources(node: Node) -> list[Node]:
 
 
 def _is_constant(node: Node) -> bool:
-    steps = _reach(node, lambda x: filter(is_tensor, x.all_input_nodes))
+    steps = reach(node, lambda x: filter(is_tensor, x.all_input_nodes))
     return all(x.op == "get_attr" or is_looped(x) or op_name(x) in VIEW_OPS for x in steps)
 
 

@@ -10,16 +10,17 @@ import enum
 import functools
 import math
 import operator
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
+from torch._inductor.pattern_matcher import fwd_only
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._python_dispatch import _disable_current_modes
 
 from epifuse.torch._aliases import may_be_overwritten
 from epifuse.torch._graph_edits import add_call, add_traced, is_pure, replace
-from epifuse.torch._nodes import RESHAPES, arguments, fake, is_tensor, op_name, same, same_shape, static
+from epifuse.torch._nodes import RESHAPES, arguments, fake, is_tensor, op_name, reach, same, same_shape, static
 from epifuse.torch._repeats import first_equals
 from epifuse.torch._settings import Settings
 from epifuse.torch._target import has_fast_kernels
@@ -39,7 +40,10 @@ class _Mask(enum.Enum):
 
 
 def pack_masks(module: GraphModule, settings: Settings) -> None:
-    """On Dynamo's graph, before PyTorch picks a kernel. Its fused ones refuse a mask whose rows are not contiguous."""
+    """On Dynamo's graph, before PyTorch picks a kernel. Its fused ones refuse a mask whose rows are not contiguous.
+
+    Such a mask hides whole rows or nothing, and for a hidden row they do not give what the unfused kernel does.
+    """
     for each in module.modules():
         if not isinstance(each, GraphModule):
             continue
@@ -48,11 +52,29 @@ def pack_masks(module: GraphModule, settings: Settings) -> None:
             value = mask.meta.get("example_value") if isinstance(mask, Node) else None
             if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.dim() == 0:
                 continue
-            if same(value.stride()[-1], 0) and has_fast_kernels(value.device, settings):
+            if same(value.stride()[-1], 0) and has_fast_kernels(value.device, settings) and _hides_nothing(mask):
                 with each.graph.inserting_before(node):
                     packed = each.graph.call_method("contiguous", (mask,))
                 node.replace_input_with(mask, packed)
                 each.recompile()
+
+
+def _hides_nothing(mask: Node) -> bool:
+    """Of a node of Dynamo's graph, whose ops are traced to ATen's to tell whether they may run now."""
+    while mask.target == "expand":  # whose sizes may be dynamic
+        mask = mask.all_input_nodes[0]
+    graph, copies = Graph(), dict[Node, Node]()
+    for node in _steps_to(mask):
+        value = node.meta.get("example_value")
+        if node.op not in ("call_function", "call_method") or not isinstance(value, torch.Tensor) or value._version:
+            return False
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output(copies[mask])
+    with mask.meta["example_value"].fake_mode:
+        (traced,) = fwd_only(GraphModule({}, graph), []).graph.output_node().all_input_nodes
+    with _disable_current_modes():
+        value = _computed(traced)
+        return value is not None and bool(value.all() if value.dtype == torch.bool else not value.any())
 
 
 def simplify_attention(graph: Graph, settings: Settings) -> None:
@@ -102,19 +124,9 @@ def _drop_mask(node: Node, name: str, mask: _Mask) -> None:
 
 
 def _classify(mask: Node, kernel: str) -> _Mask:
-    """Computes it, if it depends on no input."""
-    steps, waiting = {mask}, [mask]
-    while waiting:
-        if not _is_computable(node := waiting.pop()):
-            return _Mask.OTHER
-        waiting += [operand for operand in node.all_input_nodes if operand not in steps]
-        steps.update(node.all_input_nodes)
-    values: dict[Node, Any] = {}
     with _disable_current_modes():
-        for node in sorted(steps):
-            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
-            values[node] = node.target(*args, **kwargs) if callable(node.target) else _constant(node)
-        bias = values[mask]
+        if (bias := _computed(mask)) is None:
+            return _Mask.OTHER
         bias = bias[tuple(slice(1 if stride == 0 else None) for stride in bias.stride()[:-2])]
         if not bias.any():
             return _Mask.NOTHING
@@ -125,6 +137,21 @@ def _classify(mask: Node, kernel: str) -> _Mask:
         is_seen = torch.ones(bias.shape[-2:], dtype=torch.bool, device=bias.device).tril()
         is_causal = bias.shape[-2] == bias.shape[-1] and torch.where(is_seen, bias == 0, bias <= least).all()
         return _Mask.CAUSAL if is_causal else _Mask.OTHER
+
+
+def _computed(mask: Node) -> torch.Tensor | None:
+    """Its value, if it depends on no input."""
+    steps, values = _steps_to(mask), dict[Node, Any]()
+    if not all(map(_is_computable, steps)):
+        return None
+    for node in steps:
+        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
+        values[node] = node.target(*args, **kwargs) if callable(node.target) else _constant(node)
+    return cast(torch.Tensor, values[mask])
+
+
+def _steps_to(mask: Node) -> list[Node]:
+    return sorted(reach(mask, lambda node: node.all_input_nodes))
 
 
 def _is_computable(node: Node) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import sympy
@@ -66,6 +66,16 @@ def op_name(node: object) -> str:
 def original_op(node: Node) -> str:
     """The op that PyTorch decomposed into this node, such as "aten.mm.default". PyTorch 2.11 has copies of the ops."""
     return str(node.meta.get("original_aten", ""))
+
+
+def reach(start: Node, neighbours: Callable[[Node], Iterable[Node]]) -> Iterator[Node]:
+    """It, its neighbours, theirs, and so on: the nearest first."""
+    seen, order = {start}, [start]
+    for node in order:
+        yield node
+        fresh = [x for x in dict.fromkeys(neighbours(node)) if x not in seen]
+        seen.update(fresh)
+        order.extend(fresh)
 
 
 def is_looped(node: Node) -> bool:
