@@ -208,7 +208,15 @@ def scaled_in_a_list(x, w):
     return logits, x * 2
 
 
-@pytest.mark.parametrize("layer", [reversed_result, reversed_input, view_without_gradient, scaled_in_a_list])
+def detached_afterwards(x, w):
+    logits = F.linear(hidden := x * 2, w)
+    hidden.detach_()
+    return logits, x * 3
+
+
+@pytest.mark.parametrize(
+    "layer", [reversed_result, reversed_input, view_without_gradient, scaled_in_a_list, detached_afterwards]
+)
 def test_returned_logits_keep_the_gradients_around_their_layer(layer):
     def function(x, w, labels, weights):
         logits, other = layer(x, w)
@@ -233,6 +241,64 @@ def test_autocasts_input_may_be_overwritten_before_its_logits_are_differentiated
     compiled = torch.compile(function, backend=DryRun(options=FORCE))
     ours, eager = (step(functools.partial(run, f), given) for f in (compiled, function))
     assert all((got - want).norm() < 0.01 * want.norm() for got, want in zip(ours, eager, strict=True))
+
+
+def autocast_head(x, w, labels):
+    with torch.autocast("cpu", torch.bfloat16):
+        return loss(logits := F.linear(x * 2, w), labels), logits
+
+
+def test_autocasts_weight_may_be_overwritten_before_its_logits_are_differentiated():
+    def run(f, x, w, labels):
+        results = f(x, weight := w * 1, labels)
+        weight.data.zero_()
+        return results
+
+    torch.compiler.reset()
+    given, record = operands(dtype=torch.float32)[:3], DryRun(options=FORCE)
+    compiled = torch.compile(autocast_head, backend=record)
+    ours, eager = (step(functools.partial(run, f), given) for f in (compiled, autocast_head))
+    assert "gemm_loss_gradient" in programs(record)
+    assert all((got - want).norm() < 0.01 * want.norm() for got, want in zip(ours, eager, strict=True))
+
+
+def test_autocasts_weight_may_be_an_inference_tensor():
+    x, w, labels, _ = operands(dtype=torch.float32)
+    with torch.inference_mode():
+        w = w.detach().clone()
+    torch.compiler.reset()
+    compiled = torch.compile(autocast_head, backend=DryRun(options=FORCE))
+    ours, eager = (step(f, (x, w, labels)) for f in (compiled, autocast_head))
+    assert all((got - want).norm() < 0.01 * want.norm() for got, want in zip(ours, eager, strict=True))
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [
+        lambda logits, labels: [logits.gather(-1, labels[..., None])[..., 0]],
+        lambda logits, labels: [logits.float().gather(-1, labels[..., None])[..., 0].bfloat16()],
+        lambda logits, labels: [logits.detach().amax(-1), loss(logits, labels)],
+    ],
+    ids=["label", "label, by way of float32", "maximum"],
+)
+def test_a_returned_logit_never_exceeds_its_logsumexp(pick):
+    def function(x, w, labels):
+        logits = F.linear(x, w)
+        return logits.float().logsumexp(-1), *pick(logits, labels)
+
+    w, labels = F.normalize(torch.randn(CLASSES, 64)), torch.randint(CLASSES, (3, 12))
+    x = w[labels] * 14 + torch.randn(3, 12, 64) / 2  # a model that is sure and right
+    record = plan(function, *(t.bfloat16().requires_grad_() for t in (x, w)), labels, check=False)
+    assert "gemm_loss_gradient" in programs(record)
+    assert (record.results[0] >= record.results[1]).all()
+
+
+def test_the_forward_pass_may_multiply_by_the_softmax_too():
+    def function(x, w, labels, weights):
+        logits = F.linear(x, w)
+        return loss(logits, labels), logits.detach().softmax(-1) @ w.detach()
+
+    assert "gemm_loss_gradient" in programs(plan(function, *operands()))
 
 
 def test_any_logits_and_any_sizes():
@@ -386,14 +452,20 @@ def two_masks(nll, logits, labels):
     return sum(torch.where(mask, nll.view(6, 6), 0).sum() for mask in (a[:, None] == b[None], a[None] == b[:, None]))
 
 
+def shifted_masks(nll, logits, labels):
+    mask, zeros = labels[:, 1:] > 500, torch.zeros(nll.shape, dtype=torch.bool)
+    return sum(torch.where(zeros.slice_scatter(mask, 1, *ends), nll, 0).sum() for ends in ((1, None), (0, -1)))
+
+
 @pytest.mark.parametrize(
     "total",
     [
         lambda nll, logits, labels: torch.where(labels > 300, nll / logits.detach().amax(-1), 0).sum(),
         lambda nll, logits, labels: torch.where(labels > 300, nll * logits.detach().amax(-1).log(), 0).sum(),
         two_masks,
+        shifted_masks,
     ],
-    ids=["a pole", "a logarithm", "two masks"],
+    ids=["a pole", "a logarithm", "two masks", "shifted masks"],
 )
 def test_rows_are_not_skipped_if_a_row_of_zeros_would_show(total):
     def function(x, w, labels, weights):
@@ -402,6 +474,14 @@ def test_rows_are_not_skipped_if_a_row_of_zeros_would_show(total):
 
     x, w, labels, weights = operands()
     assert "grouped_mm" not in programs(plan(function, x, w, labels.clamp(min=0), weights))
+
+
+def test_rows_are_not_skipped_if_a_product_of_zero_has_no_logit():
+    x, w, labels, _ = operands()
+    given = (t.detach().abs().requires_grad_() for t in (x, w))
+    record = plan(lambda x, w, labels: loss(10 / (x @ w.T).float(), labels), *given, labels)
+    assert "gemm_loss_gradient" in programs(record)
+    assert all(result.isfinite().all() for result in record.results)
 
 
 def test_a_sum_of_the_logits_as_integers_casts_them_first():

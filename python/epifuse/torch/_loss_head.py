@@ -10,7 +10,6 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,7 +25,7 @@ from epifuse.torch._fusion import layout_of
 from epifuse.torch._graph_edits import add_traced, remove_dead_work, replace
 from epifuse.torch._import import import_node
 from epifuse.torch._loss_float16 import REFIT, normalised, others_share, unit_bounds
-from epifuse.torch._loss_masks import Packing, find_packing
+from epifuse.torch._loss_masks import Packing, find_packing, has_no_poles
 from epifuse.torch._loss_ops import (
     EXPONENTIALS,
     GRADIENT_PRODUCT,
@@ -49,6 +48,7 @@ from epifuse.torch._nodes import (
     is_pointwise,
     is_tensor,
     op_name,
+    reach,
     same,
     same_shape,
 )
@@ -112,15 +112,6 @@ def _is_worth_it(product: Node, settings: Settings) -> bool:
     return "recompute" not in product.meta and has_sizes and is_large_head(fake(product), settings)
 
 
-def descendants(roots: Iterable[Node]) -> set[Node]:
-    found, waiting = set(roots), list(roots)
-    while waiting:
-        fresh = [user for user in waiting.pop().users if user not in found]
-        found.update(fresh)
-        waiting += fresh
-    return found
-
-
 @dataclass(frozen=True)
 class _Multiplication:
     """Of the logits' gradient by `other`. Its sum over the rows is one too, by ones."""
@@ -155,7 +146,7 @@ class _Head:
         self._dtype, self._is_float16 = fake(product).dtype, fake(product).dtype == torch.float16
         self._backward = backward_nodes(product.graph)
         self._forward = set(product.graph.nodes) - self._backward - {product.graph.output_node()}
-        self._late = descendants([product]) | self._backward
+        self._late = {*reach(product, lambda node: node.users), *self._backward}
         self._packing: Packing | None = None
         self._sums_over_rows: list[Node] = []
         self._cuts: dict[Node, Cuts] = {product: ()}
@@ -191,7 +182,8 @@ class _Head:
             at_labels[terms] = self._algebra.at_labels(tuple(term for term in terms if term.basis is not Basis.ONE))
         self._rows.origin = self._product
         # A grouped product can leave out rows, or a part of K, but no columns.
-        if not self._kept and all(x.is_left or x.sums_over_rows for x in self._multiplications):
+        can_skip = not self._kept and all(x.is_left or x.sums_over_rows for x in self._multiplications)
+        if can_skip and has_no_poles(list(self._chain)):
             gradients = [term for multiplication in self._multiplications for term in multiplication.terms]
             statistics = self._algebra.replacements
             self._packing = find_packing(
@@ -322,11 +314,11 @@ class _Head:
         return replacements, _Stored(powers, unit, rest[0], largest, texts, [a, *tensors[1:]])
 
     def _print_chain(self, printer: Printer, operands: list[Node], roots: list[Node]) -> None:
-        """On the product's own rows. The logits stay float32, unless the user gets them or what they come from.
+        """On the product's own rows. The logits stay float32, unless the user gets some of them or what they come from.
 
         A float16 product is rounded too, so that it overflows where PyTorch's does.
         """
-        needed = set(roots)
+        needed, are_seen = set(roots), bool(self._kept) or any(map(self._picks_a_logit, self._algebra.replacements))
         for member in reversed(self._chain):
             if member in needed:
                 needed.update(member.all_input_nodes)
@@ -342,8 +334,13 @@ class _Head:
             elif (expression := import_node(member)).kind not in (Kind.POINTWISE, Kind.COPY):
                 raise Unsupported(f"{member} is not elementwise")
             is_inexact = fake(member).dtype in HALVES and not expression.is_exact and expression.op != "to_half"
-            is_seen = bool(self._kept) or (self._is_float16 and member is self._product)
+            is_seen = are_seen or (self._is_float16 and member is self._product)
             printer.define(member, expression, is_rounded=is_seen and is_inexact)
+
+    def _picks_a_logit(self, statistic: Node) -> bool:
+        """The user may round it, which in PyTorch changes nothing. It must not then exceed its row's logsumexp."""
+        is_pick = op_name(statistic) == "gather" or (op_name(statistic) == "amax" and fake(statistic).dtype in HALVES)
+        return is_pick and statistic.all_input_nodes[0] in self._chain
 
     def _compile(self, spec: Exponentials, op: Node) -> None:
         """Into the kernel cache. If that fails, the head can still stay with Inductor."""
@@ -413,7 +410,7 @@ class _Head:
         spec = GradientProduct(is_left, is_transposed, list(named), dtype, options, node.name)
         tensors = [other, *named.values()]
         # The weight's gradient goes first, so that its scaled operand is gone before the input's gradient is made.
-        after = [] if multiplication.sums_over_rows else list(self._sums_over_rows)
+        after = list(self._sums_over_rows) if node in self._backward and not multiplication.sums_over_rows else []
         result = self._rows.call(
             GRADIENT_PRODUCT, str(spec), powers, self._width, self._labels, self._packed(stored), tensors, after
         )

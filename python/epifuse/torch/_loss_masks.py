@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,11 +49,11 @@ def find_packing(
         if (choices := _choices_after(statistic, full_size, forward)) is None:
             return None
         for condition, is_kept in choices:
-            masks[_key(condition, is_kept), full_size[operand]] = condition, is_kept, operand
+            masks[_key(condition, is_kept, forward), full_size[operand]] = condition, is_kept, operand
     if len(masks) != 1:
         return None
     condition, is_kept, like = masks.popitem()[1]
-    if condition in late or not _are_masked(gradients, _key(condition, is_kept), statistics):
+    if condition in late or not _are_masked(gradients, _key(condition, is_kept, forward), statistics, forward):
         return None
     counts = rows.reshape(
         condition if is_kept else rows.call(aten.bitwise_not.default, condition), [*fake(like).shape[:-1], 1]
@@ -89,11 +89,15 @@ def _choices_after(
                 choices.append((condition, user.args[1] is node))
             else:
                 reached.append(user)
-    return choices if all(_has_no_pole(node, reached) for node in reached[1:]) else None
+    return choices if has_no_poles(reached) else None
+
+
+def has_no_poles(nodes: Sequence[Node]) -> bool:
+    """Of a node, and then functions of it. A skipped row is all zeros, where they and their slopes must be finite."""
+    return all(_has_no_pole(node, nodes) for node in nodes[1:])
 
 
 def _has_no_pole(node: Node, reached: Collection[Node]) -> bool:
-    """A skipped row has the statistics of a row of zeros, at which a gradient of 0 must not meet an infinite slope."""
     name = op_name(node)
     if name == "log":
         return op_name(total := node.all_input_nodes[0]) == "sum" and op_name(total.all_input_nodes[0]) == "exp"
@@ -102,19 +106,21 @@ def _has_no_pole(node: Node, reached: Collection[Node]) -> bool:
     return node.args[1] not in reached if name == "div" else name in _WITHOUT_POLES
 
 
-def _key(condition: Node, is_kept: bool) -> Hashable:
-    """Equal for conditions that keep the same rows."""
+def _key(condition: Node, is_kept: bool, forward: Collection[Node]) -> Hashable:
+    """Equal for conditions that keep the same rows. Our own scatters only undo a cut, but the user's may move rows."""
     name, operands = op_name(condition), condition.all_input_nodes
     if name in (*MOVES, "expand", "bitwise_not") and same(fake(operands[0]).numel(), fake(condition).numel()):
-        return _key(operands[0], is_kept != (name == "bitwise_not"))
-    if name == "slice_scatter" and is_kept and is_zero(operands[0]):
-        return _key(operands[1], is_kept)
+        return _key(operands[0], is_kept != (name == "bitwise_not"), forward)
+    if name == "slice_scatter" and is_kept and is_zero(operands[0]) and condition not in forward:
+        return _key(operands[1], is_kept, forward)
     if name in ("eq", "ne") and is_elementwise(condition):
         return tuple(map(structure_of, condition.args)), is_kept == (name == "eq")
     return structure_of(condition), is_kept
 
 
-def _are_masked(gradients: Iterable[Term], key: Hashable, replacements: Mapping[Node, Node]) -> bool:
+def _are_masked(
+    gradients: Iterable[Term], key: Hashable, replacements: Mapping[Node, Node], forward: Collection[Node]
+) -> bool:
     @functools.cache
     def is_masked(node: Node) -> bool:
         if node in replacements:
@@ -123,7 +129,7 @@ def _are_masked(gradients: Iterable[Term], key: Hashable, replacements: Mapping[
         masked = [isinstance(x, Node) and is_masked(x) for x in args] if name in _KEEP_ZEROS else []
         if name == "where":
             condition: Any = args[0]
-            return all(masked[1 + side] or _key(condition, side == 0) == key for side in (0, 1))
+            return all(masked[1 + side] or _key(condition, side == 0, forward) == key for side in (0, 1))
         if name in ("add", "sub", "slice_scatter", "select_scatter"):
             return all(masked[:2])
         return any(masked) if name == "mul" else is_zero(node) or masked[:1] == [True]
@@ -131,5 +137,6 @@ def _are_masked(gradients: Iterable[Term], key: Hashable, replacements: Mapping[
     return all(term.rows is not None and is_masked(term.rows) for term in gradients)
 
 
-_WITHOUT_POLES = (*MOVES, CAST, *"select add sub neg mul exp abs eq ne where clamp_min clamp_max".split())
+_WITHOUT_POLES = {*MOVES, CAST, *"select slice add sub neg mul exp tanh sigmoid abs where clamp_min clamp_max".split()}
+_WITHOUT_POLES |= {"eq", "ne", "lt", "le", "gt", "ge", "logical_and", "logical_or"}
 _KEEP_ZEROS = (*MOVES, CAST, *"expand slice neg div mul add sub where slice_scatter select_scatter".split())

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -18,7 +18,8 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
 from torch.fx import GraphModule, Node
 
-from epifuse.torch._loss_head import descendants, is_large_head
+from epifuse.torch._loss_head import is_large_head
+from epifuse.torch._nodes import reach
 from epifuse.torch._settings import Settings
 
 _LOSSES = ("cross_entropy", "cross_entropy_loss", "log_softmax", "logsumexp")
@@ -30,13 +31,17 @@ may_be_recomputed = False
 
 
 class _Logits(torch.autograd.Function):
-    """`F.linear`, whose result is known. That comes in a list, so that autograd takes it for a new tensor."""
+    """`F.linear`, whose result is known. That comes in a list, so that autograd takes it for a new tensor.
+
+    Autocast's copy of the weight may follow it. Eager saves that copy, so the user may overwrite the original.
+    """
 
     @staticmethod
     def forward(ctx: Any, known: list[Tensor], x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        ctx.save_for_backward(x if weight.requires_grad else None, weight if x.requires_grad else None)
+        logits, multiplied, *_ = *known, weight
+        ctx.save_for_backward(x if weight.requires_grad else None, multiplied if x.requires_grad else None)
         ctx.set_materialize_grads(False)
-        return known[0].detach()
+        return logits.detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -48,7 +53,7 @@ class _Logits(torch.autograd.Function):
         _, of_x, of_weight, *of_bias = ctx.needs_input_grad
         return (
             None,
-            gradient @ weight.to(rows.dtype) if of_x else None,
+            gradient @ weight if of_x else None,
             rows.t() @ x.flatten(0, -2).to(rows.dtype) if of_weight else None,
             *(rows.sum(0) if is_wanted else None for is_wanted in of_bias),
         )
@@ -67,22 +72,30 @@ def detach_logits(module: GraphModule, settings: Settings) -> Callable[[Any], An
     if logits is None:
         return None
     install_guard(AttrSource(tracer.import_source(__name__), "are_logits_used").make_guard(GuardBuilder.CONSTANT_MATCH))
-    x, *parameters = (operand for operand in logits.args if operand is not None)
+    x, weight, *bias = cast(list[Node], [operand for operand in logits.args if operand is not None])
+    known, dtype = [logits], logits.meta["example_value"].dtype
+    if weight.meta["example_value"].dtype != dtype:
+        with graph.inserting_before(logits):
+            known.append(graph.call_method("to", (weight, dtype)))
+        logits.update_arg(1, known[1])
     with graph.inserting_before(graph.output_node()):
-        detached = graph.call_method("detach", (logits,))
-    graph.output_node().args = ((*(detached if result is logits else result for result in results), x),)
+        detached, *copy = (graph.call_method("detach", (node,)) for node in known)
+    graph.output_node().args = ((*(detached if result is logits else result for result in results), x, *copy),)
     module.recompile()
-    places = [list(graph.find_nodes(op="placeholder")).index(parameter) for parameter in parameters]
-    return functools.partial(_with_logits_attached, list(results).index(logits), places)
+    places = [list(graph.find_nodes(op="placeholder")).index(parameter) for parameter in (weight, *bias)]
+    return functools.partial(_with_logits_attached, list(results).index(logits), len(results), places)
 
 
-def _with_logits_attached(index: int, places: list[int], compiled: Callable[..., Any]) -> Callable[..., Any]:
+def _with_logits_attached(
+    index: int, count: int, places: list[int], compiled: Callable[..., Any]
+) -> Callable[..., Any]:
     def run(*arguments: Any) -> Any:
         global may_be_recomputed
         may_be_recomputed |= torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
-        *results, x = compiled(*arguments)
+        outputs = compiled(*arguments)
+        results, (x, *copy) = list(outputs[:count]), outputs[count:]
         with torch.enable_grad():  # the graph may have turned it on for the logits, or off after them
-            results[index] = _Logits.apply([results[index]], x, *(arguments[place] for place in places))
+            results[index] = _Logits.apply([results[index], *copy], x, *(arguments[place] for place in places))
         return results
 
     return run
@@ -104,23 +117,23 @@ def _fits(logits: Node, results: Any, settings: Settings) -> bool:
         and all(node.op == "placeholder" for node in operands[1:])
         and (x.dim() > 1, weight.dim(), [each.dim() for each in bias]) == (True, 2, [1] * len(bias))
         and is_large_head(value, settings)
-        and any(_name_of(node) in _LOSSES for node in descendants([logits]))
+        and any(_name_of(node) in _LOSSES for node in reach(logits, lambda node: node.users))
         and sum(map(results.count, _aliases(logits))) == 1
-        and _can_be_a_result(operands[0], value.dtype, results)
+        and _can_be_a_result(operands[0], not x.dtype == weight.dtype == value.dtype, results)
         and not any(
             _may_write(user) for node in (logits, *operands) for alias in _aliases(node) for user in alias.users
         )
     )
 
 
-def _can_be_a_result(x: Node, dtype: torch.dtype, results: Any) -> bool:
+def _can_be_a_result(x: Node, is_autocast: bool, results: Any) -> bool:
     """AOTAutograd makes a view of an input or of a result anew, without the hooks and custom gradients between them.
 
-    And if autocast casts `x`, eager saves that copy, so the user may overwrite the original.
+    And under autocast eager saves copies, so the user may overwrite the original.
     """
     value, held = x.meta["example_value"], [node for node in _aliases(x) if node.op == "placeholder" or node in results]
     is_cut_off = value.requires_grad and value.grad_fn is None and x.op != "placeholder"  # a view under no_grad
-    return not is_cut_off and (not held or (held == [x] and value.dtype == dtype))
+    return not is_cut_off and (not held or (held == [x] and not is_autocast))
 
 
 def _aliases(node: Node) -> list[Node]:
@@ -132,9 +145,8 @@ def _aliases(node: Node) -> list[Node]:
 
 
 def _may_write(node: Node) -> bool:
-    """Without counting it in a fake tensor's version, as the user's own Triton kernel does."""
-    name = _name_of(node)
-    return isinstance(node.target, torch._ops.HigherOrderOperator) or ("_foreach_" in name and name.endswith("_"))
+    """Perhaps without counting it in a fake tensor's version, as `detach_` and the user's own Triton kernel do."""
+    return isinstance(node.target, torch._ops.HigherOrderOperator) or _name_of(node).endswith("_")
 
 
 def _name_of(node: Node) -> str:
