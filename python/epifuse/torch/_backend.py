@@ -43,6 +43,7 @@ from epifuse.torch._repeats import share_operands
 from epifuse.torch._report import Decision
 from epifuse.torch._saturation import drop_clamps
 from epifuse.torch._settings import Settings, read_options, unmet_option
+from epifuse.torch._shared_parts import copy_shared_parts
 from epifuse.torch._sizes import read_sizes_from_inputs
 from epifuse.torch._verdict import Verdict
 from epifuse.torch._widened import multiply_unwidened
@@ -131,6 +132,8 @@ class FusionPass(_AfterUsersPasses):
                 planned = [by_node[node] for node in graph.nodes if node in by_node]
                 apply_fusions(graph, [verdict.fusion for verdict in verdicts if verdict.is_fused and verdict.fusion])
                 decisions = planned
+                if any(decision.fused for decision in decisions):
+                    copy_shared_parts(graph)
         if any(decision.fused for decision in decisions) and not self._settings.arch:
             with _safely(graph, "dropping clamps"):
                 drop_clamps(graph)

@@ -48,7 +48,7 @@ def lasting(node: Node, origin: Node, backward: set[Node]) -> Node:
     """
     if not may_be_overwritten(node) or _is_kept(_base(node), backward):
         return node
-    return add_call(node.graph, origin, torch.ops.epifuse.snapshot.default, node)
+    return add_call(node.graph, origin, SNAPSHOT, node)
 
 
 def _base(node: Node) -> Node:
@@ -70,4 +70,6 @@ def _with_views(node: Node) -> Iterator[Node]:
 
 torch.library.define("epifuse::snapshot", "(Tensor x) -> Tensor")
 torch.library.impl("epifuse::snapshot", "default", torch.clone)
-lowering.register_lowering(torch.ops.epifuse.snapshot.default, type_promotion_kind=None)(lowering.clone)
+SNAPSHOT = torch.ops.epifuse.snapshot.default
+"""A clone that Inductor does not drop."""
+lowering.register_lowering(SNAPSHOT, type_promotion_kind=None)(lowering.clone)
