@@ -84,6 +84,13 @@ def test_only_a_gpus_routes_round_each_atomic_addition(device, sums):
     assert {x.item() for tensors in replays for x in tensors.values() if x.numel() == 1} == sums
 
 
+@pytest.mark.parametrize(("term", "sums"), [(1150001, {73600064, 73600016}), (115001, {7360064})])
+def test_a_route_adds_a_products_terms_in_order(term, sums):
+    terms, ones = Input("x0", f"torch.full([m, 64], {term}.0)"), Input("x1", "torch.ones(64, 1)")
+    tape = Tape(Model((terms, ones), ("v0 = x0 @ x1",), ("v0",), (1,)))
+    assert {tape.replay(Route(number, "cpu"))["v0 at m=1"].item() for number in range(12)} == sums
+
+
 def test_a_failure_is_shrunk_to_a_script(monkeypatch):
     model, fault = judge_as(monkeypatch, "v0 > 0", "v0 < 0")
     small, _ = shrink.shrink(model, fault, oracle.Subject(), seconds=60)

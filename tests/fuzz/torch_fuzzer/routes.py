@@ -55,6 +55,13 @@ def _grouped_mm(a, b, offs, bias=None, out_dtype=None):
     return torch.cat([a[own] @ matrix for own, matrix in zip(ranges, b, strict=True)])
 
 
+def _multiplied_in_order(a, b):
+    total = a.new_zeros(a.shape[0], b.shape[1])
+    for column, row in zip(a.T, b, strict=True):
+        total = torch.addr(total, column, row).float().to(total.dtype)
+    return total
+
+
 # Ops with a cancellation or a rounding inside them are recorded as their parts.
 _COMPOSITES = """gelu gelu_backward silu silu_backward sigmoid_backward tanh_backward softplus softplus_backward elu
     elu_backward mish mish_backward hardswish glu glu_backward _softmax _softmax_backward_data _log_softmax
@@ -213,6 +220,8 @@ class Route(Float64):
             magnitude = step.op(*tree_map_only(torch.Tensor, torch.abs, arguments), **keywords)
             if op in _MEANS or not torch.equal(magnitude.float().double().nan_to_num(), magnitude.nan_to_num()):
                 arguments = tree_map_only(torch.Tensor, lambda x: self._noisy(x.double()), arguments)
+            elif op is aten.mm and self._chance == 1:  # a sum that float32 holds may have partial sums that it does not
+                return _multiplied_in_order(*arguments)
         is_atomic = self._on_gpu and op in (aten.scatter_add, aten.index_add)
         if is_atomic and step.results[0].dtype in (torch.bfloat16, torch.float16) and self._rounds():
             return self._added_atomically(step, *arguments, **keywords)
