@@ -13,6 +13,7 @@ from test_torch_compile import last_line, python
 from torch_helpers import (
     FORCE,
     QUICK_CPP,
+    assert_as_good_as_eager,
     assert_equals_eager,
     empty,
     no_warnings,
@@ -221,12 +222,16 @@ def test_a_returned_inverse_is_the_users_own():
     torch.testing.assert_close(ours[1:], eager[1:], rtol=0.02, atol=0.1)
 
 
-def test_a_bias_trains_on_one_row():
+@pytest.mark.parametrize("rows", [1, 9])
+def test_a_bias_trains_on_any_number_of_rows_whoever_multiplies(rows):
     def fn(x, ids, w, bias, ends):
         return torch._grouped_mm(x, w, ends) + bias[ids.sort().values]
 
-    ends, bias = torch.tensor([0, 0, 1, 1], dtype=torch.int32), whole_numbers(4, 16).requires_grad_()
-    assert_equals_eager(fn, whole_numbers(1, 16), torch.tensor([2]), whole_numbers(4, 16, 16), bias, ends)
+    ends, bias = torch.tensor([0, 0, rows, rows], dtype=torch.int32), whole_numbers(4, 16).requires_grad_()
+    given = whole_numbers(rows, 16), torch.full([rows], 2), whole_numbers(4, 16, 16), bias, ends
+    (assert_equals_eager if rows == 1 else plan)(fn, *given)
+    torch.compiler.reset()
+    assert_as_good_as_eager(step(torch.compile(fn, backend="epifuse"), given), fn, given)
 
 
 def test_a_mask_that_spreads_one_token_over_the_rows_is_kept():

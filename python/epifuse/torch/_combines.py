@@ -102,7 +102,9 @@ class _Replacer:
         ends = self._add(aten.searchsorted.Tensor, ids, every_id, right=True, out_int32=True)
         shape = [self._length(ids), _ALIGNED_HALVES]
         ones = self._add(aten.full.default, shape, 1, dtype=torch.bfloat16, device=fake(ids).device)
-        sums = self._add(aten._grouped_mm.default, self._add(aten.permute.default, ones, [1, 0]), values, ends)
+        # Inductor would store a plain transpose by rows, which are not aligned.
+        ones = self._add(aten.as_strided.default, ones, shape[::-1], [1, _ALIGNED_HALVES])
+        sums = self._add(aten._grouped_mm.default, ones, values, ends)
         sums.meta[ADDED] = True
         halves = self._add(aten.reshape.default, self._add(aten.select.int, sums, 1, 0), [2, count, width])
         return self._add(aten.sum.dim_IntList, halves, [0])
