@@ -93,6 +93,19 @@ def test_a_mask_of_whole_rows_is_made_contiguous_only_if_it_is_known_to_hide_non
     assert packed == [name in ("all", "zeros")]
 
 
+def test_masks_may_be_made_under_pytorchs_transforms():
+    def fn(q):
+        places = torch.arange(TOKENS)
+        mapped = torch.vmap(torch.vmap(lambda i, j: i >= 0, (None, 0)), (0, None))(places, places)
+
+        def total(q):
+            return F.scaled_dot_product_attention(q, q, q, q.new_zeros(TOKENS, 1).expand(-1, TOKENS)).sum()
+
+        return F.scaled_dot_product_attention(q, q, q, mapped), torch.func.grad(total)(q)
+
+    plan(fn, torch.randn(2, 2, TOKENS, HEAD))
+
+
 def test_the_backward_pass_does_not_read_heads_from_a_cache_that_is_written_again():
     def layer(x, wq, wk, cache, positions):
         q, k = (F.linear(x, w).unflatten(-1, (-1, HEAD)).transpose(1, 2) for w in (wq, wk))

@@ -15,6 +15,7 @@ from typing import Any, cast
 import torch
 import torch.nn.functional as F
 from torch._inductor.pattern_matcher import fwd_only
+from torch._subclasses import FakeTensor
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -66,7 +67,7 @@ def _hides_nothing(mask: Node) -> bool:
     graph, copies = Graph(), dict[Node, Node]()
     for node in _steps_to(mask):
         value = node.meta.get("example_value")
-        if node.op not in ("call_function", "call_method") or not isinstance(value, torch.Tensor) or value._version:
+        if node.op not in ("call_function", "call_method") or not isinstance(value, FakeTensor) or value._version:
             return False
         copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output(copies[mask])
