@@ -158,6 +158,23 @@ def test_a_memory_budget_keeps_the_seeds(budget):
         assert_one_mask(plan(Layer(), *ones(grad=True), check=False).compiled, *ones(grad=True))
 
 
+@pytest.mark.parametrize(
+    "drop",
+    [
+        epifuse.fuse(lambda x, w: F.dropout(torch.relu(x @ w))),
+        lambda x, w: F.dropout(torch.relu(x @ w).transpose(0, 1)),
+    ],
+    ids=["in a fused function", "of a transposed tensor"],
+)
+@torch._functorch.config.patch(activation_memory_budget=0.5)
+def test_a_memory_budget_keeps_the_seeds_of_other_masks(drop):
+    torch.compiler.reset()
+    x, w = torch.randn(8, 16, 128, requires_grad=True), (torch.randn(128, 128) / 11).requires_grad_()
+    y = torch.compile(lambda x, w: drop(drop(x, w), w) @ w, backend="epifuse", options=FORCE)(x, w)
+    y.backward(y.detach())
+    torch.testing.assert_close((x.grad * x).sum(), y.square().sum(), rtol=1e-3, atol=0)  # y is homogeneous in x
+
+
 def test_inductors_loops_compute_the_mask_that_the_epilogue_did(device):
     torch.compiler.reset()
     layer = Layer()

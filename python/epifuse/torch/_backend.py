@@ -22,7 +22,7 @@ from epifuse.torch._attention import pack_masks, simplify_attention
 from epifuse.torch._cats import push_through_cats
 from epifuse.torch._combines import unroll_combines
 from epifuse.torch._cusparselt import library_release
-from epifuse.torch._dropout import own_masks, spell_out_masks
+from epifuse.torch._dropout import keep_seeds, own_masks, spell_out_masks
 from epifuse.torch._experts import has_experts, prepare_experts, save_gates_together
 from epifuse.torch._fusion import Fusion, apply_fusions
 from epifuse.torch._graph_edits import remove_dead_work
@@ -83,7 +83,8 @@ class _JointPass(_AfterUsersPasses):
         """What must be done before autograd traces the graph. It may give a wrapper for the compiled function."""
         if unmet_option():
             return None
-        pack_masks(module, self._settings)
+        with _safely(module.graph, "packing attention's masks"):
+            pack_masks(module, self._settings)
         return detach_logits(module, self._settings)
 
     def run(self, graph: Graph) -> None:
@@ -108,6 +109,7 @@ class _JointPass(_AfterUsersPasses):
 
 class _DropoutPass(_AfterUsersPasses):
     def run(self, graph: Graph) -> None:
+        keep_seeds(graph)
         if not unmet_option():
             with _safely(graph, "rewriting dropouts"):
                 own_masks(graph, self._settings)

@@ -45,25 +45,24 @@ def own_masks(graph: Graph, settings: Settings) -> None:
     for mask in graph.find_nodes(op="call_function", target=aten.gt.Scalar):
         if (draw := _draw_of(mask)) and has_fast_kernels(fake(mask).device, settings):
             size, lookup = cast(tuple[Any, Node], draw.args[:2])
-            (seeds,) = lookup.all_input_nodes
-            _keep_for_backward(seeds)
-            seed = add_call(graph, mask, aten.select.int, seeds, 0, lookup.args[1])
+            seeds, index = lookup.args
+            seed = add_call(graph, mask, aten.select.int, seeds, 0, index)
             replacements[mask] = add_call(graph, mask, _MASK, size, mask.args[1], seed)
             lookups.append(lookup)
-    if not replacements:
-        return
-    replace(graph, replacements)
+    if replacements:
+        replace(graph, replacements)
     for lookup in lookups:
         graph.erase_node(lookup)
-    for node in graph.find_nodes(op="placeholder"):  # PyTorch 2.11 marks a checkpointed draw's sizes, and then fails
-        node.meta.pop("recompute", None)
 
 
-def _keep_for_backward(seeds: Node) -> None:
-    """A checkpoint or a memory budget may then compute a mask again, but never draws another."""
-    seeds.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-    if autograd_config.activation_memory_budget == 0:  # at exactly 0, the partitioner keeps nothing but inputs
-        seeds.meta["memory_budget"] = 1e-9
+def keep_seeds(graph: Graph) -> None:
+    """For the backward pass. A checkpoint or a memory budget may then compute a mask again, but never draws another."""
+    for seeds in graph.find_nodes(op="call_function", target=inductor_prims.seeds):
+        seeds.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+        if autograd_config.activation_memory_budget == 0:  # at exactly 0, the partitioner keeps nothing but inputs
+            seeds.meta["memory_budget"] = 1e-9
+        for node in graph.find_nodes(op="placeholder"):  # PyTorch 2.11 marks a checkpointed draw's sizes, and fails
+            node.meta.pop("recompute", None)
 
 
 def _draw_of(mask: Node) -> Node | None:
