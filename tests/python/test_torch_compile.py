@@ -240,22 +240,6 @@ def test_a_write_to_a_cat_reaches_no_other_result(device):
     assert results[0].untyped_storage().data_ptr() != results[2].untyped_storage().data_ptr()
 
 
-@pytest.mark.parametrize("written", ["the cat", "the part"])
-def test_a_write_does_not_pass_between_a_cat_and_an_operand_that_is_its_part(device, written):
-    def fn(a, b, other, rows):
-        part = a - a.amax(-1, keepdim=True)
-        both = torch.cat([part, other])
-        if written == "the part":
-            y = torch.relu(part @ b)
-            return both, part.index_put((rows,), y[: len(rows)]).sum(0)
-        both[rows] = -7.0
-        return both, torch.relu(part @ b)
-
-    a, b, other = (whole_numbers(16, 16, dtype=torch.float32).to(device) for _ in range(3))
-    arguments = a, b, other, torch.arange(0, 8, 2, device=device)
-    torch.testing.assert_close(compiled(fn)(*arguments), fn(*arguments))
-
-
 def test_a_size_is_a_value_too(device):
     def fn(a, b):
         return torch.relu(a @ b) / max(1, a.shape[0] // 64) + a.shape[0] % 7

@@ -118,11 +118,12 @@ class _DropoutPass(_AfterUsersPasses):
 class FusionPass(_AfterUsersPasses):
     def run(self, graph: Graph) -> None:
         decisions: list[Decision] = []
-        has_combines = has_experts(graph) and not unmet_option()
+        has_combines, given = has_experts(graph) and not unmet_option(), set(graph.nodes)
         if _has_matmuls(graph) or any(map(is_hidden_matmul, graph.nodes)):
             with _safely(graph, "rearranging this graph"):
                 read_sizes_from_inputs(graph)
                 remove_dead_work(graph)  # Inductor's rewrites leave some, which would look like readers
+                given = set(graph.nodes)
                 if not unmet_option():
                     share_operands(graph)
                     share_pads(graph)
@@ -134,13 +135,13 @@ class FusionPass(_AfterUsersPasses):
                 planned = [by_node[node] for node in graph.nodes if node in by_node]
                 apply_fusions(graph, [verdict.fusion for verdict in verdicts if verdict.is_fused and verdict.fusion])
                 decisions = planned
-                if any(decision.fused for decision in decisions):
-                    copy_shared_parts(graph)
         if any(decision.fused for decision in decisions) and not self._settings.arch:
             with _safely(graph, "dropping clamps"):
                 drop_clamps(graph)
-        spell_out_masks(graph)
         heads = list(filter(None, map(loss_decision, graph.nodes)))
+        if heads or set(graph.nodes) != given:
+            copy_shared_parts(graph)
+        spell_out_masks(graph)
         is_backward = bool(graph.find_nodes(op="call_function", target=GRADIENT_PRODUCT))
         decisions = [*heads, *decisions] if is_backward else [*decisions, *heads]
         if has_combines:
