@@ -248,28 +248,28 @@ def autocast_head(x, w, labels):
         return loss(logits := F.linear(x * 2, w), labels), logits
 
 
+def assert_like_eagers_head(run, given):
+    torch.compiler.reset()
+    compiled = torch.compile(autocast_head, backend=(record := DryRun(options=FORCE)))
+    ours, eager = (step(functools.partial(run, f), given) for f in (compiled, autocast_head))
+    assert all((got - want).norm() < 0.01 * want.norm() for got, want in zip(ours, eager, strict=True))
+    return record
+
+
 def test_autocasts_weight_may_be_overwritten_before_its_logits_are_differentiated():
     def run(f, x, w, labels):
         results = f(x, weight := w * 1, labels)
         weight.data.zero_()
         return results
 
-    torch.compiler.reset()
-    given, record = operands(dtype=torch.float32)[:3], DryRun(options=FORCE)
-    compiled = torch.compile(autocast_head, backend=record)
-    ours, eager = (step(functools.partial(run, f), given) for f in (compiled, autocast_head))
-    assert "gemm_loss_gradient" in programs(record)
-    assert all((got - want).norm() < 0.01 * want.norm() for got, want in zip(ours, eager, strict=True))
+    assert "gemm_loss_gradient" in programs(assert_like_eagers_head(run, operands(dtype=torch.float32)[:3]))
 
 
 def test_autocasts_weight_may_be_an_inference_tensor():
     x, w, labels, _ = operands(dtype=torch.float32)
     with torch.inference_mode():
         w = w.detach().clone()
-    torch.compiler.reset()
-    compiled = torch.compile(autocast_head, backend=DryRun(options=FORCE))
-    ours, eager = (step(f, (x, w, labels)) for f in (compiled, autocast_head))
-    assert all((got - want).norm() < 0.01 * want.norm() for got, want in zip(ours, eager, strict=True))
+    assert_like_eagers_head(lambda f, *given: f(*given), (x, w, labels))
 
 
 @pytest.mark.parametrize(

@@ -45,6 +45,7 @@ def pack_masks(module: GraphModule, settings: Settings) -> None:
 
     Such a mask hides whole rows or nothing, and for a hidden row they do not give what the unfused kernel does.
     """
+    hides_nothing = functools.cache(_hides_nothing)  # every layer has the same mask
     for each in module.modules():
         if not isinstance(each, GraphModule):
             continue
@@ -53,7 +54,7 @@ def pack_masks(module: GraphModule, settings: Settings) -> None:
             value = mask.meta.get("example_value") if isinstance(mask, Node) else None
             if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.dim() == 0:
                 continue
-            if same(value.stride()[-1], 0) and has_fast_kernels(value.device, settings) and _hides_nothing(mask):
+            if same(value.stride()[-1], 0) and has_fast_kernels(value.device, settings) and hides_nothing(mask):
                 with each.graph.inserting_before(node):
                     packed = each.graph.call_method("contiguous", (mask,))
                 node.replace_input_with(mask, packed)

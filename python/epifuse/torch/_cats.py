@@ -20,7 +20,7 @@ from epifuse.torch._estimate import is_competitive, pays_to_reduce
 from epifuse.torch._expressions import HALVES, Kind
 from epifuse.torch._flow import Flow, Value
 from epifuse.torch._graph_edits import add_call, replace
-from epifuse.torch._nodes import RESHAPES, SPLITS, arguments, fake, is_tensor, op_name, same, static
+from epifuse.torch._nodes import RESHAPES, SPLITS, arguments, fake, is_tensor, op_name, reach, same, static
 from epifuse.torch._region import is_windowed
 from epifuse.torch._settings import Settings
 from epifuse.torch._target import target_of
@@ -94,11 +94,7 @@ class _Push:
 
     def _repeats_work(self, total: Node) -> bool:
         """Whether some value before it would be computed both whole and in parts, and so have two sets of bits."""
-        between, waiting = {total}, [total]
-        while waiting:
-            fresh = [x for x in waiting.pop().all_input_nodes if x in self.dims and x not in between]
-            between.update(fresh)
-            waiting += fresh
+        between = set(reach(total, lambda node: filter(self.dims.__contains__, node.all_input_nodes)))
         whole: set[Node] = set()
         for node in reversed(self.dims):
             if node in between and any(user in whole or user not in between for user in node.users):

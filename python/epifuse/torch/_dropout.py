@@ -57,10 +57,12 @@ def own_masks(graph: Graph, settings: Settings) -> None:
 
 def keep_seeds(graph: Graph) -> None:
     """For the backward pass. A checkpoint or a memory budget may then compute a mask again, but never draws another."""
-    for seeds in graph.find_nodes(op="call_function", target=inductor_prims.seeds):
+    draws = graph.find_nodes(op="call_function", target=inductor_prims.seeds)
+    for seeds in draws:
         seeds.meta["recompute"] = CheckpointPolicy.MUST_SAVE
         if autograd_config.activation_memory_budget == 0:  # at exactly 0, the partitioner keeps nothing but inputs
             seeds.meta["memory_budget"] = 1e-9
+    if draws:
         for node in graph.find_nodes(op="placeholder"):  # PyTorch 2.11 marks a checkpointed draw's sizes, and fails
             node.meta.pop("recompute", None)
 

@@ -14,10 +14,10 @@ import torch
 from torch._inductor import ir, lowering
 from torch._inductor.utils import convert_shape_to_inductor
 from torch._inductor.virtualized import V
-from torch.fx import Node
 
-from epifuse.torch._nodes import fake, op_name
+from epifuse.torch._nodes import fake
 from epifuse.torch._op import GEMM, launcher
+from epifuse.torch._shared_parts import may_lie_in_a_cat
 
 
 class _Result(ir.InputsKernel):
@@ -91,18 +91,17 @@ def _realized(x: Any, like: torch.Tensor) -> Any:
     return x
 
 
-def _layout(tensor: torch.Tensor, readers: list[Node]) -> ir.Layout:
+def _layout(tensor: torch.Tensor, is_part: bool) -> ir.Layout:
     sizes = convert_shape_to_inductor(tensor.shape)
-    # A write to the cat, by the graph or by its caller, would reach any other reader of a part that lies in it.
-    if len(readers) == 1 and op_name(readers[0]) == "cat":
+    if is_part:
         return ir.FlexibleLayout(tensor.device, tensor.dtype, sizes)
     return ir.FixedLayout(tensor.device, tensor.dtype, sizes, convert_shape_to_inductor(tensor.stride()))
 
 
 def _lower(spec: str, tensors: list[Any], sizes: list[Any]) -> Any:
     node: Any = V.graph.current_node
-    readers = {result.args[1]: list(result.users) for result in node.users}
-    layouts = [_layout(tensor, readers.get(index, [])) for index, tensor in enumerate(node.meta["val"])]
+    parts = {result.args[1] for result in node.users if may_lie_in_a_cat(result)}
+    layouts = [_layout(tensor, index in parts) for index, tensor in enumerate(node.meta["val"])]
     operands = [_realized(x, fake(source)) for x, source in zip(tensors, node.args[1], strict=True)]
     launch = _Launch(spec, operands, sizes[: launcher(spec).size_parameters], layouts)
     return [

@@ -23,6 +23,10 @@ def copy_shared_parts(graph: Graph) -> None:
                 cat.replace_input_with(part, add_call(graph, cat, SNAPSHOT, part))
 
 
+def may_lie_in_a_cat(part: Node) -> bool:
+    return any(op_name(user) == "cat" and not _is_shared(part, user) for user in part.users)
+
+
 def _is_shared(part: Node, reader: Node) -> bool:
     """Inductor copies an input by itself, and a view unless it changes nothing."""
     if part.op != "call_function":
