@@ -26,9 +26,17 @@ def load_pytorch() -> Any:
     if _pytorch is None:
         import epifuse._pytorch as package
 
-        package.hide_from_dynamo(_run_eagerly, _reference_eagerly, Program.call)
+        package.hide_from_dynamo(_has_pytorch, _run_eagerly, _reference_eagerly, Program.call)
         _pytorch = package
     return _pytorch
+
+
+def _has_pytorch() -> bool:
+    return bool(_pytorch or (sys.modules.get("torch") and load_pytorch()))
+
+
+# What `torch.compiler.assume_constant_result` does. Dynamo would otherwise walk `sys.modules`, and fail if it grew.
+vars(_has_pytorch)["_dynamo_marked_constant"] = True
 
 
 def _run(program: Program, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -41,8 +49,7 @@ def _run(program: Program, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
 
 
 def _run_eagerly(source: Program | Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    bridge = _pytorch or (sys.modules.get("torch") and load_pytorch())
-    return source.call(bridge.through_op if bridge and bridge.is_watched() else _run, args, kwargs)
+    return source.call(_pytorch.through_op if _pytorch and _pytorch.is_watched() else _run, args, kwargs)
 
 
 def _reference_eagerly(source: Program | Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -79,8 +86,7 @@ class Fused:
 
         `out=` is a tuple with, for each tensor of the result, a tensor to write or None.
         """
-        compiler = sys.modules.get("torch.compiler")
-        if compiler and compiler.is_dynamo_compiling():
+        if _has_pytorch() and _pytorch.is_dynamo_compiling():
             from epifuse._pytorch import dispatch, dynamo
 
             return dynamo.call(self._source, dispatch.fused, args, kwargs, _run_eagerly)
@@ -88,8 +94,7 @@ class Fused:
 
     def reference(self, /, *args: Any, **kwargs: Any) -> Any:
         """The same program in plain PyTorch, unfused. With float64 tensors, it computes and returns float64."""
-        compiler = sys.modules.get("torch.compiler")
-        if compiler and compiler.is_dynamo_compiling():
+        if _has_pytorch() and _pytorch.is_dynamo_compiling():
             from epifuse._pytorch import dispatch, dynamo
 
             return dynamo.call(self._source, dispatch.reference, args, kwargs, _reference_eagerly)

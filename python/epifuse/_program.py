@@ -44,11 +44,11 @@ class Program:
     def call(self, execute: Execute, args: tuple[Any, ...], kwargs: dict[str, Any], gives_results: bool = True) -> Any:
         return execute(self, args, kwargs if self.seed_position < 0 else self.seeded(args, kwargs))
 
-    def seeded(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        """The keywords, with a fresh seed if the call needs one."""
+    def seeded(self, args: tuple[Any, ...], kwargs: dict[str, Any], torch: Any = None) -> dict[str, Any]:
+        """The keywords, with a fresh seed if the call needs one. Code that Dynamo traces must give `torch`."""
         if len(args) > self.seed_position or SEED in kwargs:
             return kwargs
-        return {**kwargs, SEED: draw_seed((*args, *kwargs.values()))}
+        return {**kwargs, SEED: draw_seed((*args, *kwargs.values()), torch)}
 
     def called_as(self) -> str:
         return f"({', '.join(['a', 'b', '/'] * self.native.takes_accum + self.native.parameters)})"

@@ -17,9 +17,9 @@ SEED = "dropout_seed"
 _SEEDS = 2**62  # which leaves room to add each dropout's number
 
 
-def draw_seed(arguments: Sequence[Any]) -> Any:
+def draw_seed(arguments: Sequence[Any], torch: Any) -> Any:
     """PyTorch's generator draws it on the device, so a CUDA graph gets a new one on each replay."""
-    torch = sys.modules.get("torch")
+    torch = torch or sys.modules.get("torch")
     devices = [x.device for x in arguments if torch and isinstance(x, torch.Tensor) and x.ndim > 0]
     if torch and devices:
         return torch.randint(_SEEDS, (), device=devices[0])

@@ -294,6 +294,19 @@ def test_compile_a_model(backend, device):
     close(train(torch.compile(ours, backend=backend, fullgraph=True), x, ours), train(plain, x))
 
 
+@pytest.mark.parametrize("imports", ["epifuse, torch", "torch, epifuse"])
+def test_modules_may_be_imported_while_dynamo_traces(imports):
+    """As a finaliser or another thread may."""
+    code = f"""import gc, sys, {imports}
+layer, x = torch.nn.Sequential(torch.nn.Linear(2, 2, bias=False), torch.nn.Dropout(0.5)), torch.ones(8, 2)
+torch.nn.init.ones_(layer[0].weight)
+fused, text = epifuse.fuse(layer), epifuse.fuse("def f(accum): return dropout(accum, 0.5)")
+compiled = torch.compile(lambda x: fused(x) + text.reference(x, x[:2]), backend="eager", fullgraph=True)
+gc.callbacks.append(lambda *_: sys.modules.setdefault(f"module_{{len(sys.modules)}}", gc))
+assert set(compiled(x).flatten().tolist()) <= {{0, 4, 8}}"""
+    run(sys.executable, "-c", code)
+
+
 def test_compiled_code_follows_what_the_function_reads(monkeypatch):
     graphs, (plain, ours), x = [], twins(), torch.randn(6, 8)
     fused, layer, arguments = epifuse.fuse(swiglu), FusedForward(8, 16), operands(grad=False)

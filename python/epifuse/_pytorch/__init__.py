@@ -14,6 +14,7 @@ from torch._C import _functorch, _is_any_autocast_enabled, _is_tracing, _len_tor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 from torch.utils import _python_dispatch
 
 from epifuse._adapters.base import dtype_name
@@ -24,7 +25,7 @@ from epifuse._pytorch.call import autocast_type
 from epifuse._pytorch.sizes import example_number, example_shape
 from epifuse._steps import Steps
 
-__all__ = ["example_number", "example_shape"]
+__all__ = ["example_number", "example_shape", "is_dynamo_compiling"]
 
 
 def is_watched() -> bool:

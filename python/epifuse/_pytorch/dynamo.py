@@ -30,7 +30,7 @@ def call(
 ) -> Any:
     if isinstance(source, Program):
         if _are_operands(args, without_out(kwargs, source.takes_out)[0]):
-            return execute(source, args, source.seeded(args, kwargs))
+            return execute(source, args, source.seeded(args, kwargs, torch))
         problem = "an argument is neither one of PyTorch's tensors nor a number"
     else:
         inputs, out = without_out(kwargs, source.takes_out)
@@ -41,7 +41,7 @@ def call(
             operands = variant.read(source.function, args, inputs)
             if operands is not None and source.key == variant.key and _are_operands(operands, {}):
                 return variant.finish(
-                    execute(variant.program, operands, variant.program.seeded(operands, {"out": out}))
+                    execute(variant.program, operands, variant.program.seeded(operands, {"out": out}, torch))
                 )
             problem = "it reads something that the compiled code has changed, or an array that is not PyTorch's"
     torch._dynamo.graph_break(msg=f"A fused function cannot be compiled: {problem}")
