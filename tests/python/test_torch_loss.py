@@ -484,6 +484,26 @@ def test_rows_are_not_skipped_if_a_product_of_zero_has_no_logit():
     assert all(result.isfinite().all() for result in record.results)
 
 
+@pytest.mark.parametrize("shape", [(3, 12, CLASSES), (4, 12, 1)], ids=str)
+def test_a_scatter_reads_only_the_corner_of_a_larger_source(shape):
+    class Loss(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, logits, labels, source):
+            ctx.save_for_backward(scores := logits.log_softmax(-1), labels, source)
+            return -scores.gather(-1, labels).sum()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            scores, labels, source = ctx.saved_tensors
+            return (scores.exp() - torch.zeros_like(scores).scatter(-1, labels, source)) * gradient, None, None
+
+    def function(x, w, labels, weights):
+        source = weights[: shape[-1]].float().expand(shape)
+        return Loss.apply(F.linear(x, w).float(), labels.clamp(min=0)[..., None], source)
+
+    plan(function, *operands())
+
+
 def test_a_sum_of_the_logits_as_integers_casts_them_first():
     def function(x, w, labels):
         logits = F.linear(x, w).float() / 4

@@ -124,8 +124,11 @@ class Algebra:
         if name in ("slice", "slice_scatter"):
             return self._sliced(node, first, rest[0], cuts)
         if name in ("scatter", "scatter_add") and len(rest) == 3 and is_zero(first) and is_along_rows(node):
-            self._note_labels(rest[1], node, cuts)
-            return self._product((Term(Basis.LABEL),), self._operand(rest[2], node, cuts))
+            _, index, source = rest
+            if is_tensor(source) and not same_shape(fake(source).shape, fake(index).shape):
+                raise Unsupported(f"{node} reads only a corner of its source")
+            self._note_labels(index, node, cuts)
+            return self._product((Term(Basis.LABEL),), self._operand(source, node, cuts))
         return self._pointwise(node, first, rest, cuts)
 
     def _moved(self, operand: Node, node: Node, cuts: Cuts) -> Terms:
