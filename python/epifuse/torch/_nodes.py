@@ -46,6 +46,13 @@ def fake(node: Node) -> torch.Tensor:
     return tensor
 
 
+def dim_order(tensor: torch.Tensor) -> list[int]:
+    """From the outermost in memory to the innermost. A dim of length 1 keeps its place."""
+    long = [dim for dim, size in enumerate(tensor.shape) if not same(size, 1)]
+    ordered = iter(sorted(long, key=lambda dim: -hint(tensor.stride()[dim])))
+    return [next(ordered) if dim in long else dim for dim in range(tensor.dim())]
+
+
 def is_tensor(node: object) -> bool:
     return isinstance(node, Node) and isinstance(node.meta.get("val"), torch.Tensor)
 

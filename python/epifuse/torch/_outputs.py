@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from epifuse.torch._expressions import Kind
 from epifuse.torch._flow import Value
-from epifuse.torch._nodes import Size, fake, op_name
+from epifuse.torch._nodes import Size, dim_order, fake, op_name
 from epifuse.torch._region import Demand, Reach, demand
 
 _USER_VISIBLE = "user_visible_output_idxs"
@@ -128,9 +128,13 @@ def is_returned(value: Value) -> bool:
 
 
 def stored_strides(value: Value) -> list[Size]:
-    """A product whose padding was undone keeps its aligned rows, unless the user gets it."""
+    """A product whose padding was undone keeps its aligned rows, unless the user gets it.
+
+    A view keeps eager's order of dims. Loops pass it on to their results, and it decides which reshapes of those copy.
+    """
     tensor = fake(value.node)
     is_unpadded = value.is_product and op_name(value.node) == "slice"
     if value.is_view or (is_unpadded and is_returned(value)):
-        return [math.prod(tensor.shape[dim + 1 :]) for dim in range(tensor.dim())]
+        order = dim_order(tensor)
+        return [math.prod(tensor.shape[x] for x in order[order.index(dim) + 1 :]) for dim in range(tensor.dim())]
     return list(tensor.stride())
