@@ -222,6 +222,16 @@ def test_a_returned_inverse_is_the_users_own():
     torch.testing.assert_close(ours[1:], eager[1:], rtol=0.02, atol=0.1)
 
 
+def test_an_inverse_that_is_split_and_joined_is_the_users_own_too():
+    def layer(x, chosen, w):
+        order, y = routed(x, chosen, w)
+        return y, *(torch.cat(order.argsort().view(2, 9).split([n, 9 - n], 1), 1) for n in (3, 4))
+
+    torch.compiler.reset()
+    _, first, second = torch.compile(layer, backend="epifuse", options=FORCE)(*small_layer())
+    assert first.add_(100).equal(second + 100)
+
+
 @pytest.mark.parametrize("rows", [1, 9])
 def test_a_bias_trains_on_any_number_of_rows_whoever_multiplies(rows):
     def fn(x, ids, w, bias, ends):

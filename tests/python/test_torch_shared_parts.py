@@ -30,6 +30,25 @@ def part_is_computed_twice(x, z, w):
     return written(torch.cat([x.sin(), z])), F.linear(x.sin(), w, z[0])
 
 
+def part_is_the_one_piece_of_a_split(x, z, w):
+    return written(torch.cat([*(h := x.sin()).split(128), z])), torch.relu(h @ w)
+
+
+def part_is_split_and_joined(x, z, w):
+    return written(torch.cat([torch.cat((h := x.sin()).split([16, 48], 1), 1), z])), torch.relu(h @ w)
+
+
+def cat_wraps_around(x, z, w):
+    both = torch.cat([h := x.sin(), z], 1)
+    return written(torch.cat([both, both[:, :8]], 1)), torch.relu(h @ w)
+
+
+def part_is_combined(x, z, w):
+    order, ends = z[:, :2].flatten().float().argsort(stable=True), torch.tensor([48, 128], device=x.device).int()
+    rows = torch._grouped_mm(x[order // 2], torch.stack([w, -w]).mT, ends).sin()
+    return written(torch.cat([rows, x])), torch.zeros_like(x).index_add(0, order // 2, rows)
+
+
 def cat_is_saved(x, z, w):
     both = torch.cat([h := x.sin(), z])
     return torch.relu(h @ w), F.gelu(both)
@@ -51,6 +70,10 @@ def operands(device="cpu", grad=False):
         (piece_of_cat_is_written, False, True),
         (part_is_written, False, True),
         (part_is_computed_twice, False, False),
+        (part_is_the_one_piece_of_a_split, False, True),
+        (part_is_split_and_joined, False, True),
+        (cat_wraps_around, False, True),
+        (part_is_combined, False, False),
         (cat_is_saved, True, True),
         (part_feeds_a_loss, True, True),
     ],

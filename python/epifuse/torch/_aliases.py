@@ -49,6 +49,8 @@ def _sources(node: Node) -> list[Node]:
     name, operands = op_name(node), list(filter(is_tensor, node.all_input_nodes))
     if name in (*VIEW_OPS, "getitem") or getattr(node.target, "is_view", False):
         return node.all_input_nodes[:1]
+    if name == "cat" and len(operands) > 1 and all(op_name(x) == "getitem" for x in operands):  # it may undo a split
+        return operands
     if name == "copy_":  # Inductor computes what is copied into an input in that input's memory
         return operands
     if name in _NEUTRAL_NUMBERS:

@@ -25,7 +25,7 @@ from epifuse.torch._cusparselt import library_release
 from epifuse.torch._dropout import keep_seeds, own_masks, spell_out_masks
 from epifuse.torch._experts import has_experts, prepare_experts, save_gates_together
 from epifuse.torch._fusion import Fusion, apply_fusions
-from epifuse.torch._graph_edits import remove_dead_work
+from epifuse.torch._graph_edits import is_edited, remove_dead_work
 from epifuse.torch._hidden_matmuls import is_hidden_matmul, mark_summed_matmuls
 from epifuse.torch._joint import prepare_joint_graph
 from epifuse.torch._long_rows import long_rows_in_registers
@@ -118,12 +118,11 @@ class _DropoutPass(_AfterUsersPasses):
 class FusionPass(_AfterUsersPasses):
     def run(self, graph: Graph) -> None:
         decisions: list[Decision] = []
-        has_combines, given = has_experts(graph) and not unmet_option(), set(graph.nodes)
+        has_combines = has_experts(graph) and not unmet_option()
         if _has_matmuls(graph) or any(map(is_hidden_matmul, graph.nodes)):
             with _safely(graph, "rearranging this graph"):
                 read_sizes_from_inputs(graph)
                 remove_dead_work(graph)  # Inductor's rewrites leave some, which would look like readers
-                given = set(graph.nodes)
                 if not unmet_option():
                     share_operands(graph)
                     share_pads(graph)
@@ -138,10 +137,10 @@ class FusionPass(_AfterUsersPasses):
         if any(decision.fused for decision in decisions) and not self._settings.arch:
             with _safely(graph, "dropping clamps"):
                 drop_clamps(graph)
-        heads = list(filter(None, map(loss_decision, graph.nodes)))
-        if heads or set(graph.nodes) != given:
+        if is_edited(graph):
             copy_shared_parts(graph)
         spell_out_masks(graph)
+        heads = list(filter(None, map(loss_decision, graph.nodes)))
         is_backward = bool(graph.find_nodes(op="call_function", target=GRADIENT_PRODUCT))
         decisions = [*heads, *decisions] if is_backward else [*decisions, *heads]
         if has_combines:

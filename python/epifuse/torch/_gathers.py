@@ -6,7 +6,7 @@ import torch
 from torch.fx import Graph, Node
 
 from epifuse.torch._expressions import Kind, Unsupported
-from epifuse.torch._graph_edits import add_call, replace
+from epifuse.torch._graph_edits import add_call, replace, replace_operand
 from epifuse.torch._import import import_node
 from epifuse.torch._matmuls import GROUPED, operands_of
 from epifuse.torch._nodes import arguments, count, fake, is_looped, is_tensor, op_name, same, same_shape, static
@@ -72,7 +72,7 @@ def _drop_needless_mask(matmul: Node, operand: Node) -> None:
     has_ragged_rows = operand is masked if operand is b or fake(b).dim() == 3 else is_transposed
     if has_ragged_rows and a is not b and same_shape(fake(rows).shape, fake(masked).shape):
         plain = add_call(matmul.graph, matmul, aten.permute.default, rows, [1, 0]) if is_transposed else rows
-        matmul.replace_input_with(operand, plain)
+        replace_operand(matmul, operand, plain)
 
 
 class _Hoist:

@@ -34,6 +34,7 @@ _PURE = {
 _PROVENANCE = ("stack_trace", "nn_module_stack", "fwd_nn_module_stack", "source_fn_stack", "seq_nr", "custom")
 _PARTITIONING = ("ac_graph_id", "partitioner_tag")
 _RECOMPUTED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
+_EDITED = "epifuse_edited"
 
 ADDED = "epifuse_added"
 """The key, in `Node.meta`, of a matmul that the model does not have."""
@@ -46,7 +47,8 @@ def add_call(graph: Graph, origin: Node, target: Callable[..., Any], *args: Any,
         value = target(*fake_args, **fake_kwargs)
     with graph.inserting_before(origin):
         node = graph.call_function(target, args, kwargs)
-    node.meta = {key: origin.meta[key] for key in (*_PROVENANCE, *_PARTITIONING) if key in origin.meta} | {"val": value}
+    node.meta = {key: origin.meta[key] for key in (*_PROVENANCE, *_PARTITIONING) if key in origin.meta}
+    node.meta |= {"val": value, _EDITED: True}
     if origin.meta.get("recompute") in _RECOMPUTED:  # it stands in a checkpointed region
         node.meta["recompute"] = origin.meta["recompute"]
     return node
@@ -70,16 +72,28 @@ def add_traced(graph: Graph, origin: Node, function: Callable[..., Any], *inputs
     return torch.fx.map_arg(traced.output_node().args[0], made.__getitem__)
 
 
+def is_edited(graph: Graph) -> bool:
+    """Whether any of our passes has changed how it computes a tensor, before the partition or after."""
+    return any(_EDITED in node.meta and is_tensor(node) for node in graph.nodes)
+
+
 def replace(graph: Graph, replacements: dict[Node, Node]) -> None:
-    """The one step that changes what a graph computes. Until it is taken, new nodes are dead code."""
+    """The step that changes what a graph computes. Until it is taken, new nodes are dead code."""
     for old, new in replacements.items():
         if is_tensor(old) and _type_of(old) != _type_of(new):
             raise AssertionError(f"{old} is {_type_of(old)}, and its replacement {_type_of(new)}")
     for old, new in replacements.items():
         old.replace_all_uses_with(new)
+        new.meta[_EDITED] = True
     if replacements:
         stable_topological_sort(graph)
     remove_dead_work(graph)
+
+
+def replace_operand(reader: Node, old: Node, new: Node) -> None:
+    if new is not old:
+        reader.replace_input_with(old, new)
+        new.meta[_EDITED] = True
 
 
 def _type_of(node: Node) -> tuple[torch.dtype, list[int]]:

@@ -10,7 +10,7 @@ from collections.abc import Hashable
 import torch
 from torch.fx import Graph, Node
 
-from epifuse.torch._graph_edits import is_pure, remove_dead_work
+from epifuse.torch._graph_edits import is_pure, remove_dead_work, replace_operand
 from epifuse.torch._matmuls import MATMULS
 from epifuse.torch._nodes import has_side_effect, op_name
 
@@ -21,8 +21,8 @@ def share_operands(graph: Graph) -> None:
     """Matmuls read the first of equal operands. Nothing else does, so no result comes to share another's memory."""
     first = first_equals(graph)
     for node in graph.nodes:
-        if op_name(node) in MATMULS:
-            node.args, node.kwargs = torch.fx.map_arg((node.args, node.kwargs), first.__getitem__)
+        for operand in node.all_input_nodes if op_name(node) in MATMULS else ():
+            replace_operand(node, operand, first[operand])
     remove_dead_work(graph)
 
 

@@ -17,7 +17,7 @@ _CATS = ("cat", "constant_pad_nd")  # on a GPU, later releases of PyTorch lower 
 
 
 def copy_shared_parts(graph: Graph) -> None:
-    for cat in [node for node in graph.nodes if op_name(node) in _CATS]:
+    for cat in [node for node in graph.nodes if op_name(node) in _CATS or _is_pattern_of_cats(node)]:
         for part in filter(is_tensor, cat.all_input_nodes):
             if _is_shared(part, cat):
                 cat.replace_input_with(part, add_call(graph, cat, SNAPSHOT, part))
@@ -31,7 +31,12 @@ def _is_shared(part: Node, reader: Node) -> bool:
     """Inductor copies an input by itself, and a view unless it changes nothing."""
     if part.op != "call_function":
         return False
-    if any(user is not reader and op_name(user) != "sym_size" for user in part.users):
-        return True
-    base = part.all_input_nodes[0] if op_name(part) in VIEW_OPS else None
-    return base is not None and same_shape(fake(base).shape, fake(part).shape) and _is_shared(base, part)
+    maker = part.all_input_nodes[0] if op_name(part) == "getitem" else part
+    is_its_base = op_name(maker) in VIEW_OPS and same_shape(fake(maker.all_input_nodes[0]).shape, fake(part).shape)
+    has_others = any(user is not reader and op_name(user) != "sym_size" for user in part.users)
+    return is_its_base or _is_pattern_of_cats(maker) or has_others
+
+
+def _is_pattern_of_cats(node: Node) -> bool:
+    """Inductor's stand-in for a cat with splits or slices. It is lowered to a cat, or to its own operands."""
+    return hasattr(node.target, "_inductor_lowering_function") and "cat" in getattr(node.target, "__name__", "")
