@@ -66,6 +66,10 @@ def test_gathers_and_several_indices(check):
     check(expressions)
 
 
+def test_an_index_with_no_dims_is_an_integer(check):
+    check("y.unflatten(1, (6, 50))[rows[0], :, rows]; y + odd.unflatten(0, (37, 1))[rows[1] - 37, :, labels[:1]]")
+
+
 def test_cross_entropy(check):
     expressions = """F.cross_entropy(y, labels); F.cross_entropy(y + odd, labels.abs(), reduction="none")
     F.cross_entropy(y, labels, weight, label_smoothing=0.2); F.cross_entropy(y, labels, weight, reduce=False)

@@ -123,6 +123,8 @@ Traced index_tensor(Builder& b, Traced x, std::span<const Value> indices) {
       const Range range = range_of(b, *slice, x.shape[dim]);
       if (range.step < 0) b.fail("as in PyTorch, a slice of a tensor needs a positive step");
       x = b.slice(x, dim++, range.start, range.step, range.count);
+    } else if (const auto* position = index.as<Traced>(); position != nullptr && position->shape.empty()) {
+      x = pick(b, x, dim, *position, true);  // as in PyTorch, it counts as an integer, and so moves no dim
     } else if (const auto* positions = index.as<Traced>()) {
       picked_dims.push_back(dim++);
       pickers.push_back(*positions);
