@@ -169,6 +169,12 @@ def test_gradients():
     assert not got[1][[1, 4]].any()
 
 
+def test_a_busy_experts_gradient_is_summed_in_float32(device):
+    x, w = (torch.ones(shape, dtype=bf16, device=device) for shape in ((4096, 8), (128, 8, 8)))
+    y = fused("return grouped_mm(x, w, offs=e)", "xwe")(x, w.requires_grad_(), offsets([4096] * 128, device))
+    assert torch.autograd.grad(y, w, torch.ones_like(y))[0][0].unique().tolist() == [4096]
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_random_programs_on_the_cpu(seed):
     random_products.check(seed, writer_type=random_groups.Writer)
@@ -311,6 +317,7 @@ def test_a_bad_index_stops_the_kernel(result, on_twin):
         ("grouped_mm(x, w, offs=e) + grouped_mm(x, w, offs=e // 2)", epifuse.ProgramError, "same groups"),
         ("grouped_mm(x, w, offs=(x @ w[0])[0, :5].int())", epifuse.ProgramError, "offs depends on a product"),
         ("torch._scaled_grouped_mm(x, w, x[:, 0], x[0], e)", epifuse.OperandError, "scale_b of 40 elements"),
+        ("torch._scaled_grouped_mm(x, w, x[:, 0], w[:, 0].T, e)", epifuse.OperandError, r"as \[5, 8\].* is \[8, 5\]"),
     ],
 )
 def test_refusals(body, error, words):

@@ -51,7 +51,9 @@ class _Pieces:
 
 def multiply_rows(multiply: Multiply, a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     pieces = _Pieces(len(a), ends)
-    return pieces.join(multiply(pieces.cut(a), b[pieces.group]))
+    # By way of float32, so that the gradients of a group's pieces are added in that type.
+    weights = b.to(torch.promote_types(b.dtype, torch.float32))[pieces.group].to(b.dtype)
+    return pieces.join(multiply(pieces.cut(a), weights))
 
 
 def multiply_along_k(multiply: Multiply, a: Tensor, b: Tensor, ends: Tensor) -> Tensor:

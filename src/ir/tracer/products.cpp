@@ -229,10 +229,15 @@ Traced scaled_in_groups(const Call& call, std::size_t offs, bool fast_accum, Tra
   const Traced product = grouped_product(call, offs, fast_accum);
   const std::int64_t groups = call.has(offs) ? call.tensor(offs).shape[0] : product.shape[0];
   const auto shaped = [&](const Traced& scale, char side, const Shape& shape) {
-    if (element_count(scale.shape) != element_count(shape)) {
-      b.mismatch(fmt::format("{}() needs a scale_{} of {} elements, for scales by row, but its shape is {}",
-                             call.name(), side, element_count(shape), describe(scale.shape)),
-                 {scale});
+    Shape given = scale.shape;
+    Shape wanted = shape;
+    std::erase(given, 1);
+    std::erase(wanted, 1);
+    if (element_count(given) != element_count(wanted) || (given.size() > 1 && given != wanted)) {
+      b.mismatch(
+          fmt::format("{}() needs a scale_{} of {} elements, flat or as {}, for scales by row, but its shape is {}",
+                      call.name(), side, element_count(shape), describe(wanted), describe(scale.shape)),
+          {scale});
     }
     return b.reshape(scale, shape);
   };
