@@ -6,7 +6,7 @@ import dataclasses
 import functools
 from typing import NamedTuple
 
-from epifuse._steps import Starred, Step, Steps, Symbol, Variable, variables_in
+from epifuse._steps import Attribute, Starred, Step, Steps, Symbol, Variable, variables_in
 
 # Each product's leading parameters, with every keyword that names them. The last two are its operands.
 AUTOCAST_PRODUCTS: dict[str, tuple[str, ...]] = {
@@ -53,11 +53,16 @@ def _result(step: Step) -> Variable:
     return next(variables_in(step.results))
 
 
+def _named_types(step: Step) -> set[str]:
+    """Its own name and those of the symbols that it is given, among which is the type that it casts to."""
+    symbols = (x for x in (*step.args, *step.kwargs.values()) if isinstance(x, Symbol))
+    return {step.function, *(x.path.rpartition(".")[2] for x in symbols)}
+
+
 def _is_smooth(step: Step) -> bool:
     if step.function not in CASTS:
         return step.function in _SMOOTH and "rounding_mode" not in step.kwargs
-    types = [x.path.rpartition(".")[2] for x in (*step.args, *step.kwargs.values()) if isinstance(x, Symbol)]
-    return bool({step.function, *types} & {"float", "half", "float32", "float16", "bfloat16"})
+    return bool(_named_types(step) & {"float", "half", "float32", "float16", "bfloat16"})
 
 
 class Dataflow:
@@ -71,7 +76,9 @@ class Dataflow:
         self._viewed = set(self.tensors)  # the parameters, and their views
         self._needed: set[Variable] = set()
         self._kinked: set[Variable] = set()
+        self._retyped: set[Variable] = set()
         for step in steps.steps:
+            self._retyped.update(variables_in(step.results) if self._may_retype(step) else ())
             self._follow(step)
 
     def sources(self, *arguments: object) -> frozenset[Variable]:
@@ -91,6 +98,18 @@ class Dataflow:
             self._sources[result] = frozenset([result]) if is_product(step) else every
             if (moves or step.function in VIEWS) and self._is_view(step.args[:1]):
                 self._viewed.add(result)
+
+    def _may_retype(self, step: Step) -> bool:
+        """Whether PyTorch could give its result another type, though all its sources are bfloat16."""
+        given = (*step.args, *step.kwargs.values())
+        if step.function == "type_as":
+            given = given[1:]
+        elif step.function in CASTS:
+            return "bfloat16" not in _named_types(step)
+        names_another = bool(_named_types(step) - {step.function, "bfloat16"})
+        reads_a_type = any(isinstance(x, Attribute) and x.name == "dtype" for x in given)
+        is_new = step.form == "call" and not self.sources(*given)
+        return names_another or reads_a_type or is_new or not self._retyped.isdisjoint(variables_in(given))
 
     def _scales(self, step: Step) -> bool:
         """Whether it multiplies or divides by what no tensor affects."""
@@ -130,8 +149,8 @@ class Dataflow:
         saved = {}
         for step, at in map(operands_first, self.products):
             if (product := _result(step)) in self._needed:
-                is_narrow = product not in self._kinked and self.sources(step.args[at : at + 2]) <= narrow
-                saved[product] = "bfloat16" if is_narrow else "float32"
+                is_narrow = product not in self._retyped and self.sources(step.args[at : at + 2]) <= narrow
+                saved[product] = "bfloat16" if is_narrow and product not in self._kinked else "float32"
         return saved
 
     @functools.lru_cache(maxsize=256)  # noqa: B019

@@ -162,6 +162,41 @@ def test_it_saves_only_what_the_backward_pass_reads():
     assert (torch.float32, 6, 16) in saved_by(epifuse.fuse(lambda x, w: F.relu(x @ w.T - 1)), x, w)
 
 
+@pytest.mark.parametrize(
+    ("logits", "saved"),
+    [
+        ("F.linear(x.float(), w.float())", torch.float32),
+        ("x.half() @ w.half().T", torch.float32),
+        ("torch.mm(x, w.T, out_dtype=torch.float32)", torch.float32),
+        ("(x * torch.ones(8)) @ (w * torch.ones(8)).T", torch.float32),
+        ("x.float().sin().bfloat16() @ w.T", torch.bfloat16),
+        ("x.float().sin().type_as(x) @ w.T", torch.bfloat16),
+    ],
+)
+def test_a_product_is_saved_as_bfloat16_only_if_that_is_its_type(logits, saved):
+    fused = epifuse.fuse(f"def f(x, w): return ({logits}).logsumexp(-1)")
+    assert (saved, 6, 16) in saved_by(fused, *operands(dtype=torch.bfloat16)[:2])
+
+
+def test_a_small_alpha_does_not_flush_float16s_gradient(device):
+    def scaled(bias, x, w):
+        return torch.addmm(bias, x, w, alpha=2**-14)
+
+    x, w = (torch.full((8, 8), value, dtype=torch.float16, device=device) for value in (1024, 1))
+    y = epifuse.fuse(scaled)(x * 0, x, w.requires_grad_())
+    assert torch.autograd.grad(y, w, torch.full_like(y, 2**-12))[0].unique().tolist() == [2**-13]
+
+
+@pytest.mark.parametrize(
+    "operand",
+    ["F.rms_norm(x, (2,), gain, 0.0)", "F.layer_norm(x, (2,), gain, None, 0.0)", "x.masked_fill(x > 0, gain[0])"],
+)
+def test_a_float32_argument_that_does_not_promote_leaves_the_operand_rounded(operand):
+    fused = epifuse.fuse(f"def f(x, gain, w): return {operand} @ w", out_dtype=torch.float32)
+    given = torch.tensor([[1.0, -1]]).bfloat16(), torch.tensor([257.0, 256]), torch.tensor([[1.0], [0]]).bfloat16()
+    assert fused(*given).item() == fused.reference(*given).item() == 256
+
+
 def test_program_with_no_room_for_a_saved_product_trains():
     def many(x, w, bias):
         y = (x @ w.T + bias).tanh()

@@ -18,6 +18,7 @@ from epifuse._steps import Attribute, Starred, Step, Steps, Symbol, Variable
 
 _CAST_TYPES = {"char": torch.int8, "byte": torch.uint8}
 _CAST_TYPES |= {name: getattr(torch, name) for name in ("float", "half", "bfloat16", "long", "int", "bool")}
+_TYPED_BY_INPUT = ("rms_norm", "layer_norm", "masked_fill")  # their other tensors do not promote the result
 
 
 class _Saved(torch.autograd.Function):
@@ -196,7 +197,7 @@ class Evaluation:
         if any(x is True for x in args[1:]):  # perhaps `inplace`
             args[0] = args[0].clone() if isinstance(args[0], Tensor) else args[0]
         result = function(*args, **kwargs)
-        return cast(result, dtype) if dtype else self._noted(result, given)
+        return cast(result, dtype) if dtype else self._noted(result, given[0][:1] if name in _TYPED_BY_INPUT else given)
 
     def _product(self, step: Step, result: Variable) -> Tensor:
         step, at = operands_first(step)

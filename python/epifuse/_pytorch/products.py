@@ -58,6 +58,9 @@ class Products:
         return self._finished(self._mm(x, weight.t()), bias, None)
 
     def _addmm(self, x: Any, a: Tensor, b: Tensor, out_dtype: Any = None, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+        # PyTorch's own backward pass scales after its GEMMs, where a small alpha cannot flush float16's gradient.
+        if self._keeps(x, a, b) and not (out_dtype or isinstance(alpha, Tensor) or isinstance(beta, Tensor)):
+            return (torch.addmm if a.ndim == 2 else torch.baddbmm)(x, a, b, beta=beta, alpha=alpha)
         return self._finished(self._wide(self._mm(a, b)) * alpha, self._wide(x) * beta if beta else None, out_dtype)
 
     def _by_blocks(self, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, offs: Tensor | None = None) -> Tensor:
