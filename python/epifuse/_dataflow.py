@@ -59,6 +59,13 @@ def _named_types(step: Step) -> set[str]:
     return {step.function, *(x.path.rpartition(".")[2] for x in symbols)}
 
 
+def _type_givers(step: Step) -> list[object]:
+    """The tensors whose type it reads, and not their elements."""
+    given = (*step.args, *step.kwargs.values())
+    owners = [x.owner for x in given if isinstance(x, Attribute) and x.name == "dtype"]
+    return [*owners, *given[:1]] if step.function.endswith("_like") else owners
+
+
 def _is_smooth(step: Step) -> bool:
     if step.function not in CASTS:
         return step.function in _SMOOTH and "rounding_mode" not in step.kwargs
@@ -107,13 +114,12 @@ class Dataflow:
         elif step.function in CASTS:
             return "bfloat16" not in _named_types(step)
         names_another = bool(_named_types(step) - {step.function, "bfloat16"})
-        reads_a_type = any(isinstance(x, Attribute) and x.name == "dtype" for x in given)
         is_new = step.form == "call" and not self.sources(*given)
-        return names_another or reads_a_type or is_new or not self._retyped.isdisjoint(variables_in(given))
+        return names_another or is_new or bool(_type_givers(step)) or not self._retyped.isdisjoint(variables_in(given))
 
     def _scales(self, step: Step) -> bool:
         """Whether it multiplies or divides by what no tensor affects."""
-        if step.form != "operator" or step.name not in ("*", "/"):
+        if step.form not in ("operator", "update") or step.name not in ("*", "/"):
             return False
         return not self.sources(step.args[1]) or (step.name == "*" and not self.sources(step.args[0]))
 
@@ -156,12 +162,15 @@ class Dataflow:
     @functools.lru_cache(maxsize=256)  # noqa: B019
     def saving(self, dtypes: tuple[str, ...]) -> str:
         """The text of the program that also returns its `saved_products`."""
-        casts = [
-            _cast(product, dtype, f"{product.name}_saved", self.steps.last_line)
-            for product, dtype in self.saved_products(dtypes).items()
-        ]
+        saved, steps, casts = self.saved_products(dtypes), [], []
+        for step in self.steps.steps:
+            steps.append(step)
+            if is_product(step) and (product := _result(step)) in saved:
+                kept = Variable(f"{product.name}_kept")  # a later step may update the product in place
+                steps.append(Step("method", "clone", (product,), results=(kept,), line=step.line))
+                casts.append(_cast(kept, saved[product], f"{product.name}_saved", self.steps.last_line))
         result = (self.steps.result, *map(_result, casts))
-        return dataclasses.replace(self.steps, steps=(*self.steps.steps, *casts), result=result).text()
+        return dataclasses.replace(self.steps, steps=(*steps, *casts), result=result).text()
 
     @functools.lru_cache(maxsize=256)  # noqa: B019
     def autocast(self, dtypes: tuple[str, ...], target: str) -> Autocast:
@@ -185,10 +194,10 @@ class Dataflow:
                         args[position] = _result(steps[-1])
                 step = dataclasses.replace(step, args=tuple(args))
             steps.append(step)
-        added = self.sources(self.steps.result)
+        added, typed = self.sources(self.steps.result), self.sources(*map(_type_givers, self.steps.steps))
         return Autocast(
             dataclasses.replace(self.steps, steps=tuple(steps)).text(),
-            tuple(tensor in early - late - added for tensor in self.tensors),
+            tuple(tensor in early - late - added - typed for tensor in self.tensors),
             tuple(not self.steps.takes_accum and x in added and types[x] == "float32" for x in self.tensors),
         )
 

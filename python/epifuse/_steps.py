@@ -237,9 +237,7 @@ class _Reader:
             case ast.AnnAssign(target, value=ast.expr() as value):
                 self._assign(target, self._value(value))
             case ast.AugAssign(target, op, value):
-                self._assign(
-                    target, self._add("operator", _OPERATORS[type(op)], self._value(target), self._value(value))
-                )
+                self._assign(target, self._add("update", _OPERATORS[type(op)], self._value(target), self._value(value)))
 
     def _assign(self, target: ast.expr, value: Any) -> None:
         if isinstance(target, ast.Name):

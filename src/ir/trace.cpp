@@ -57,8 +57,9 @@ class Interpreter {
 
   void bind_accum(std::span<const Input> inputs) {
     const std::array operands = {read_input(0, inputs[0]), read_input(1, inputs[1])};
-    const Term accum = builder_.operate(Operator::MatMul, {operands[0], operands[1]});
-    builder_.introduce(*accum.tensor(), "accum");
+    Traced accum = *builder_.operate(Operator::MatMul, {operands[0], operands[1]}).tensor();
+    accum.eager = accum.dtype;  // unlike a product that is written out, it is never of its operands' type
+    builder_.introduce(accum, "accum");
     variables_["accum"] = accum;
   }
 

@@ -390,6 +390,7 @@ HOOKED.register_forward_hook(lambda *_: None)
         (lambda accum: in_helper(accum), "'topk' is PyTorch's, and cannot be fused", "topk"),
         (lambda accum: rellu(accum), r"'rellu' is not defined(.|\n)*'relu'", "rellu"),  # noqa: F821
         (lambda accum: accum + torch.randn(16), "'randn' draws random numbers", "randn"),
+        (lambda accum: (torch.set_grad_enabled(False), accum)[1], "'set_grad_enabled' would not affect", "set_grad"),
         (lambda accum: accum.relu_(), "in place", "relu_"),
         (lambda accum: accum.sum().item(), "'item' cannot be fused", "item"),
         (lambda accum: accum if accum.sum() > 0 else -accum, r"a branch on a tensor(.|\n)*where", "accum"),

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from epifuse._dataflow import CASTS, VIEWS, is_product, operands_first
+from epifuse._errors import Error
 from epifuse._pytorch import functions
 from epifuse._pytorch.functions import cast
 from epifuse._pytorch.products import NARROW, Products
@@ -37,6 +38,18 @@ def _pinned(x: Tensor) -> Tensor:
     """The same 16-bit float, by way of its bits. Inductor would otherwise keep it in float32, and never round it."""
     bits = x.detach().view(torch.int16).to(torch.int32).bitwise_and(0xFFFF)
     return _Saved.apply(x, bits.to(torch.int16).view(x.dtype))  # type: ignore[no-any-return]
+
+
+def _operand(x: Tensor) -> Tensor:
+    """As in PyTorch, one of fp8 has no gradient. Autograd would round that to fp8, in which most are zero."""
+
+    def refuse(_: Tensor) -> None:
+        raise Error(f"no gradient passes through a product's {x.dtype} operand: detach what is quantised")
+
+    if x.requires_grad and x.element_size() == 1:
+        x = x.view_as(x)
+        x.register_hook(refuse)  # type: ignore[no-untyped-call]
+    return x
 
 
 class Evaluation:
@@ -139,8 +152,8 @@ class Evaluation:
         if step.form == "index":
             owner, index = args
             is_tensor = not isinstance(owner, tuple | list)
-            return self._noted(self._tensor(owner)[index], [owner]) if is_tensor else owner[index]
-        if step.form == "operator":
+            return self._noted(functions.indexed(self._tensor(owner), index), [owner]) if is_tensor else owner[index]
+        if step.form in ("operator", "update"):
             return self._noted(self._operate(step.name, self._widened(args)), args)
         if not args:
             args = [kwargs.pop(key) for key in [key for key in functions.FIRST_KEYWORDS if key in kwargs][:1]]
@@ -202,7 +215,7 @@ class Evaluation:
     def _product(self, step: Step, result: Variable) -> Tensor:
         step, at = operands_first(step)
         args = list(self._value(step.args))
-        args[at : at + 2] = (cast(x, self._eager_type(x)) for x in args[at : at + 2])
+        args[at : at + 2] = (_operand(cast(x, self._eager_type(x))) for x in args[at : at + 2])
         kwargs = {key: self._value(value) for key, value in step.kwargs.items()}
         products = Products(self.wide, keeps_types=self._saved is not None)
         product: Tensor = products.find(step.name)(*args, **kwargs)

@@ -70,6 +70,12 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return wide.masked_fill(too_large, 0).clamp(min=float(limits.min)).to(dtype).masked_fill(too_large, limits.max)
 
 
+def indexed(x: Tensor, index: Any) -> Tensor:
+    """`x[index]`, with the gradients of an element that is picked several times added in float32."""
+    may_repeat = any(isinstance(part, Tensor) and part.ndim for part in (index if type(index) is tuple else [index]))
+    return x.float()[index].to(x.dtype) if may_repeat and x.requires_grad and x.element_size() == 2 else x[index]
+
+
 def _sizes(*positional: Any, **named: Any) -> Any:
     """A list of integers, which may be spread out, or be given as a sequence or by any keyword."""
     given = (*positional, *named.values())

@@ -131,7 +131,7 @@ def _dropout(
     """Where it drops nothing it is no step, so the call draws no seed."""
     if not named.pop("train", training) or p == 0:
         return input
-    return call(recording, "call", "F.dropout", (input, p), named)
+    return call(recording, "call", "F.dropout", (input, p), {"inplace": True, **named} if inplace else named)
 
 
 class _Limits:

@@ -380,6 +380,8 @@ def call_foreign(recording: Recording, callee: Source, args: tuple[Any, ...], kw
     name = getattr(value, "__name__", _name_of(callee)).removeprefix("linalg_").removeprefix("special_")
     if package == "torch" and name.startswith(_RANDOM):  # a call that tries two recordings would draw twice
         recording.refuse(f"'{name}' draws random numbers, and cannot be fused", "Draw them outside, and pass them in.")
+    if package == "torch" and name.startswith("set_"):
+        recording.refuse(f"'{name}' would not affect a fused function", "Call it outside; x.detach() stops a gradient.")
     if (
         package.lstrip("_") in _PURE
         and is_plumbing

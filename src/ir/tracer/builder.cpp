@@ -151,6 +151,7 @@ Traced Builder::cast(const Traced& x, DType target) {
   } else if (target != x.nominal) {
     result = copy(x);
   }
+  if (target == x.eager) result.memory = x.memory;  // PyTorch returns the tensor itself
   result.nominal = result.eager = target;
   result.is_cast = true;
   return result;

@@ -124,7 +124,10 @@ Traced index_tensor(Builder& b, Traced x, std::span<const Value> indices) {
       if (range.step < 0) b.fail("as in PyTorch, a slice of a tensor needs a positive step");
       x = b.slice(x, dim++, range.start, range.step, range.count);
     } else if (const auto* position = index.as<Traced>(); position != nullptr && position->shape.empty()) {
-      x = pick(b, x, dim, *position, true);  // as in PyTorch, it counts as an integer, and so moves no dim
+      // As in PyTorch, it counts as an integer: it moves no dim, and gives a view.
+      const Memory memory = x.memory;
+      x = pick(b, x, dim, *position, true);
+      x.memory = memory;
     } else if (const auto* positions = index.as<Traced>()) {
       picked_dims.push_back(dim++);
       pickers.push_back(*positions);
