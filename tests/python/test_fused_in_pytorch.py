@@ -180,7 +180,7 @@ def test_a_product_is_saved_as_bfloat16_only_if_that_is_its_type(logits, saved):
 
 def test_a_small_alpha_does_not_flush_float16s_gradient(device):
     def scaled(bias, x, w):
-        return torch.addmm(bias, x, w, alpha=2**-14)
+        return torch.addmm(bias * 2, x, w, alpha=2**-14)
 
     x, w = (torch.full((8, 8), value, dtype=torch.float16, device=device) for value in (1024, 1))
     y = epifuse.fuse(scaled)(x * 0, x, w.requires_grad_())
@@ -195,6 +195,76 @@ def test_a_float32_argument_that_does_not_promote_leaves_the_operand_rounded(ope
     fused = epifuse.fuse(f"def f(x, gain, w): return {operand} @ w", out_dtype=torch.float32)
     given = torch.tensor([[1.0, -1]]).bfloat16(), torch.tensor([257.0, 256]), torch.tensor([[1.0], [0]]).bfloat16()
     assert fused(*given).item() == fused.reference(*given).item() == 256
+
+
+def test_an_input_that_no_gradient_reaches_gets_none(device, monkeypatch):
+    x, w, bias = operands(device)
+    for compiled_on in ((), (device,)):
+        monkeypatch.setattr(gradients, "COMPILED_ON", compiled_on)
+        y, _ = epifuse.fuse(lambda x, w, bias: ((y := x @ w.detach().T), y + bias))(x, w, bias)
+        found = torch.autograd.grad(y.sum(), (x, w, bias), allow_unused=True)
+        assert [gradient is None for gradient in found] == [False, True, True]
+
+
+def test_a_row_that_is_picked_often_has_its_gradients_added_in_float32(device):
+    x, w, table = operands(device, rows=2048, dtype=torch.bfloat16)
+    y = epifuse.fuse(lambda x, w, table, ids: x @ w.T + table[ids])(x, w, table, x.new_zeros(2048, 1).long())
+    assert torch.autograd.grad(y.sum(), table)[0][0] == 2048 * 16
+
+
+def test_a_gradient_through_an_fp8_operand_is_refused_and_not_flushed():
+    def quantised(x, w, bias):
+        scale = torch.full((), 1e-3)
+        return torch._scaled_mm(*((t / scale).to(torch.float8_e4m3fn) for t in (x, w.T)), scale, scale, bias)
+
+    fused, (x, w, bias) = epifuse.fuse(quantised), operands()
+    with pytest.raises(epifuse.Error, match="no gradient passes through a product's torch.float8_e4m3fn operand"):
+        fused(x, w, bias).sum().backward()
+    assert torch.autograd.grad(fused(x.detach(), w.detach(), bias).sum(), bias)[0].unique() == 6
+
+
+def updates_an_alias(x, w):
+    y = skip = x @ w.T
+    y += 1
+    return y.tanh() + skip
+
+
+def updates_a_row(x, w):
+    row = (y := x @ w.T)[torch.tensor(1)]
+    row += 1
+    return y
+
+
+def updates_a_cast_to_its_own_type(x, w):
+    same = (y := x @ w.T).to(x.dtype)
+    same += 1
+    return y
+
+
+def drops_in_place(x, w):
+    F.dropout(y := x @ w.T, inplace=True)
+    return y
+
+
+@pytest.mark.parametrize("function", [updates_an_alias, updates_a_row, updates_a_cast_to_its_own_type, drops_in_place])
+@pytest.mark.parametrize(("grad", "autocast"), [(False, False), (True, False), (False, True)])
+def test_reading_what_an_update_has_changed_is_refused(function, grad, autocast):
+    x, w, _ = operands(grad=grad, dtype=torch.bfloat16)
+    with torch.autocast("cpu", enabled=autocast), pytest.raises(epifuse.ProgramError, match="another name"):
+        epifuse.fuse(function)(x, w)
+
+
+def test_the_kernel_saves_a_product_that_is_updated_in_place():
+    def updated(x, w, bias):
+        y = x @ w.T
+        y += bias
+        return F.silu(y, inplace=True)
+
+    fused, arguments = epifuse.fuse(updated), operands()
+    close(step(fused, *arguments), step(lambda x, w, bias: F.silu(x @ w.T + bias), *arguments))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        fused(*arguments)
+    assert "aten::mm" not in [event.name for event in profile.events()]
 
 
 def test_program_with_no_room_for_a_saved_product_trains():
@@ -260,6 +330,7 @@ def test_autocast_has_pytorchs_types(device):
         assert ours.hidden(x).dtype == ours.hidden.reference(x).dtype == torch.bfloat16
         assert OF_ACCUM(x, plain.up.weight.T, plain.up.bias)[0].dtype == torch.bfloat16
         assert epifuse.fuse(lambda x, w: (y := x @ w.T).view(*y.shape, 1))(x.bfloat16(), plain.up.weight).ndim == 3
+        assert epifuse.fuse("def f(x, w): return (x @ w.T).to(x.dtype)")(x, x.detach()).dtype == torch.float32
         scaled = epifuse.fuse(lambda x, w, scale: x @ w.T * scale)
         assert [scaled(x, x, s).dtype for s in (x[0, 0], x[0, :1])] == [torch.bfloat16, torch.float32]
         assert_close(train(ours, x), train(plain, x), rtol=0.03, atol=0.03)  # the residual stays float32

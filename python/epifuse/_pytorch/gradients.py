@@ -30,8 +30,11 @@ def gradients(
     products: list[Tensor],
     output_gradients: list[Tensor | None],
     wanted: list[bool],
-) -> list[Tensor]:
-    """One for each tensor that is wanted. `products` are the saved ones, or none, to have them computed again."""
+) -> list[Tensor | None]:
+    """One for each tensor that is wanted, or None if none reaches it, so that an optimiser leaves it alone.
+
+    `products` are the saved ones, or none, to have them computed again.
+    """
     differentiable = torch.is_grad_enabled()
     with torch.enable_grad():
         # Each is an object of its own, so that a tensor that was passed twice gets each part of its gradient once.
@@ -48,10 +51,10 @@ def gradients(
         flowing = [(cast(y, dy.dtype), dy) for y, dy in pairs if dy is not None and y.requires_grad]
     leaves = [x for x, is_wanted in zip(inputs, wanted, strict=True) if is_wanted]
     if not flowing:
-        return [torch.zeros_like(x) for x in leaves]
+        return [None] * len(leaves)
     ys, dys = zip(*flowing, strict=True)
     with torch._C._DisableAutocast():
-        return list(torch.autograd.grad(ys, leaves, dys, create_graph=differentiable, materialize_grads=True))
+        return list(torch.autograd.grad(ys, leaves, dys, create_graph=differentiable, allow_unused=True))
 
 
 def _may_drop_casts() -> bool:
@@ -62,7 +65,7 @@ def _may_drop_casts() -> bool:
 
 def backward(
     call: Call, products: Sequence[Tensor], output_gradients: Sequence[Tensor | None], wanted: Sequence[bool]
-) -> list[Tensor]:
+) -> list[Tensor | None]:
     arguments = (*call, list(products), list(output_gradients), list(wanted))
     is_plain = not (
         torch.is_grad_enabled() or torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active()
@@ -78,13 +81,13 @@ def _is_ordinary(x: Tensor) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _compiled(string: str) -> Callable[..., list[Tensor]]:
+def _compiled(string: str) -> Callable[..., list[Tensor | None]]:
     from epifuse.torch import backend
 
     torch.compiler.allow_in_graph(gradients)  # type: ignore[no-untyped-call]
     spec = spec_of(string)
 
-    def template(*arguments: Any) -> list[Tensor]:
+    def template(*arguments: Any) -> list[Tensor | None]:
         return gradients(string, *arguments)
 
     # Dynamo keeps its graphs, and limits their number, for each code object.
@@ -96,7 +99,7 @@ def _compiled(string: str) -> Callable[..., list[Tensor]]:
         FunctionType(code, globals(), closure=template.__closure__), backend=backend, options=options
     )
 
-    def run(*arguments: Any) -> list[Tensor]:
+    def run(*arguments: Any) -> list[Tensor | None]:
         nonlocal function
         try:
             return function(*arguments)  # type: ignore[no-any-return]

@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from epifuse._pytorch.functions import indexed
+
 Multiply = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -51,9 +53,7 @@ class _Pieces:
 
 def multiply_rows(multiply: Multiply, a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     pieces = _Pieces(len(a), ends)
-    # By way of float32, so that the gradients of a group's pieces are added in that type.
-    weights = b.to(torch.promote_types(b.dtype, torch.float32))[pieces.group].to(b.dtype)
-    return pieces.join(multiply(pieces.cut(a), weights))
+    return pieces.join(multiply(pieces.cut(a), indexed(b, pieces.group)))
 
 
 def multiply_along_k(multiply: Multiply, a: Tensor, b: Tensor, ends: Tensor) -> Tensor:

@@ -59,9 +59,11 @@ class Products:
 
     def _addmm(self, x: Any, a: Tensor, b: Tensor, out_dtype: Any = None, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
         # PyTorch's own backward pass scales after its GEMMs, where a small alpha cannot flush float16's gradient.
-        if self._keeps(x, a, b) and not (out_dtype or isinstance(alpha, Tensor) or isinstance(beta, Tensor)):
-            return (torch.addmm if a.ndim == 2 else torch.baddbmm)(x, a, b, beta=beta, alpha=alpha)
-        return self._finished(self._wide(self._mm(a, b)) * alpha, self._wide(x) * beta if beta else None, out_dtype)
+        if self._keeps(a, b) and a.dtype == torch.float16 and not isinstance(alpha, Tensor):
+            product = (torch.addmm if a.ndim == 2 else torch.baddbmm)(a.new_zeros(()), a, b, beta=0, alpha=alpha)
+        else:
+            product = self._wide(self._mm(a, b)) * alpha
+        return self._finished(product, self._wide(x) * beta if beta else None, out_dtype)
 
     def _by_blocks(self, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, offs: Tensor | None = None) -> Tensor:
         a = block_scales.dequantised(self._wide(a), self._wide(scale_a))
