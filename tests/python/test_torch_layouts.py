@@ -32,6 +32,21 @@ def cat_enters_a_branch(x, w, rows):
     return torch.cond(rows.sum() > 0, lambda y: y + 1, lambda y: y * 2, (channels_last(x, w),))
 
 
+def cat_has_a_short_dim(x, w, rows):
+    both = torch.cat([each.view(2, 1, 8, 16).permute(0, 3, 1, 2) for each in ((x @ w).relu(), w)], 1)
+    return both.permute(0, 2, 3, 1).reshape(16, -1).index_fill(0, rows, 77), both
+
+
+def cat_has_two_formats(x, w, rows):
+    both = torch.cat([(x @ w).relu().view(2, 2, 4, 16).permute(0, 3, 1, 2), w.view(2, 16, 2, 4)], 1)
+    return torch.cond(rows.sum() > 0, lambda y: y + 1, lambda y: y * 2, (both,))
+
+
+def work_follows_a_reshaped_cat(x, w, rows):
+    y = torch.cat([(x @ each).view(2, 8, 16).mT for each in (w, w.t())], 1).view(2, 32, 2, 4).abs()
+    return y.reshape(16, -1).index_fill(0, rows, 77), y
+
+
 @pytest.mark.parametrize(
     "fn",
     [
@@ -40,6 +55,9 @@ def cat_enters_a_branch(x, w, rows):
         reshape_of_a_cat_is_written,
         cat_is_read_as_bytes,
         cat_enters_a_branch,
+        cat_has_a_short_dim,
+        cat_has_two_formats,
+        work_follows_a_reshaped_cat,
     ],
 )
 def test_what_follows_a_stored_view_sees_eagers_layout(fn, device):

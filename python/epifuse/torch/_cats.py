@@ -90,7 +90,8 @@ class _Push:
                 replacements[total] = functools.reduce(join, self._parts_of(total))
         for end in ends:
             replacements[end] = add_call(self._graph, end, aten.cat.default, self._parts_of(end), self.dims[end])
-        return replacements
+        # Parts that were reshaped may have their channels last, and a cat of them then has too.
+        return replacements if all(fake(replacements[end]).is_contiguous() for end in ends) else {}
 
     def _repeats_work(self, total: Node) -> bool:
         """Whether some value before it would be computed both whole and in parts, and so have two sets of bits."""

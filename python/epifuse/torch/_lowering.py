@@ -92,11 +92,10 @@ def _realized(x: Any, like: torch.Tensor) -> Any:
 
 
 def _layout(tensor: torch.Tensor, is_part: bool) -> ir.Layout:
-    sizes, strides = convert_shape_to_inductor(tensor.shape), convert_shape_to_inductor(tensor.stride())
-    # A cat has its channels last, as eager's does, only if it sees that in a part's fixed layout.
-    if is_part and not ir.Layout.is_channels_last_contiguous(sizes, strides):
+    sizes = convert_shape_to_inductor(tensor.shape)
+    if is_part:
         return ir.FlexibleLayout(tensor.device, tensor.dtype, sizes)
-    return ir.FixedLayout(tensor.device, tensor.dtype, sizes, strides)
+    return ir.FixedLayout(tensor.device, tensor.dtype, sizes, convert_shape_to_inductor(tensor.stride()))
 
 
 def _lower(spec: str, tensors: list[Any], sizes: list[Any]) -> Any:

@@ -47,10 +47,8 @@ def fake(node: Node) -> torch.Tensor:
 
 
 def dim_order(tensor: torch.Tensor) -> list[int]:
-    """From the outermost in memory to the innermost. A dim of length 1 keeps its place."""
-    long = [dim for dim, size in enumerate(tensor.shape) if not same(size, 1)]
-    ordered = iter(sorted(long, key=lambda dim: -hint(tensor.stride()[dim])))
-    return [next(ordered) if dim in long else dim for dim in range(tensor.dim())]
+    """From the outermost in memory to the innermost. Dims of length 1 count too, since a `cat` reads their strides."""
+    return sorted(range(tensor.dim()), key=lambda dim: (-hint(tensor.stride()[dim]), same(tensor.shape[dim], 1)))
 
 
 def is_tensor(node: object) -> bool:

@@ -24,7 +24,8 @@ def copy_shared_parts(graph: Graph) -> None:
 
 
 def may_lie_in_a_cat(part: Node) -> bool:
-    return any(op_name(user) == "cat" and not _is_shared(part, user) for user in part.users)
+    """Not in one with its channels last, which Inductor makes only if it sees them so in a part's fixed layout."""
+    return any(op_name(x) == "cat" and fake(x).is_contiguous() and not _is_shared(part, x) for x in part.users)
 
 
 def _is_shared(part: Node, reader: Node) -> bool:
