@@ -35,7 +35,8 @@ DType output_type(const Traced& x, DType out_dtype) {
 
 class Interpreter {
  public:
-  Interpreter(const Function& function, Graph& graph) : function_(function), graph_(graph), builder_(graph) {}
+  Interpreter(const Function& function, Graph& graph)
+      : function_(function), graph_(graph), builder_(graph, function.implicit_parameters > 0) {}
 
   void run(std::span<const Input> inputs, std::optional<DType> out_dtype) {
     for (const Statement& statement : function_.constants) execute(statement);
@@ -57,9 +58,8 @@ class Interpreter {
 
   void bind_accum(std::span<const Input> inputs) {
     const std::array operands = {read_input(0, inputs[0]), read_input(1, inputs[1])};
-    Traced accum = *builder_.operate(Operator::MatMul, {operands[0], operands[1]}).tensor();
-    accum.eager = accum.dtype;  // unlike a product that is written out, it is never of its operands' type
-    builder_.introduce(accum, "accum");
+    const Term accum = builder_.operate(Operator::MatMul, {operands[0], operands[1]});
+    builder_.introduce(*accum.tensor(), "accum");
     variables_["accum"] = accum;
   }
 

@@ -236,7 +236,9 @@ def updates_a_row(x, w):
 
 
 def updates_a_cast_to_its_own_type(x, w):
-    same = (y := x @ w.T).to(x.dtype)
+    y = x @ w.T
+    y += torch.ones(16)
+    same = y.to(x.dtype)
     same += 1
     return y
 
@@ -252,6 +254,11 @@ def test_reading_what_an_update_has_changed_is_refused(function, grad, autocast)
     x, w, _ = operands(grad=grad, dtype=torch.bfloat16)
     with torch.autocast("cpu", enabled=autocast), pytest.raises(epifuse.ProgramError, match="another name"):
         epifuse.fuse(function)(x, w)
+
+
+def test_a_cast_of_accum_is_a_value_of_its_own():
+    fused = epifuse.fuse("def f(accum): y = accum.bfloat16(); y += 1; return y, accum")
+    assert [y.item() for y in fused(*torch.ones(2, 1, 1).bfloat16())] == [2, 1]
 
 
 def test_the_kernel_saves_a_product_that_is_updated_in_place():

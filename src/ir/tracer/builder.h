@@ -25,7 +25,7 @@ bool has_too_many_elements(const Shape& shape);
 
 class Builder {
  public:
-  explicit Builder(Graph& graph) : graph_(graph), scalars_(graph.numbers) {}
+  Builder(Graph& graph, bool takes_accum) : graph_(graph), scalars_(graph.numbers), takes_accum_(takes_accum) {}
 
   /// New nodes and errors point here.
   void move_to(Location where) { location_ = where; }
@@ -114,6 +114,7 @@ class Builder {
   /// For each node, a product that it depends on, or -1.
   std::vector<NodeId> product_behind_;
   std::size_t products_ = 0;
+  bool takes_accum_;
 };
 
 }  // namespace epifuse::tracer

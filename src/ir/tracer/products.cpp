@@ -355,7 +355,6 @@ Traced Builder::add_product(const Traced& a, const Traced& b, const Shape& shape
   }
   Traced product = add(std::move(node));
   product.origin.kind = Origin::Kind::Elements;
-  if (a.eager == DType::Float16 || a.eager == DType::BFloat16) product.eager = a.eager;
   return product;
 }
 
