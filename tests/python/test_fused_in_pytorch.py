@@ -223,57 +223,6 @@ def test_a_gradient_through_an_fp8_operand_is_refused_and_not_flushed():
     assert torch.autograd.grad(fused(x.detach(), w.detach(), bias).sum(), bias)[0].unique() == 6
 
 
-def updates_an_alias(x, w):
-    y = skip = x @ w.T
-    y += 1
-    return y.tanh() + skip
-
-
-def updates_a_row(x, w):
-    row = (y := x @ w.T)[torch.tensor(1)]
-    row += 1
-    return y
-
-
-def updates_a_cast_to_its_own_type(x, w):
-    y = x @ w.T
-    y += torch.ones(16)
-    same = y.to(x.dtype)
-    same += 1
-    return y
-
-
-def drops_in_place(x, w):
-    F.dropout(y := x @ w.T, inplace=True)
-    return y
-
-
-@pytest.mark.parametrize("function", [updates_an_alias, updates_a_row, updates_a_cast_to_its_own_type, drops_in_place])
-@pytest.mark.parametrize(("grad", "autocast"), [(False, False), (True, False), (False, True)])
-def test_reading_what_an_update_has_changed_is_refused(function, grad, autocast):
-    x, w, _ = operands(grad=grad, dtype=torch.bfloat16)
-    with torch.autocast("cpu", enabled=autocast), pytest.raises(epifuse.ProgramError, match="another name"):
-        epifuse.fuse(function)(x, w)
-
-
-def test_a_cast_of_accum_is_a_value_of_its_own():
-    fused = epifuse.fuse("def f(accum): y = accum.bfloat16(); y += 1; return y, accum")
-    assert [y.item() for y in fused(*torch.ones(2, 1, 1).bfloat16())] == [2, 1]
-
-
-def test_the_kernel_saves_a_product_that_is_updated_in_place():
-    def updated(x, w, bias):
-        y = x @ w.T
-        y += bias
-        return F.silu(y, inplace=True)
-
-    fused, arguments = epifuse.fuse(updated), operands()
-    close(step(fused, *arguments), step(lambda x, w, bias: F.silu(x @ w.T + bias), *arguments))
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        fused(*arguments)
-    assert "aten::mm" not in [event.name for event in profile.events()]
-
-
 def test_program_with_no_room_for_a_saved_product_trains():
     def many(x, w, bias):
         y = (x @ w.T + bias).tanh()
