@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from typing import NamedTuple
 
 from epifuse._steps import Attribute, Starred, Step, Steps, Symbol, Variable, variables_in
@@ -34,6 +35,7 @@ _SMOOTH = (_LINEAR - CASTS) | set(
     silu sigmoid expit logsigmoid tanh softplus mish glu rms_norm layer_norm normalize var std softmax log_softmax
     logsumexp gather index_select cross_entropy mse_loss""".split()
 )
+_ADDING = frozenset("+ - add sub subtract rsub multiply_add addcmul lerp mse_loss".split())
 
 
 def is_product(step: Step) -> bool:
@@ -123,6 +125,11 @@ class Dataflow:
             return False
         return not self.sources(step.args[1]) or (step.name == "*" and not self.sources(step.args[0]))
 
+    def _may_cancel(self, step: Step) -> bool:
+        """Whether it adds or subtracts values with a common source, as `y - y.half()` does."""
+        terms = map(self.sources, (*step.args, *step.kwargs.values()) if step.function in _ADDING else ())
+        return any(first & second for first, second in itertools.combinations(terms, 2))
+
     def _is_view(self, argument: object) -> bool:
         found = list(variables_in(argument))
         return len(found) == 1 and found[0] in self._viewed
@@ -132,16 +139,16 @@ class Dataflow:
         return source in self._needed
 
     @functools.cached_property
-    def casts_before_kinks(self) -> frozenset[Variable]:
-        """The results of the casts whose rounding may decide which side of a kink or a step is taken."""
+    def telling_casts(self) -> frozenset[Variable]:
+        """The results of the casts whose rounding may decide the side of a kink, or be all that a difference leaves."""
         leading: set[Variable] = set()
         casts = []
         for step in reversed(self.steps.steps):
             leads = not leading.isdisjoint(variables_in(step.results))
             if leads and (step.function in CASTS or "dtype" in step.kwargs):
                 casts.append(_result(step))
-            is_kink = not (step.form == "unpack" or _is_smooth(step))
-            if (leads or is_kink) and not (is_product(step) or step.function in _LAYOUT):
+            tells = not (step.form == "unpack" or _is_smooth(step)) or self._may_cancel(step)
+            if (leads or tells) and not (is_product(step) or step.function in _LAYOUT):
                 leading.update(variables_in((*step.args, *step.kwargs.values()), _LAYOUT))
         return frozenset(casts)
 

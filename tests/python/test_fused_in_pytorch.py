@@ -491,3 +491,15 @@ def test_compiled_backward_pass_rounds_where_the_kernel_did(dtype):
     x, w = torch.tensor([[1.0001], [1.5], [0.9999], [0.5]], requires_grad=True), torch.ones(1, 1)
     torch.compile(lambda x, w: gated(x, w), fullgraph=True)(x, w).sum().backward()
     assert x.grad.flatten().tolist() == [0, 1, 0, -1]
+
+
+@pytest.mark.parametrize("loss", [lambda y, q: ((y - q) ** 2).sum(), lambda y, q: ((-q + y) ** 2).sum(), F.mse_loss])
+def test_compiled_backward_pass_keeps_a_rounding_error(loss):
+    @epifuse.fuse
+    def commitment(x, w):
+        y = x @ w
+        return loss(y, y.bfloat16().float().detach())
+
+    x, w = torch.tensor([[1 + 2**-10]], requires_grad=True), torch.ones(1, 1)
+    torch.compile(lambda x, w: commitment(x, w), fullgraph=True)(x, w).backward()
+    assert x.grad.item() == 2**-9

@@ -45,7 +45,7 @@ def gradients(
         call = Call(string, inputs, integers, reals)
         saved = dict(zip(call.spec.flow.saved_products(call.dtypes), products, strict=False))
         # A product that is computed again is not rounded, as it was not in the forward pass.
-        pinned = call.spec.flow.casts_before_kinks if _may_drop_casts() else ()
+        pinned = call.spec.flow.telling_casts if _may_drop_casts() else ()
         outputs = Evaluation(call.spec.steps, call.arguments(), None if differentiable else saved, pinned).outputs
         pairs = zip(outputs, output_gradients, strict=True)
         flowing = [(cast(y, dy.dtype), dy) for y, dy in pairs if dy is not None and y.requires_grad]
