@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from epifuse.torch._aliases import backward_nodes, may_be_overwritten
-from epifuse.torch._graph_edits import add_call
+from epifuse.torch._graph_edits import add_call, replace_operand
 from epifuse.torch._nodes import VIEW_OPS, is_tensor, op_name
 
 _POLICY = "recompute"
@@ -36,8 +36,8 @@ def save_operands_instead(graph: Graph, gathers: list[Node]) -> None:
         for operand in filter(is_tensor, gather.all_input_nodes):
             if not may_be_overwritten(operand):
                 save(_base(operand))  # or it might be computed again from an input
-            elif (copy := lasting(operand, gather, backward)) is not operand:
-                gather.replace_input_with(operand, copy)
+            else:
+                replace_operand(gather, operand, lasting(operand, gather, backward))
         save_base_instead(gather)
 
 
