@@ -265,6 +265,45 @@ def test_compiled_backward_pass_does_not_multiply_again(device, monkeypatch, cap
     assert "unfused" not in caplog.text
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_compiled_backward_pass_rounds_where_the_kernel_did(dtype):
+    @epifuse.fuse
+    def gated(x, w):
+        y = x @ w
+        return torch.where(y.to(dtype).float() > 1, y, 0) + torch.relu((-y).to(dtype) + 1)
+
+    x, w = torch.tensor([[1.0001], [1.5], [0.9999], [0.5]], requires_grad=True), torch.ones(1, 1)
+    torch.compile(lambda x, w: gated(x, w), fullgraph=True)(x, w).sum().backward()
+    assert x.grad.flatten().tolist() == [0, 1, 0, -1]
+
+
+@pytest.mark.parametrize("loss", [lambda y, q: ((y - q) ** 2).sum(), lambda y, q: ((-q + y) ** 2).sum(), F.mse_loss])
+def test_compiled_backward_pass_keeps_a_rounding_error(loss):
+    @epifuse.fuse
+    def commitment(x, w):
+        y = x @ w
+        return loss(y, y.bfloat16().float().detach())
+
+    x, w = torch.tensor([[1 + 2**-10]], requires_grad=True), torch.ones(1, 1)
+    torch.compile(lambda x, w: commitment(x, w), fullgraph=True)(x, w).backward()
+    assert x.grad.item() == 2**-9
+
+
+def test_a_backward_pass_that_pytorch_cached_does_not_outlast_an_upgrade(monkeypatch):
+    fused, derive = epifuse.fuse("def f(x, w): return 3 * (x @ w)"), gradients.backward
+
+    def gradient():
+        torch.compiler.reset()
+        x = torch.ones(1, 1, requires_grad=True)
+        torch.compile(lambda x, w: fused(x, w), fullgraph=True)(x, torch.ones(1, 1)).sum().backward()
+        return x.grad.item()
+
+    assert gradient() == 3
+    monkeypatch.setattr(gradients, "backward", lambda *call: [-each for each in derive(*call)])
+    monkeypatch.setattr("epifuse._pytorch.call.source_digest", lambda: "a later one")
+    assert gradient() == -3
+
+
 # Transforms and modes
 
 
@@ -479,27 +518,3 @@ def test_ddp_and_fsdp2(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     torch.multiprocessing.spawn(train_in_parallel, (tmp_path,), nprocs=2)
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_compiled_backward_pass_rounds_where_the_kernel_did(dtype):
-    @epifuse.fuse
-    def gated(x, w):
-        y = x @ w
-        return torch.where(y.to(dtype).float() > 1, y, 0) + torch.relu((-y).to(dtype) + 1)
-
-    x, w = torch.tensor([[1.0001], [1.5], [0.9999], [0.5]], requires_grad=True), torch.ones(1, 1)
-    torch.compile(lambda x, w: gated(x, w), fullgraph=True)(x, w).sum().backward()
-    assert x.grad.flatten().tolist() == [0, 1, 0, -1]
-
-
-@pytest.mark.parametrize("loss", [lambda y, q: ((y - q) ** 2).sum(), lambda y, q: ((-q + y) ** 2).sum(), F.mse_loss])
-def test_compiled_backward_pass_keeps_a_rounding_error(loss):
-    @epifuse.fuse
-    def commitment(x, w):
-        y = x @ w
-        return loss(y, y.bfloat16().float().detach())
-
-    x, w = torch.tensor([[1 + 2**-10]], requires_grad=True), torch.ones(1, 1)
-    torch.compile(lambda x, w: commitment(x, w), fullgraph=True)(x, w).backward()
-    assert x.grad.item() == 2**-9

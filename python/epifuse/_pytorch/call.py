@@ -13,6 +13,7 @@ from torch import Tensor
 from epifuse import _steps
 from epifuse._adapters.base import dtype_name
 from epifuse._dataflow import Dataflow, dataflow
+from epifuse._digest import source_digest
 from epifuse._errors import OperandError
 from epifuse._program import Layout, Program, output_layouts, program_for
 from epifuse._pytorch.evaluation import Evaluation
@@ -40,8 +41,10 @@ class Spec:
 
 
 def spec_string(program_key: str, kinds: str, keywords: Sequence[str], out: Sequence[str | None]) -> str:
+    """PyTorch caches an op's backward pass by the op's arguments, so these name the epifuse that derives it."""
     text, options = json.loads(program_key)
-    return json.dumps({"program": text, "options": options, "kinds": kinds, "keywords": keywords, "out": out})
+    fields = {"program": text, "options": options, "kinds": kinds, "keywords": keywords, "out": out}
+    return json.dumps(fields | {"epifuse": source_digest()})
 
 
 @functools.lru_cache(maxsize=1024)

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 from torch._inductor import config, custom_graph_pass
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
-from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph, GraphModule
 
-import epifuse
+from epifuse import Error
+from epifuse._digest import source_digest
 from epifuse.torch import _lowering
 from epifuse.torch._attention import pack_masks, simplify_attention
 from epifuse.torch._cats import push_through_cats
@@ -75,7 +74,7 @@ class _AfterUsersPasses(_PassBase):  # type: ignore[misc]
         earlier = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self._earlier]
         if not all(earlier):  # what cannot be told apart cannot be cached
             return None
-        return _source_hash(), epifuse.__version__, library_release(), dataclasses.astuple(self._settings), *earlier
+        return source_digest(), library_release(), dataclasses.astuple(self._settings), *earlier
 
 
 class _JointPass(_AfterUsersPasses):
@@ -173,7 +172,7 @@ def _failure_to_compile(fusion: Fusion | None) -> str | None:
     assert fusion
     try:
         fusion.compile()
-    except epifuse.Error as error:
+    except Error as error:
         return first_line(error)
     return None
 
@@ -186,11 +185,6 @@ def _safely(graph: Graph, step: str) -> Iterator[None]:
     except Exception:
         log.warning("Not %s, after an internal error", step, exc_info=True)
         remove_dead_work(graph)
-
-
-@functools.cache
-def _source_hash() -> bytes:
-    return get_hash_for_files(tuple(sorted(map(str, Path(__file__).parent.glob("*.py")))))
 
 
 def inductor_options(
