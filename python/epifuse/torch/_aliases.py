@@ -13,12 +13,12 @@ _NEUTRAL_NUMBERS = {"add": 0, "sub": 0, "mul": 1, "div": 1, "pow": 1}
 
 
 def has_backward_pass(graph: Graph) -> bool:
-    return any(map(_is_tangent, graph.find_nodes(op="placeholder")))
+    return any(map(is_tangent, graph.find_nodes(op="placeholder")))
 
 
 def backward_nodes(graph: Graph) -> set[Node]:
     """Those that depend on the results' gradients."""
-    found = set(filter(_is_tangent, graph.find_nodes(op="placeholder")))
+    found = set(filter(is_tangent, graph.find_nodes(op="placeholder")))
     for node in graph.nodes if found else ():
         if node.op != "output" and not found.isdisjoint(node.all_input_nodes):
             found.add(node)
@@ -33,7 +33,7 @@ def may_be_overwritten(node: Node) -> bool:
     if not has_backward_pass(node.graph):
         return False
     is_seen = may_be_returned(node) or any(x.op != "call_function" for x in reach(node, _aliases))
-    return is_seen and not any(map(_is_tangent, reach(node, lambda x: x.all_input_nodes)))
+    return is_seen and not any(map(is_tangent, reach(node, lambda x: x.all_input_nodes)))
 
 
 def may_be_returned(node: Node) -> bool:
@@ -68,5 +68,5 @@ def _is_constant(node: Node) -> bool:
     return all(x.op == "get_attr" or is_looped(x) or op_name(x) in VIEW_OPS for x in steps)
 
 
-def _is_tangent(node: Node) -> bool:
+def is_tangent(node: Node) -> bool:
     return node.op == "placeholder" and "tangents" in str(node.target)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Hashable, Iterator
 
 import sympy
@@ -12,6 +13,7 @@ from torch.fx.proxy import GraphAppendingTracer
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
+from epifuse.torch._aliases import is_tangent
 from epifuse.torch._expressions import Unsupported
 from epifuse.torch._graph_edits import add_call
 from epifuse.torch._nodes import Size, fake, has_hint, identity, is_tensor, static
@@ -44,7 +46,7 @@ class Sizes:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._sources: dict[Hashable, tuple[Node, torch._ops.OpOverload | None, int]] = {}
-        for node in graph.nodes:
+        for node in itertools.filterfalse(is_tangent, graph.nodes):  # which the forward pass could not read
             for size, op, dim in _sizes_in(node):
                 # A size that depends on data comes from the node that first has it, which no region computes.
                 is_new = isinstance(identity(size), sympy.Symbol) and not has_hint(size)
