@@ -121,6 +121,15 @@ def test_any_logits_and_any_sizes():
     assert len(record.graphs) == 2
 
 
+@HALVES
+@pytest.mark.parametrize("start", [0, 1])
+def test_a_size_that_only_a_gradient_has_whole_is_computed_from_the_inputs(dtype, start):
+    def function(x, w, labels, weights):
+        return loss(F.linear(x, w)[:, start:], labels[:, start:], reduction="none")
+
+    assert "gemm_loss_gradient" in programs(plan(function, *operands(dtype=dtype), dynamic=True))
+
+
 @pytest.mark.parametrize(("odd", "label"), [(math.nan, 5), (math.inf, 5), (math.nan, -100), (-math.inf, -100)])
 @HALVES
 def test_a_row_that_is_not_finite_spoils_what_it_does_in_pytorch(odd, label, dtype):
@@ -206,6 +215,20 @@ def test_a_large_loss_scale_keeps_the_least_float16_probabilities_in_each_backwa
         got = torch.autograd.grad(value * scale, x, retain_graph=True)[0][:, 0]
         want = scaled_gradients(function, scale, widened(x), widened(w), labels)[0][:, 0]
         assert torch.allclose(got.float(), want, rtol=2e-3, atol=0) if scale < math.inf else not got.isfinite().any()
+
+
+@pytest.mark.parametrize("copies_large", [False, True])
+@torch._functorch.config.patch(donated_buffer=False)
+def test_float16s_backward_pass_can_run_again_if_a_hook_copies_only_some_tensors(copies_large):
+    def unpack(x):
+        return x.clone() if (x.numel() > 10 * CLASSES) == copies_large else x
+
+    x, w, labels = float16_logits("wild")
+    compiled = plan(functools.partial(HEADS["plain"], weights=None), x, w, labels).compiled
+    with torch.autograd.graph.saved_tensors_hooks(torch.detach, unpack):
+        value = compiled(x, w, labels)
+    first, second = (torch.autograd.grad(value * 1024, (x, w), retain_graph=True) for _ in range(2))
+    torch.testing.assert_close(second, first, rtol=0, atol=0)
 
 
 def test_float16_logits_overflow_as_in_pytorch():

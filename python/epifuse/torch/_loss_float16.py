@@ -16,6 +16,7 @@ from torch import Tensor
 from epifuse.torch._op import launcher
 
 LARGEST = 65504.0
+UNIT_COLUMNS = 2
 _OVERFLOWS = 65520.0
 _TOP = 60000.0
 # Each element may lose 2^-25, all in one direction. With this much for each class, a row loses at most one rounding.
@@ -88,33 +89,34 @@ def normalised(dim: int, other: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
     return (other * scale / factor).half(), factor
 
 
+def units_in(powers: Tensor) -> Tensor:
+    """The last bytes of each padded row hold its unit.
+
+    The two change together, so that the backward pass can run again. Of two saved tensors, a hook might copy just one.
+    """
+    return powers[:, -UNIT_COLUMNS:].view(torch.float32)
+
+
 def _refit(
-    spec: str,
-    tensors: list[Tensor],
-    sources: Tensor,
-    greatest: Tensor,
-    powers: Tensor,
-    unit: Tensor,
-    bounds: list[Tensor],
+    spec: str, tensors: list[Tensor], sources: Tensor, greatest: Tensor, powers: Tensor, bounds: list[Tensor]
 ) -> Tensor:
     """Gives the units. `sources` has the row of the first tensor that each row of the matrix comes from."""
-    # The matrix and its units change together, and only this op reads those, so the backward pass can run again.
-    (low, high), powers, unit = bounds, powers.data[:, : tensors[1].shape[-1]], unit.data
-    is_missed = unit.clamp(low, high) != unit
-    torch.where(is_missed, high, unit, out=unit)
+    (low, high), powers, kept = bounds, powers.data[:, : tensors[1].shape[-1]], units_in(powers.data)
+    is_missed = kept.clamp(low, high) != kept
+    unit = torch.where(is_missed, high, kept, out=torch.empty_like(greatest))
+    kept.copy_(unit)
     flags, rows = is_missed.flatten().sort(descending=True, stable=True)
     (a, *rest), start, end = tensors, 0, _FIRST_CHUNK
     a = a.index_select(0, sources[rows])
     while start < len(rows):  # a call whose flag is not set does nothing
         launcher(spec)(a[start:end], *rest, rows[start:end], greatest, unit, powers, flags[start], out=(powers,))
         start, end = end, 4 * end
-    return unit.clone()
+    return unit
 
 
 torch.library.define(
     "epifuse::refit",
-    "(str spec, Tensor[] tensors, Tensor sources, Tensor greatest, Tensor powers, Tensor unit, Tensor[] bounds)"
-    " -> Tensor",
+    "(str spec, Tensor[] tensors, Tensor sources, Tensor greatest, Tensor powers, Tensor[] bounds) -> Tensor",
 )
 torch.library.impl("epifuse::refit", ("cpu", "cuda"), _refit)
 torch.library.register_fake("epifuse::refit", lambda spec, tensors, sources, greatest, *_: torch.empty_like(greatest))

@@ -380,7 +380,7 @@ class _Head:
             spec = spec_of(stored.logits.refit, self._settings.program_options())
             sources = self._packing.order if self._packing else rows.arange(fake(unit).shape[0])
             bounds = list(map(self._packed, bounds))
-            unit = rows.call(REFIT, spec, stored.tensors, sources, stored.greatest, stored.powers, unit, bounds)
+            unit = rows.call(REFIT, spec, stored.tensors, sources, stored.greatest, stored.powers, bounds)
         label, scale = traced(functools.partial(_rounded_label, self._dtype), share, at_labels, self._unpacked(unit))
         if self._is_float16:  # a loss scaler must see what it would in PyTorch
             label = traced(lambda x, overflows: torch.where(overflows, x * torch.inf, x), label, overflows)

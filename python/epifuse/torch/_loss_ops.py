@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from epifuse.torch._loss_float16 import LARGEST, guess_lines, refit_lines, samples_of
+from epifuse.torch._loss_float16 import LARGEST, UNIT_COLUMNS, guess_lines, refit_lines, samples_of, units_in
 from epifuse.torch._nodes import fake
 from epifuse.torch._op import Launcher, launcher, make_spec
 from epifuse.torch._report import Decision, shape_of, where_of
@@ -116,7 +116,8 @@ def _allocate_exponentials(spec: str, tensors: list[Tensor], labels: Tensor) -> 
     """
     fields, (a, b, *_) = _read_exponentials(spec)[0], tensors
     shape = a.shape[0], b.shape[-1]
-    powers = a.new_empty((shape[0], (shape[1] + _PITCH - 1) // _PITCH * _PITCH))
+    width = shape[1] + UNIT_COLUMNS * (a.dtype == torch.float16)
+    powers = a.new_empty((shape[0], (width + _PITCH - 1) // _PITCH * _PITCH))
     unit, *vectors = (a.new_empty((shape[0], 1), dtype=torch.float32) for _ in range(3 + fields.statistics))
     return [unit, powers, *vectors, *(a.new_empty(shape, dtype=getattr(torch, dtype)) for dtype in fields.kept)]
 
@@ -136,6 +137,8 @@ def _exponentials(spec: str, tensors: list[Tensor], labels: Tensor) -> list[Tens
     program(*tensors, labels, guessed, flags[0, 0], out=(flags[1, 0], shift, *out))
     # The same kernel gives the same logits, to the bit. It returns at once unless the first run set the flag.
     program(*tensors, labels, shift, flags[1, 0], out=(flags[0, 0], guessed, *out))
+    if tensors[0].dtype == torch.float16:
+        units_in(results[1]).copy_(results[0])
     return results
 
 
