@@ -28,12 +28,28 @@ def updates_a_cast_to_its_own_type(x, w):
     return y
 
 
+def updates_a_cast_to_a_products_type(x, w):
+    same = x.type_as(x @ w.T)
+    same += 1
+    return same.bfloat16() @ w.T + x @ w.T
+
+
+def updates_a_cast_of_zeros(x, w):
+    total = torch.zeros_like(y := x @ w.T)
+    same = total.bfloat16()
+    same += y
+    return total + y
+
+
 def drops_in_place(x, w):
     F.dropout(y := x @ w.T, inplace=True)
     return y
 
 
-@pytest.mark.parametrize("function", [updates_an_alias, updates_a_row, updates_a_cast_to_its_own_type, drops_in_place])
+CASTS = [updates_a_cast_to_its_own_type, updates_a_cast_to_a_products_type, updates_a_cast_of_zeros]
+
+
+@pytest.mark.parametrize("function", [updates_an_alias, updates_a_row, *CASTS, drops_in_place])
 @pytest.mark.parametrize(("grad", "autocast"), [(False, False), (True, False), (False, True)])
 def test_reading_what_an_update_has_changed_is_refused(function, grad, autocast):
     x, w, _ = operands(grad=grad, dtype=torch.bfloat16)
@@ -44,6 +60,11 @@ def test_reading_what_an_update_has_changed_is_refused(function, grad, autocast)
 def test_a_cast_of_accum_is_a_value_of_its_own():
     fused = epifuse.fuse("def f(accum): y = accum.bfloat16(); y += 1; return y, accum")
     assert [y.item() for y in fused(*torch.ones(2, 1, 1).bfloat16())] == [2, 1]
+
+
+def test_16_bits_that_are_widened_are_a_value_of_their_own():
+    fused = epifuse.fuse("def f(x, w): h = x.float(); h += 1; return h.to(x.dtype) @ w + x")
+    assert fused(*torch.ones(2, 1, 1).bfloat16()).item() == 3
 
 
 def test_the_kernel_saves_a_product_that_is_updated_in_place():

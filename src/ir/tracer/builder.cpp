@@ -151,9 +151,7 @@ Traced Builder::cast(const Traced& x, DType target) {
   } else if (target != x.nominal) {
     result = copy(x);
   }
-  // PyTorch returns a tensor that has the type already. There, unlike `accum`, a product may have 16 bits.
-  const bool is_half = target == DType::Float16 || target == DType::BFloat16;
-  if (target == x.eager || (is_half && !takes_accum_ && product_behind_[x.node] >= 0)) result.memory = x.memory;
+  if (target == x.eager) result.memory = x.memory;  // PyTorch returns the tensor itself
   result.nominal = result.eager = target;
   result.is_cast = true;
   return result;

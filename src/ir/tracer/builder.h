@@ -27,6 +27,8 @@ class Builder {
  public:
   Builder(Graph& graph, bool takes_accum) : graph_(graph), scalars_(graph.numbers), takes_accum_(takes_accum) {}
 
+  [[nodiscard]] bool takes_accum() const { return takes_accum_; }
+
   /// New nodes and errors point here.
   void move_to(Location where) { location_ = where; }
   /// Throws a ProgramError.

@@ -13,10 +13,21 @@
 namespace epifuse::tracer {
 namespace {
 
+// In PyTorch a written product may have 16 bits, and so may its `.dtype` and any value that seems to be float32 here.
+// Such a cast may then return the tensor itself.
+Traced written_cast(Builder& b, const Traced& x, DType target) {
+  Traced result = b.cast(x, target);
+  if (!b.takes_accum() && is_floating(x.dtype) && is_floating(target)) result.memory = x.memory;
+  return result;
+}
+
 template <DType dtype>
 Value cast_to(const Call& call) {
-  return call.builder().cast(call.tensor(0), dtype);
+  return written_cast(call.builder(), call.tensor(0), dtype);
 }
+
+// Unlike `to`, it cannot have its float32 from a product's `.dtype`.
+Value to_float(const Call& call) { return call.builder().cast(call.tensor(0), DType::Float32); }
 
 Value to(const Call& call) {
   // `x.device` is None, so `x.to(y.device)` and `x.to(y.device, dtype)` come here too.
@@ -24,10 +35,11 @@ Value to(const Call& call) {
   Traced x = call.tensor(0);
   if (call.flag(4)) x = call.builder().copy(x);
   if (!call.has(slot)) return x;
-  return call.builder().cast(x, call[slot].as<Traced>() != nullptr ? call.tensor(slot).nominal : call.dtype(slot));
+  const DType target = call[slot].as<Traced>() != nullptr ? call.tensor(slot).nominal : call.dtype(slot);
+  return written_cast(call.builder(), x, target);
 }
 
-Value type_as(const Call& call) { return call.builder().cast(call.tensor(0), call.tensor(1).nominal); }
+Value type_as(const Call& call) { return written_cast(call.builder(), call.tensor(0), call.tensor(1).nominal); }
 Value type_itself(const Call& call) { return symbol_of(call.dtype(0)); }
 Value rank(const Call& call) { return Scalar{std::int64_t{call.tensor(0).rank()}}; }
 
@@ -99,7 +111,7 @@ Value zeros_or_ones_like(const Call& call) {
 constexpr auto kRows = std::to_array<FunctionRow>({
     {"Tensor.to Tensor.type", "input, dtype|other=None, device=None, non_blocking=False, copy=False", to},
     {"Tensor.type_as", "input, other", type_as},
-    {"Tensor.float", "input", cast_to<DType::Float32>},
+    {"Tensor.float", "input", to_float},
     {"Tensor.half", "input", cast_to<DType::Float16>},
     {"Tensor.bfloat16", "input", cast_to<DType::BFloat16>},
     {"Tensor.long", "input", cast_to<DType::Int64>},
