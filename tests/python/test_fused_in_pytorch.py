@@ -197,6 +197,16 @@ def test_a_float32_argument_that_does_not_promote_leaves_the_operand_rounded(ope
     assert fused(*given).item() == fused.reference(*given).item() == 256
 
 
+@pytest.mark.parametrize(
+    "moved", ["torch.cat([x, x])", "torch.cat([x, i[None]])", "x.index_select(0, i)", "F.dropout(x, 0.5, False)", "+x"]
+)
+def test_both_passes_see_one_dtype_of_what_is_only_moved(moved):
+    fused = epifuse.fuse(f"def f(x, w, i): return x @ w * torch.finfo(({moved}).dtype).eps")
+    x, w = (torch.ones(1, 1, dtype=torch.bfloat16, requires_grad=True) for _ in range(2))
+    y = fused(x, w, torch.tensor([0]))
+    assert torch.autograd.grad(y, w)[0] == y
+
+
 def test_an_input_that_no_gradient_reaches_gets_none(device, monkeypatch):
     x, w, bias = operands(device)
     for compiled_on in ((), (device,)):

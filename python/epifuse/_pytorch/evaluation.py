@@ -20,6 +20,7 @@ from epifuse._steps import Attribute, Starred, Step, Steps, Symbol, Variable
 _CAST_TYPES = {"char": torch.int8, "byte": torch.uint8}
 _CAST_TYPES |= {name: getattr(torch, name) for name in ("float", "half", "bfloat16", "long", "int", "bool")}
 _TYPED_BY_INPUT = ("rms_norm", "layer_norm", "masked_fill")  # their other tensors do not promote the result
+_MOVES = ("cat", "concat", "concatenate", "stack", "gather", "index_select", "repeat_interleave")
 
 
 class _Saved(torch.autograd.Function):
@@ -50,6 +51,12 @@ def _operand(x: Tensor) -> Tensor:
         x = x.view_as(x)
         x.register_hook(refuse)  # type: ignore[no-untyped-call]
     return x
+
+
+def _as_stored(moved: Tensor, parts: Any) -> Tensor:
+    """Elements that only move keep their `.dtype`. They are widened so that their gradients add up in float32."""
+    types = {getattr(part, "dtype", moved.dtype) for part in tree_leaves(parts)}
+    return moved.to(types.pop()) if len(types) == 1 else moved
 
 
 class Evaluation:
@@ -153,6 +160,8 @@ class Evaluation:
             owner, index = args
             is_tensor = not isinstance(owner, tuple | list)
             return self._noted(functions.indexed(self._tensor(owner), index), [owner]) if is_tensor else owner[index]
+        if step.form == "operator" and step.name in ("", "+") and len(args) == 1 and isinstance(args[0], Tensor):
+            return args[0]
         if step.form in ("operator", "update"):
             return self._noted(self._operate(step.name, self._widened(args)), args)
         if not args:
@@ -210,7 +219,11 @@ class Evaluation:
         if any(x is True for x in args[1:]):  # perhaps `inplace`
             args[0] = args[0].clone() if isinstance(args[0], Tensor) else args[0]
         result = function(*args, **kwargs)
-        return cast(result, dtype) if dtype else self._noted(result, given[0][:1] if name in _TYPED_BY_INPUT else given)
+        if dtype:
+            return cast(result, dtype)
+        if name in _MOVES or (name == "dropout" and result is args[0]):
+            result = _as_stored(result, given[0][0])
+        return self._noted(result, given[0][:1] if name in _TYPED_BY_INPUT else given)
 
     def _product(self, step: Step, result: Variable) -> Tensor:
         step, at = operands_first(step)
