@@ -361,6 +361,11 @@ class Square(torch.autograd.Function):
         return x * x
 
 
+@torch.no_grad()
+def decorated(accum):
+    return accum
+
+
 def under_no_grad(accum):
     with torch.no_grad():
         return accum
@@ -403,6 +408,7 @@ HOOKED.register_forward_hook(lambda *_: None)
         (lambda accum: LOG.append(accum) or accum, "changes a list", "(lambda"),
         (lambda accum: {accum}, "cannot return a set", "(lambda"),
         (under_no_grad, "'with' on a no_grad", ""),
+        (lambda accum: decorated(accum), "'decorated' has a decorator from torch", "decorated"),
         (counting, "changes the attribute 'heads'", "CONFIG"),
         (writing, "a write into a tensor", "accum"),
     ],

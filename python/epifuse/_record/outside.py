@@ -401,6 +401,11 @@ def call_foreign(recording: Recording, callee: Source, args: tuple[Any, ...], kw
         return value(*args, **kwargs)
     if name == "apply" and isinstance(owner, type):
         refuse_function(recording, owner.__name__, "PyTorch's autograd.Function, with a backward pass of its own")
+    if isinstance(value, FunctionType) and is_followed(inspect.unwrap(value)):
+        recording.refuse(
+            f"'{name}' has a decorator from {value.__globals__['__name__']}, which cannot be fused",
+            "Put the decorator around the call of the fused function.",
+        )
     if owner is not None and package in sys.stdlib_module_names:
         recording.refuse_change(f"a {type(owner).__name__} from outside")
     refuse_function(recording, name, _OWNERS.get(package, f"a {type(value).__name__}, not a plain Python function"))
