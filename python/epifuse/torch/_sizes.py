@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterator
 import sympy
 import torch
 from torch.fx import Graph, Node, Proxy
-from torch.fx.proxy import GraphAppendingTracer
+from torch.fx.proxy import GraphAppendingTracer, TraceError
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
@@ -82,6 +82,6 @@ class Sizes:
             known[part].node.meta["size"] = part
         try:
             result = known[size] if size in known else sympy_interp(PythonReferenceAnalysis, known, size)
-        except (NotImplementedError, KeyError) as error:
+        except (NotImplementedError, KeyError, TraceError) as error:
             raise Unsupported(f"the size {size} cannot be computed from the graph's inputs") from error
         return recipe, result.node
