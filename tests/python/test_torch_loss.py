@@ -7,6 +7,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 from torch_helpers import (
     FORCE,
     assert_as_good_as_eager,
@@ -23,9 +24,9 @@ from torch_helpers import (
     widened,
 )
 
-from epifuse.torch import _loss_returned
+from epifuse.torch import _loss_head, _loss_returned
 from epifuse.torch._dry_run import DryRun
-from epifuse.torch._nodes import VIEW_OPS, op_name
+from epifuse.torch._nodes import VIEW_OPS, hint, op_name
 
 CLASSES = 777
 HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -388,6 +389,31 @@ def test_saved_tensors_may_come_back_as_contiguous_copies(device, dtype, dynamic
     with no_warnings(), torch.autograd.graph.saved_tensors_hooks(lambda x: x.contiguous(), lambda x: x):
         results = step(compiled, given)
     assert_as_good_as_eager(results, function, given)
+
+
+def test_a_checkpoint_recomputes_a_call_by_the_graph_that_ran_it(monkeypatch):
+    """The second length makes a dynamic graph, which is too small to be rewritten."""
+    monkeypatch.setattr(_loss_head, "is_large_head", lambda logits, _: hint(logits.shape[0]) > 30)
+    (x, w, labels, _), function = operands(), functools.partial(HEADS["plain"], weights=None)
+
+    def gradients(head):
+        calls = [(x[:, :length].clone(), w, labels[:, :length].clone()) for length in (12, 5)]
+        return torch.autograd.grad(sum(checkpoint(head, *call, use_reentrant=False) for call in calls), (x, w))
+
+    torch.compiler.reset()
+    torch._C._dynamo.eval_frame._set_lru_cache(True)  # as in a new process
+    with torch._inductor.config.patch(fx_graph_cache=False):
+        got = gradients(torch.compile(function, backend="epifuse", options=FORCE))
+    torch.testing.assert_close(got, gradients(function), rtol=0.02, atol=2e-3)
+
+
+def test_a_length_that_comes_from_a_float_is_no_internal_error():
+    def function(x, w, labels, weights):
+        length = int(x.shape[1] * 0.75)
+        return loss(F.linear(x[:, :length], w), labels[:, :length], reduction="none")
+
+    with no_warnings():
+        plan(function, *operands(), dynamic=True)
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from epifuse._digest import source_digest
 from epifuse.torch import _lowering
 from epifuse.torch._attention import pack_masks, simplify_attention
 from epifuse.torch._cats import push_through_cats
+from epifuse.torch._checkpoints import is_in_checkpoint, prefer_earliest_graphs
 from epifuse.torch._combines import unroll_combines
 from epifuse.torch._cusparselt import library_release
 from epifuse.torch._dropout import keep_seeds, own_masks, spell_out_masks
@@ -238,6 +239,8 @@ class _Backend:
         name: str | None = None,
     ) -> Any:
         patches = inductor_options(mode, options)
+        if is_in_checkpoint():
+            prefer_earliest_graphs()
         self._used_cuda_graphs |= bool(patches.get("triton.cudagraphs", config.triton.cudagraphs))
         details: dict[str, Any] = {"compile_region_name": name} if name else {}  # PyTorch 2.11 has no names
         return compile_graph(graph, inputs, patches, **details)

@@ -18,6 +18,7 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
 from torch.fx import GraphModule, Node
 
+from epifuse.torch._checkpoints import is_in_checkpoint
 from epifuse.torch._loss_head import is_large_head
 from epifuse.torch._nodes import reach
 from epifuse.torch._settings import Settings
@@ -91,7 +92,7 @@ def _with_logits_attached(
 ) -> Callable[..., Any]:
     def run(*arguments: Any) -> Any:
         global may_be_recomputed
-        may_be_recomputed |= torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+        may_be_recomputed |= is_in_checkpoint()
         outputs = compiled(*arguments)
         results, (x, *copy) = list(outputs[:count]), outputs[count:]
         with torch.enable_grad():  # the graph may have turned it on for the logits, or off after them
